@@ -1,0 +1,30 @@
+"""The errors that a user is meant to read."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class FusetuneError(Exception):
+    """The work can't be done: no correct candidate, no device, no room. Commands exit 1."""
+
+
+class InputError(FusetuneError, ValueError):
+    """What the user gave is wrong. Commands exit 2."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong, with the setting that the user should change."""
+
+    key: str
+    message: str
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The remedy for an unknown word: the likely one, or all of them."""
+    names = list(known)
+    close = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(names)}."

@@ -1,0 +1,99 @@
+"""The loop structure that a CPU config stands for, in plain numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fusetune.workload import Argument, Gemm, numpy_dtype
+
+CACHE_LINE_BYTES = 64
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A config fitted to a workload: the knobs give upper bounds, and these sizes are even.
+
+    C is cut into register tiles of `rows` × `columns`. A *panel* is the strip of B under one
+    column of tiles, and a *block* is `block_panels` panels by `depth` steps of K.
+    """
+
+    gemm: Gemm
+    lanes: int
+    method: str
+    rows: int
+    columns: int
+    depth: int
+    block_panels: int
+    unroll: int
+    copy_a: bool
+    prefetch: bool
+    split: tuple[int, int, int]  # threads over the batch, the rows and the columns
+
+    @classmethod
+    def fit(cls, gemm: Gemm, lanes: int, config: Mapping[str, Any]) -> Tiling:
+        rows, width = config["tile"]
+        dot = config["method"] == "dot"
+        columns = min(width, gemm.n) if dot else min(width * lanes, round_up(gemm.n, lanes))
+        # Even blocks of K, each a whole number of unrolled steps and of transposed squares.
+        step = max(config["unroll"], lanes if gemm.b_transposed else 1)
+        depth = round_up(ceil_div(gemm.k, ceil_div(gemm.k, config["k_block"])), step)
+        if dot or gemm.out_dtype != gemm.sum_dtype:  # a narrow C can't hold partial sums
+            depth = gemm.k
+        thread_panels = ceil_div(ceil_div(gemm.n, columns), config["split"][2])
+        blocks = ceil_div(thread_panels, max(1, config["n_block"] // columns))
+        return cls(
+            gemm=gemm,
+            lanes=lanes,
+            method=config["method"],
+            rows=ceil_div(gemm.m, ceil_div(gemm.m, rows)),
+            columns=columns,
+            depth=min(depth, gemm.k),
+            block_panels=ceil_div(thread_panels, blocks),
+            unroll=config["unroll"],
+            copy_a=config["copy_a"] and not dot,
+            prefetch=config["prefetch"],
+            split=tuple(config["split"]),
+        )
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.gemm.m, self.rows)
+
+    @property
+    def tall_tiles(self) -> int:
+        """How many row tiles have `rows` rows. The rest have one fewer, so that none is a stub."""
+        return self.gemm.m - self.row_tiles * (self.rows - 1)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.gemm.n, self.columns)
+
+    @property
+    def k_blocks(self) -> int:
+        return ceil_div(self.gemm.k, self.depth)
+
+    @property
+    def threads(self) -> int:
+        return self.split[0] * self.split[1] * self.split[2]
+
+    @property
+    def item_bytes(self) -> int:
+        return numpy_dtype(self.gemm.dtype).itemsize
+
+    @property
+    def packed_b(self) -> Argument | None:
+        """A constant B as the kernel wants it: [batch, K block, panel, k, column], zero-padded."""
+        if not (self.gemm.b_constant and self.method == "packed"):
+            return None
+        shape = (self.gemm.batch, self.k_blocks, self.panels, self.depth, self.columns)
+        return Argument("packed_b", shape, self.gemm.sum_dtype)

@@ -1,0 +1,148 @@
+"""Explicit SIMD in TVM's IR builder: loops, and loads and stores that stop at an array's edge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import tirx as T
+
+from fusetune.workload import Argument, numpy_dtype
+
+Expr = Any  # an expression of TVM's, or a Python number
+
+
+def index(value: Expr) -> Expr:
+    return tirx.const(value, "int64") if isinstance(value, int) else value
+
+
+def let(value: Expr) -> Expr:
+    """Evaluate `value` here, once."""
+    return value if isinstance(value, int | tirx.IntImm) else T.Bind(value)
+
+
+def smaller(a: Expr, b: Expr) -> Expr:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(index(a), index(b))
+
+
+@contextmanager
+def loop(start: Expr, stop: Expr) -> Iterator[Expr]:
+    """A loop that stays a loop. One that runs once gives a constant, which folds in Python."""
+    if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
+        yield start
+        return
+    with T.serial(index(0), index(stop - start), unroll=False) as step:
+        yield start + step
+
+
+def branch(
+    condition: Expr, then: Callable[[], None], otherwise: Callable[[], None] | None = None
+) -> None:
+    """An `if`, of which only one side is generated when the condition is a Python bool."""
+    if isinstance(condition, bool):
+        if condition:
+            then()
+        elif otherwise:
+            otherwise()
+        return
+    with T.If(condition):
+        with T.Then():
+            then()
+        if otherwise:
+            with T.Else():
+                otherwise()
+
+
+def splat(value: Expr, dtype: str, lanes: int) -> Expr:
+    scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
+    return tirx.Broadcast(scalar, lanes)
+
+
+def transpose(square: Sequence[Expr]) -> list[Expr]:
+    """Transpose lanes × lanes values in registers, by swapping ever larger off-diagonal blocks."""
+    vectors, lanes = list(square), len(square)
+    span = 1
+    while span < lanes:
+        low = [lanes + i - span if i & span else i for i in range(lanes)]
+        high = [lanes + i if i & span else i + span for i in range(lanes)]
+        for top in (i for i in range(lanes) if not i & span):
+            pair = [vectors[top], vectors[top + span]]
+            vectors[top] = let(tirx.Shuffle(pair, low))
+            vectors[top + span] = let(tirx.Shuffle(pair, high))
+        span *= 2
+    return vectors
+
+
+def lane_sum(vector: Expr, lanes: int) -> Expr:
+    while lanes > 1:
+        lanes //= 2
+        low, high = list(range(lanes)), list(range(lanes, 2 * lanes))
+        vector = let(tirx.Shuffle([vector], low) + tirx.Shuffle([vector], high))
+    return vector
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat array that is read and written in the type of the sums, whatever type it holds."""
+
+    buffer: Any
+    dtype: str
+    sum_dtype: str
+    lanes: int
+
+    @classmethod
+    def parameters(cls, arguments: Sequence[Argument], sum_dtype: str, lanes: int) -> list[Memory]:
+        """Declare the function's signature, and view each array as flat."""
+
+        def declare(make: Any, argument: Argument, shape: Sequence[int], data: Any = None) -> Any:
+            # Promising no more than element alignment lets any numpy array in without a copy.
+            align = numpy_dtype(argument.dtype).itemsize
+            return make([*map(index, shape)], argument.dtype, data=data, align=align, layout=None)
+
+        shaped = [T.arg(each.name, declare(T.buffer, each, each.shape)) for each in arguments]
+        return [
+            cls(declare(T.decl_buffer, each, [each.size], whole.data), each.dtype, sum_dtype, lanes)
+            for each, whole in zip(arguments, shaped, strict=True)
+        ]
+
+    @classmethod
+    def scratch(cls, size: int, dtype: str, lanes: int, scope: str = "global") -> Memory:
+        buffer = T.alloc_buffer([index(size)], dtype, scope=scope, layout=None)
+        return cls(buffer, dtype, dtype, lanes)
+
+    def scalar(self, at: Expr) -> Expr:
+        return tirx.BufferLoad(self.buffer, [index(at)]).astype(self.sum_dtype)
+
+    def store_scalar(self, at: Expr, value: Expr) -> None:
+        T.buffer_store(self.buffer, value, [index(at)])
+
+    def load(self, at: Expr, valid: int | None = None) -> Expr:
+        """One vector. Lanes from `valid` on aren't read, and are zero."""
+        wide = f"{self.sum_dtype}x{self.lanes}"
+        if valid is None or valid >= self.lanes:
+            return tirx.BufferLoad(self.buffer, [self._ramp(at)]).astype(wide)
+        held = f"{self.dtype}x{self.lanes}"
+        mask = self._mask(valid)
+        value = tirx.op.masked_load(held, self.buffer, self._ramp(at), mask).astype(wide)
+        return tirx.Select(mask, value, splat(0, self.sum_dtype, self.lanes))
+
+    def store(self, at: Expr, value: Expr, valid: int | None = None) -> None:
+        value = value.astype(f"{self.dtype}x{self.lanes}")
+        if valid is None or valid >= self.lanes:
+            T.buffer_store(self.buffer, value, [self._ramp(at)])
+        else:
+            T.evaluate(tirx.op.masked_store(self.buffer, value, self._ramp(at), self._mask(valid)))
+
+    def prefetch(self, at: Expr, locality: int = 3) -> None:
+        """Locality 3 fetches to L1, and 2 to L2. An address out of bounds is harmless."""
+        address = tirx.address_of(tirx.BufferLoad(self.buffer, [index(at)]))
+        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1))
+
+    def _ramp(self, at: Expr) -> Expr:
+        return tirx.Ramp(index(at), index(1), self.lanes)
+
+    def _mask(self, valid: int) -> Expr:
+        return tirx.Ramp(0, 1, self.lanes) < tirx.Broadcast(valid, self.lanes)

@@ -1,0 +1,110 @@
+"""What is computed, apart from how."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from fusetune.errors import Problem
+
+Array = NDArray[Any]
+
+# For each input type, the output types that it can have. The first is the default.
+OUT_DTYPES = {
+    "float32": ("float32",),
+    "float16": ("float32", "float16"),
+    "bfloat16": ("float32", "bfloat16"),
+    "int8": ("int32",),
+}
+EPILOGUES = ("bias", "relu", "gelu", "silu")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One dense, row-major array of a kernel's signature."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * numpy_dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """c = epilogue(a @ b), summed in float32 (int32 for int8)."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    dtype: str = "float32"
+    out_dtype: str = "float32"
+    b_transposed: bool = False
+    b_constant: bool = False
+    epilogue: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The workload's identity in stored results. Changing it orphans them."""
+        words = [f"gemm m={self.m} n={self.n} k={self.k}"]
+        if self.batch > 1:
+            words.append(f"batch={self.batch}")
+        words.append(f"{self.dtype}->{self.out_dtype}")
+        if self.b_transposed:
+            words.append("b_transposed")
+        if self.b_constant:
+            words.append("b_constant")
+        if self.epilogue:
+            words.append("+".join(self.epilogue))
+        return " ".join(words)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def sum_dtype(self) -> str:
+        return "int32" if self.dtype == "int8" else "float32"
+
+    @property
+    def inputs(self) -> tuple[Argument, ...]:
+        b_shape = (self.n, self.k) if self.b_transposed else (self.k, self.n)
+        a = Argument("a", self._batched((self.m, self.k)), self.dtype)
+        b = Argument("b", self._batched(b_shape), self.dtype)
+        bias = Argument("bias", (self.n,), self.out_dtype)
+        return (a, b, bias) if "bias" in self.epilogue else (a, b)
+
+    @property
+    def output(self) -> Argument:
+        return Argument("c", self._batched((self.m, self.n)), self.out_dtype)
+
+    def problems(self) -> list[Problem]:
+        """Settings that contradict each other, whatever the target."""
+        found = []
+        allowed = OUT_DTYPES[self.dtype]
+        if self.out_dtype not in allowed:
+            message = f"{self.dtype} inputs can't give {self.out_dtype}. "
+            found.append(Problem("out_dtype", message + f"Use {' or '.join(allowed)}."))
+        if self.dtype == "int8" and {"gelu", "silu"} & set(self.epilogue):
+            message = "gelu and silu have no int32 result. Use bias and relu, or a float dtype."
+            found.append(Problem("epilogue", message))
+        return found
+
+    def _batched(self, shape: tuple[int, int]) -> tuple[int, ...]:
+        return shape if self.batch == 1 else (self.batch, *shape)
