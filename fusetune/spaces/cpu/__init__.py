@@ -1,0 +1,1 @@
+"""The `cpu` family: register-tiled, vectorised, packed and threaded."""

@@ -150,7 +150,7 @@ def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
     first_step = let(turn * tiling.depth // turns)
 
     def prefetch(panel: Expr, k: Expr, steps: int) -> None:
-        step, share = first_step + k // turns, ceil_div(steps, turns)
+        step, share = first_step + tirx.truncdiv(index(k), index(turns)), ceil_div(steps, turns)
         line = CACHE_LINE_BYTES // (4 if tiling.packed_b else tiling.item_bytes)
         if tiling.packed_b:
             start = following.packed_offset(panel + shift) + step * tiling.columns

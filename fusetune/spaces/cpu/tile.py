@@ -118,9 +118,8 @@ _PREFETCH_C_DEPTH = 32
 
 
 def _zeroed(tiling: Tiling, vectors: int) -> Memory:
-    """Vectors that LLVM keeps in registers, as long as every index is a constant."""
     dtype, lanes = tiling.gemm.sum_dtype, tiling.lanes
-    sums = Memory.scratch(vectors * lanes, dtype, lanes, "local")
+    sums = Memory.stack(vectors * lanes, dtype, lanes)
     for vector in range(vectors):
         sums.store(vector * lanes, splat(0, dtype, lanes))
     return sums
@@ -159,7 +158,7 @@ def _write_back(
 
     def finish() -> None:
         # Through a copy and a loop: an unrolled gelu per register would triple the build time.
-        staged = Memory.scratch(height * pitch, sums.dtype, lanes, "local")
+        staged = Memory.stack(height * pitch, sums.dtype, lanes)
         for at, _, _ in places:
             staged.store(at, sums.load(at))
         with loop(0, height) as row:

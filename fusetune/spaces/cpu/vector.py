@@ -109,8 +109,16 @@ class Memory:
         ]
 
     @classmethod
-    def scratch(cls, size: int, dtype: str, lanes: int, scope: str = "global") -> Memory:
-        buffer = T.alloc_buffer([index(size)], dtype, scope=scope, layout=None)
+    def scratch(cls, size: int, dtype: str, lanes: int) -> Memory:
+        """Memory from the thread's workspace pool, which keeps it between calls."""
+        return cls(T.alloc_buffer([index(size)], dtype, layout=None), dtype, dtype, lanes)
+
+    @classmethod
+    def stack(cls, size: int, dtype: str, lanes: int) -> Memory:
+        """Stack memory. LLVM turns it into registers where every index is a constant."""
+        # Without the annotation TVM calls its workspace allocator, about 100 cycles a tile.
+        on_stack = {"disable_lower_builtin": True}
+        buffer = T.alloc_buffer([index(size)], dtype, layout=None, annotations=on_stack)
         return cls(buffer, dtype, dtype, lanes)
 
     def scalar(self, at: Expr) -> Expr:

@@ -1,0 +1,1 @@
+"""The `mma` family: tensor cores through `mma_schedule`."""

@@ -1,0 +1,158 @@
+"""What `mma_schedule`'s factors mean for the hardware, and which of them can work.
+
+TVM checks almost none of this: factors that are too large write out of bounds in silence.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from fusetune.errors import Problem
+from fusetune.spaces.space import Config
+from fusetune.target import STATIC_SHARED_BYTES
+from fusetune.workload import numpy_dtype
+
+FRAGMENT = 16  # rows and columns of C that one warp multiplies at a time
+WARP_SIZE = 32
+VECTOR_BYTES = 16
+MAX_THREADS = 1024
+MAX_GRID_Y = 65535
+REGISTER_FILE = 65536
+MAX_SUM_REGISTERS = 128
+MAX_THREAD_REGISTERS = 255
+# Addresses, loop counters and values on their way to shared memory.
+SPARE_REGISTERS = 32
+SCOPES = ("shared", "shared.dyn")
+
+
+@dataclass(frozen=True)
+class MmaShape:
+    """A GEMM as the schedule sees it."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str
+    sum_dtype: str
+    b_transposed: bool
+
+    @property
+    def item_bytes(self) -> int:
+        return numpy_dtype(self.dtype).itemsize
+
+    @property
+    def k_inner(self) -> int:
+        """One mma instruction takes 32 bytes of K."""
+        return 32 // self.item_bytes
+
+    @property
+    def axes(self) -> dict[str, tuple[str, int, int, int]]:
+        """For each factor knob: the size's name and value, its step, and how many factors."""
+        return {
+            "i_factors": ("m", self.m, FRAGMENT, 5),
+            "j_factors": ("n", self.n, FRAGMENT, 5),
+            "k_factors": ("k", self.k, self.k_inner, 3),
+        }
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The resources that a config takes.
+
+    i and j factors are: grid x, grid y, warps, and two levels of fragments in a warp.
+    k factors are: loads of shared memory, loads of registers, and mma steps for each of those.
+    """
+
+    block_m: int
+    block_n: int
+    block_k: int
+    grid: tuple[int, int]
+    threads: int
+    warp_fragments: tuple[int, int]
+    shared_bytes: int
+    sum_registers: int
+    operand_registers: int
+
+    @classmethod
+    def of(cls, shape: MmaShape, config: Config) -> Launch:
+        i, j, k = config["i_factors"], config["j_factors"], config["k_factors"]
+        block_m, block_n = FRAGMENT * math.prod(i[2:]), FRAGMENT * math.prod(j[2:])
+        block_k = shape.k_inner * k[1] * k[2]
+        down, across = i[3] * i[4], j[3] * j[4]
+        b_rows, b_columns = (block_n, block_k) if shape.b_transposed else (block_k, block_n)
+        items = block_m * _padded(block_k, shape) + b_rows * _padded(b_columns, shape)
+        return cls(
+            block_m,
+            block_n,
+            block_k,
+            grid=(i[0] * j[0], i[1] * j[1]),
+            threads=WARP_SIZE * i[2] * j[2],
+            warp_fragments=(down, across),
+            shared_bytes=items * shape.item_bytes,
+            sum_registers=2 * numpy_dtype(shape.sum_dtype).itemsize * down * across,
+            operand_registers=4 * (down + across),
+        )
+
+    @property
+    def registers(self) -> int:
+        return self.sum_registers + self.operand_registers + SPARE_REGISTERS
+
+
+def row_padding(item_bytes: int) -> tuple[int, int]:
+    """(period, offset) of a shared row's length, such that ldmatrix meets no bank conflict."""
+    return 32, VECTOR_BYTES // item_bytes
+
+
+def _padded(columns: int, shape: MmaShape) -> int:
+    period, offset = row_padding(shape.item_bytes)
+    return columns + (offset - columns) % period
+
+
+def shape_problems(shape: MmaShape) -> list[Problem]:
+    return [
+        Problem(
+            name,
+            f"tensor cores need {name} to be a multiple of {step}, and it is {size}. "
+            f"Pad it to {size + -size % step}.",
+        )
+        for name, size, step, _ in shape.axes.values()
+        if size % step
+    ]
+
+
+def factor_problems(shape: MmaShape, dynamic_shared_bytes: int, config: Config) -> list[Problem]:
+    found = [
+        Problem(knob, f"{knob} multiply to {product}, but {name} / {step} is {size // step}.")
+        for knob, (name, size, step, _) in shape.axes.items()
+        if (product := math.prod(config[knob])) != size // step
+    ]
+    if found:
+        return found
+    launch = Launch.of(shape, config)
+    static = config["shared_scope"] == "shared"
+    shared_limit = STATIC_SHARED_BYTES if static else dynamic_shared_bytes
+    thread_registers = min(MAX_THREAD_REGISTERS, REGISTER_FILE // launch.threads)
+    limits = [
+        ("i_factors", "threads in a block (32·i2·j2)", launch.threads, MAX_THREADS),
+        ("i_factors", "blocks along grid y (i1·j1)", launch.grid[1], MAX_GRID_Y),
+        ("k_factors", f"bytes of {config['shared_scope']} memory", launch.shared_bytes, shared_limit),
+        ("i_factors", "accumulator registers a thread", launch.sum_registers, MAX_SUM_REGISTERS),
+        ("i_factors", f"registers in each of {launch.threads} threads", launch.registers, thread_registers),
+    ]  # fmt: skip
+    return [
+        Problem(knob, f"the factors need {needed} {what}, and the limit is {limit}.")
+        for knob, what, needed, limit in limits
+        if needed > limit
+    ]
+
+
+@cache
+def factorisations(extent: int, parts: int) -> tuple[tuple[int, ...], ...]:
+    """Every ordered way to write `extent` as a product of `parts` numbers."""
+    if parts == 1:
+        return ((extent,),)
+    small = [d for d in range(1, math.isqrt(extent) + 1) if extent % d == 0]
+    divisors = sorted({*small, *(extent // d for d in small)})
+    return tuple((*rest, d) for d in divisors for rest in factorisations(extent // d, parts - 1))

@@ -1,0 +1,117 @@
+"""Narrow a space to what a spec pins, or say why that can't work."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fusetune.errors import Problem, suggest
+from fusetune.spaces.space import Config, Knob, Space, distance, show
+
+# How hard to look for one valid config before calling a space empty.
+_SEARCH_LIMIT = 5000
+
+
+def narrow(space: Space, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
+    """The space with each pinned knob held to its value or list of values.
+
+    A pinned size need not be among the family's own choices, as long as it is valid.
+    """
+    knobs = {knob.name: knob for knob in space.knobs}
+    pinned: dict[str, tuple[Any, ...]] = {}
+    problems = []
+    for name, given in pins.items():
+        if name not in knobs:
+            problems.append(Problem(name, f"'{name}' is not a knob. {suggest(name, knobs)}"))
+        elif values := _values(knobs[name], given):
+            pinned[name] = values
+        else:
+            message = f"{name} can't be {show(given)}. {_expected(knobs[name])}"
+            problems.append(Problem(name, message))
+
+    for name, values in pinned.items():
+        for value in values:
+            problems += _refusal(space, {name: (value,)})
+    if not problems:  # each value works alone, so look at them together
+        problems = _refusal(space, pinned)
+    if problems:
+        return space, problems
+    narrowed = _hold(space, pinned)
+    start = find_valid(narrowed)
+    assert start is not None
+    with_start = tuple(replace(knob, default=start[knob.name]) for knob in narrowed.knobs)
+    return replace(narrowed, knobs=with_start), []
+
+
+def find_valid(space: Space) -> Config | None:
+    """A valid config, as close to the defaults as can quickly be found."""
+    return next(filter(space.valid, itertools.islice(_outwards(space), 2 * _SEARCH_LIMIT)), None)
+
+
+def _outwards(space: Space) -> Iterator[Config]:
+    start = space.default
+    yield start
+    yield from space.guesses
+    changes = [(knob, value) for knob in space.knobs for value in knob.choices]
+    changes.sort(key=lambda change: distance(change[0].default, change[1]))
+    yield from ({**start, knob.name: value} for knob, value in changes[:_SEARCH_LIMIT])
+    if space.size <= _SEARCH_LIMIT:
+        yield from space.configs()
+    else:
+        rng = random.Random(0)
+        yield from (space.draw(rng) for _ in itertools.count())
+
+
+def _hold(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> Space:
+    knobs = []
+    for knob in space.knobs:
+        held = replace(knob, choices=pinned.get(knob.name, knob.choices))
+        knobs.append(replace(held, default=held.closest(knob.default)[0]))
+    held_space = replace(space, knobs=tuple(knobs))
+    return replace(held_space, guesses=tuple(map(held_space.snap, space.guesses)))
+
+
+def _values(knob: Knob, given: Any) -> tuple[Any, ...]:
+    """One value or a list of them, or nothing if any is of the wrong kind."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    listed = isinstance(given, list) and not knob.fits(frozen(given))
+    values = [frozen(value) for value in (given if listed else [given])]
+    if not all(knob.fits(v) and (v in knob.choices or not knob.is_label) for v in values):
+        return ()
+    return tuple(sorted(set(values)))
+
+
+def _expected(knob: Knob) -> str:
+    if knob.is_label:
+        return f"For this workload, use one of: {', '.join(map(show, knob.choices))}."
+    kind = "a positive whole number"
+    if isinstance(knob.default, tuple):
+        kind = f"{len(knob.default)} positive whole numbers"
+    return f"Give {kind}, such as {show(knob.default)}, or a list of such choices."
+
+
+def _refusal(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> list[Problem]:
+    """Nothing if some config honours the pins. Else the broken rule and the nearest way out."""
+    held = _hold(space, pinned)
+    if find_valid(held):
+        return []
+    broken = space.problems(held.default)
+    problem = next((each for each in broken if each.key in pinned), broken[0])
+    # Change one pin if that is enough, starting with the one that the rule blames.
+    for knob in sorted(space.knobs, key=lambda knob: knob.name != problem.key):
+        if knob.name not in pinned:
+            continue
+        for value in knob.closest(held.default[knob.name]):
+            if space.valid({**held.default, knob.name: value}):
+                which = "" if knob.name == problem.key else f" {knob.name}"
+                remedy = f"Nearest valid{which}: {show(value)}."
+                return [Problem(knob.name, f"{problem.message} {remedy}")]
+    example = ", ".join(f"{name}: {show(space.default[name])}" for name in pinned)
+    key = problem.key if problem.key in pinned else next(iter(pinned), "family")
+    return [Problem(key, f"{problem.message} This is valid: {example}.")]

@@ -1,0 +1,145 @@
+"""Knobs, and the space of configs that they span."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import random
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fusetune.errors import Problem
+
+Config = Mapping[str, Any]
+
+# Tuple knobs have no order, so their neighbours are this many of the closest choices.
+_TUPLE_NEIGHBOURS = 6
+
+
+def config_json(config: Config) -> str:
+    """The canonical text of a config, as stored."""
+    return json.dumps(dict(config), sort_keys=True, separators=(",", ":"))
+
+
+def parse_config(text: str) -> Config:
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
+
+
+def show(value: Any) -> str:
+    """A knob's value as a spec would spell it."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def distance(a: Any, b: Any) -> float:
+    """Doublings between sizes, summed over tuples. Unlike labels are one apart."""
+    if isinstance(a, tuple):
+        return sum(distance(x, y) for x, y in zip(a, b, strict=True))
+    if _is_size(a):
+        return abs(math.log2(a) - math.log2(b))
+    return float(a != b)
+
+
+@dataclass(frozen=True)
+class Knob:
+    """One decision. Its values are all sizes, all tuples of sizes, or all labels."""
+
+    name: str
+    choices: tuple[Any, ...]
+    default: Any
+
+    @property
+    def is_label(self) -> bool:
+        return isinstance(self.default, str | bool)
+
+    def fits(self, value: Any) -> bool:
+        """Whether `value` is of this knob's kind. It need not be among the choices."""
+        if self.is_label:
+            return type(value) is type(self.default)
+        if isinstance(self.default, tuple):
+            sized = isinstance(value, tuple) and len(value) == len(self.default)
+            return sized and all(map(_is_size, value))
+        return _is_size(value)
+
+    def closest(self, value: Any) -> list[Any]:
+        """The choices, nearest to `value` first."""
+        return sorted(self.choices, key=lambda choice: distance(value, choice))
+
+    def neighbours(self, value: Any) -> list[Any]:
+        others = [choice for choice in self.closest(value) if choice != value]
+        if self.is_label:
+            return others
+        if isinstance(value, tuple):
+            return others[:_TUPLE_NEIGHBOURS]
+        return [c for c in others if c < value][:1] + [c for c in others if c > value][:1]
+
+    def encode(self, value: Any) -> dict[str, float]:
+        """Features that depend on the value alone, so they outlive an edit to the choices."""
+        if self.is_label:
+            return {f"{self.name}={value}": 1.0}
+        if isinstance(value, tuple):
+            return {f"{self.name}[{i}]": math.log2(part) for i, part in enumerate(value)}
+        return {self.name: math.log2(value)}
+
+
+@dataclass(frozen=True)
+class Space:
+    """Knobs, and what is known about their configs without building them.
+
+    `problems` gives the rules that a config breaks. `features` gives hardware quantities for the
+    cost model. Configs with equal `signature`s are the same program. `guesses` are good places to
+    start, after the knobs' defaults.
+    """
+
+    knobs: tuple[Knob, ...]
+    problems: Callable[[Config], list[Problem]] = lambda _: []
+    features: Callable[[Config], Mapping[str, float]] = lambda _: {}
+    signature: Callable[[Config], Hashable] = config_json
+    guesses: tuple[Config, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of configs, valid or not."""
+        return math.prod(len(knob.choices) for knob in self.knobs)
+
+    @property
+    def default(self) -> Config:
+        return {knob.name: knob.default for knob in self.knobs}
+
+    def valid(self, config: Config) -> bool:
+        return not self.problems(config)
+
+    def __contains__(self, config: Config) -> bool:
+        return all(config[knob.name] in knob.choices for knob in self.knobs) and self.valid(config)
+
+    def adopt(self, config: Config) -> Config | None:
+        """A stored config in today's knobs. A knob that it lacks takes its default."""
+        adopted = {knob.name: config.get(knob.name, knob.default) for knob in self.knobs}
+        return adopted if all(knob.fits(adopted[knob.name]) for knob in self.knobs) else None
+
+    def snap(self, config: Config) -> Config:
+        return {knob.name: knob.closest(config[knob.name])[0] for knob in self.knobs}
+
+    def draw(self, rng: random.Random) -> Config:
+        return {knob.name: rng.choice(knob.choices) for knob in self.knobs}
+
+    def neighbours(self, config: Config) -> Iterator[Config]:
+        for knob in self.knobs:
+            for value in knob.neighbours(config[knob.name]):
+                yield {**config, knob.name: value}
+
+    def configs(self) -> Iterator[Config]:
+        names = [knob.name for knob in self.knobs]
+        for values in itertools.product(*(knob.choices for knob in self.knobs)):
+            yield dict(zip(names, values, strict=True))
+
+    def encode(self, config: Config) -> dict[str, float]:
+        encoded = dict(self.features(config))
+        for knob in self.knobs:
+            encoded.update(knob.encode(config[knob.name]))
+        return encoded
