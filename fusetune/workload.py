@@ -75,6 +75,11 @@ class Gemm:
         return " ".join(words)
 
     @property
+    def slug(self) -> str:
+        """A folder's name for this shape."""
+        return f"m{self.m}_n{self.n}_k{self.k}"
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 

@@ -131,16 +131,16 @@ def factor_problems(shape: MmaShape, dynamic_shared_bytes: int, config: Config) 
     if found:
         return found
     launch = Launch.of(shape, config)
-    static = config["shared_scope"] == "shared"
-    shared_limit = STATIC_SHARED_BYTES if static else dynamic_shared_bytes
-    thread_registers = min(MAX_THREAD_REGISTERS, REGISTER_FILE // launch.threads)
+    scope, threads = config["shared_scope"], launch.threads
+    shared_limit = STATIC_SHARED_BYTES if scope == "shared" else dynamic_shared_bytes
+    register_limit = min(MAX_THREAD_REGISTERS, REGISTER_FILE // threads)
     limits = [
-        ("i_factors", "threads in a block (32·i2·j2)", launch.threads, MAX_THREADS),
+        ("i_factors", "threads in a block (32·i2·j2)", threads, MAX_THREADS),
         ("i_factors", "blocks along grid y (i1·j1)", launch.grid[1], MAX_GRID_Y),
-        ("k_factors", f"bytes of {config['shared_scope']} memory", launch.shared_bytes, shared_limit),
+        ("k_factors", f"bytes of {scope} memory", launch.shared_bytes, shared_limit),
         ("i_factors", "accumulator registers a thread", launch.sum_registers, MAX_SUM_REGISTERS),
-        ("i_factors", f"registers in each of {launch.threads} threads", launch.registers, thread_registers),
-    ]  # fmt: skip
+        ("i_factors", f"registers in each of {threads} threads", launch.registers, register_limit),
+    ]
     return [
         Problem(knob, f"the factors need {needed} {what}, and the limit is {limit}.")
         for knob, what, needed, limit in limits

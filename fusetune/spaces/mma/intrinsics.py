@@ -103,9 +103,12 @@ def _define(
     ) -> str:
         name = f"fusetune_{role}_{dtype}_{sum_dtype}_{out_dtype}_{b_transposed}_{shared_scope}"
         summing = len(extents) == 3
-        with _intrinsic(tiles, summing) as (description, buffers):
-            with T.grid(*extents) as loops, T.sblock("element"):
-                meaning(*buffers, *T.axis.remap("SSR"[: len(extents)], loops))
+        with (
+            _intrinsic(tiles, summing) as (description, buffers),
+            T.grid(*extents) as loops,
+            T.sblock("element"),
+        ):
+            meaning(*buffers, *T.axis.remap("SSR"[: len(extents)], loops))
         with _intrinsic(tiles, summing, placed=True) as (implementation, buffers):
             pointers = [each.access_ptr("w" if each is buffers[0] else "r") for each in buffers]
             strides = [each.strides[0] for each in buffers if each.strides]
@@ -124,7 +127,12 @@ def _define(
     def multiply(c: Any, a: Any, b: Any, i: Any, j: Any, k: Any) -> None:
         b_at = layout_b(j, k) if b_transposed else layout_b(k, j)
         sources = [(c, layout_c(i, j)), (a, layout_a(i, k)), (b, b_at)]
-        _assign(c, layout_c(i, j), sources, lambda s, x, y: s + x.astype(sum_dtype) * y.astype(sum_dtype))
+        _assign(
+            c,
+            layout_c(i, j),
+            sources,
+            lambda s, x, y: s + x.astype(sum_dtype) * y.astype(sum_dtype),
+        )
 
     def fill(c: Any, i: Any, j: Any) -> None:
         _assign(c, layout_c(i, j), [], lambda: tirx.const(0, sum_dtype))
@@ -139,7 +147,9 @@ def _define(
         _by_fragment(layout_c, output),
         load("a", shared_a, layout_a),
         load("b", shared_b, layout_b),
-        register("mma", [sums, operand, operand], cube, multiply, instructions.multiply(dtype, sum_dtype)),
+        register(
+            "mma", [sums, operand, operand], cube, multiply, instructions.multiply(dtype, sum_dtype)
+        ),
         register("fill", [sums], square, fill, instructions.zero(sum_dtype)),
         register("store", [output, sums], square, store, instructions.store(sum_dtype, out_dtype)),
     )
@@ -178,4 +188,3 @@ def _assign(
     T.reads(*loads)
     T.writes(tirx.BufferLoad(target, list(at)))
     T.buffer_store(target, value(*loads), list(at))
-

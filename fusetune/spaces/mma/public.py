@@ -91,7 +91,9 @@ def _shape_of(workload: Any, dtype: str, b_transposed: bool) -> MmaShape:
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(expected) from error
     if b_k != k:
-        raise InputError(f"A is {m} × {k} and B is {b_shape}, which b_transposed={b_transposed} rules out.")
+        raise InputError(
+            f"A is {m} × {k} and B is {b_shape}, which b_transposed={b_transposed} rules out."
+        )
     if {str(a.dtype), str(b.dtype)} != {dtype}:
         raise InputError(f"in_dtype is {dtype}, but A is {a.dtype} and B is {b.dtype}.")
     if sum_dtype not in _SUM_DTYPES.get(dtype, ()):

@@ -102,7 +102,13 @@ def _tile(schedule: Any, element: Any, shape: MmaShape, config: Config) -> tuple
 
 
 def _stage_in_shared(
-    schedule: Any, fragment: Any, operand: int, loops: _Loops, warps: int, shape: MmaShape, scope: str
+    schedule: Any,
+    fragment: Any,
+    operand: int,
+    loops: _Loops,
+    warps: int,
+    shape: MmaShape,
+    scope: str,
 ) -> None:
     """The whole block copies a tile together, 16 bytes a thread."""
     copy = schedule.cache_read(fragment, operand, scope)

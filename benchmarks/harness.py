@@ -1,0 +1,89 @@
+"""What the benchmarks share: tune through the command line, then time rivals in turn."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusetune.runners.devices import wait_for_idle_threads
+from fusetune.runners.timing import sample_size
+from fusetune.runners.workers import BLAS_OVERRIDES
+
+Shape = tuple[int, int, int]
+
+
+def give_blas_its_best_kernel() -> None:
+    """Start again without the variables that force an older one. OpenBLAS reads them on load."""
+    if any(name in os.environ for name in BLAS_OVERRIDES):
+        environment = {k: v for k, v in os.environ.items() if k not in BLAS_OVERRIDES}
+        os.execve(sys.executable, [sys.executable, *sys.argv], environment)
+
+
+def parse_shape(text: str) -> Shape:
+    m, n, k = map(int, text.split("x"))
+    return m, n, k
+
+
+def tune(folder: Path, shape: Shape, threads: int, trials: int, **workload: Any) -> float:
+    """Tune from nothing and export to folder/out. Gives the wall time of `tune run`."""
+    folder.mkdir()
+    spec = {
+        "workload": {"op": "gemm", **dict(zip("mnk", shape, strict=True)), **workload},
+        "target": {"kind": "cpu", "threads": threads},
+        "search": {"trials": trials},
+    }
+    (folder / "spec.yaml").write_text(json.dumps(spec))
+
+    def command(*words: str) -> None:
+        program = Path(sys.executable).with_name("tune")
+        done = subprocess.run([program, *words], cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+
+    start = time.monotonic()
+    command("run", "spec.yaml")
+    seconds = time.monotonic() - start
+    command("export", "spec.yaml", "--out", "out")
+    return seconds
+
+
+def operands(shape: Shape) -> tuple[Any, Any]:
+    m, n, k = shape
+    rng = np.random.default_rng(1)
+    return rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
+
+
+def race(
+    calls: Mapping[str, Callable[[], Any]], expected: Any, threads: int, rounds: int
+) -> dict[str, Any]:
+    """Check each call, then give its times in seconds over interleaved rounds."""
+    repeats = {}
+    for name, call in calls.items():
+        np.testing.assert_allclose(call(), expected, atol=1e-4 * np.abs(expected).max())
+        start = time.perf_counter()
+        call()
+        repeats[name] = 4 * sample_size((time.perf_counter() - start) * 1e3, cold=False)[0]
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(rounds):
+        for name in list(calls)[:: -1 if turn % 2 else 1]:
+            if threads > 1:
+                wait_for_idle_threads()
+            call = calls[name]
+            call()
+            start = time.perf_counter()
+            for _ in range(repeats[name]):
+                call()
+            times[name].append((time.perf_counter() - start) / repeats[name])
+    return {name: np.array(samples) for name, samples in times.items()}
+
+
+def gflops(shape: Shape, seconds: Any) -> float:
+    return float(2 * np.prod(shape, dtype=float) / np.median(seconds) / 1e9)

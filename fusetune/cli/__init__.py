@@ -1,0 +1,93 @@
+"""The `tune` command. Each subcommand imports its work when it runs, so `--help` is instant."""
+
+import signal
+import sys
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusetune.errors import FusetuneError, InputError
+
+app = typer.Typer(
+    help="Find the fastest correct GEMM kernel for this machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Kind(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML spec, such as gemm.yaml.")]
+Target = Annotated[Kind | None, typer.Option(help="Use this in place of the spec's target.")]
+Results = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of measurements.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def run(
+    spec: Spec,
+    trials: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Trials in all, earlier runs' included.")
+    ] = None,
+    target: Target = None,
+    results: Results = None,
+    as_json: Json = False,
+) -> None:
+    """Tune, resuming from earlier results, and report the confirmed winner."""
+    from fusetune.cli.running import run_spec
+
+    raise typer.Exit(run_spec(spec, trials, target, results, as_json))
+
+
+@app.command()
+def check(
+    spec: Spec,
+    emit: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the source and the binary here.")
+    ] = None,
+    target: Target = None,
+    as_json: Json = False,
+) -> None:
+    """Validate a spec, describe its space and build its starting config. Needs no device."""
+    from fusetune.cli.checking import check_spec
+
+    check_spec(spec, emit, target, as_json)
+
+
+@app.command()
+def export(
+    spec: Spec,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    target: Target = None,
+    results: Results = None,
+) -> None:
+    """Write the winner as a library, with its source, config and manifest."""
+    from fusetune.cli.exporting import export_spec
+
+    export_spec(spec, out, target, results)
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this machine can build and run, and how to get the rest."""
+    from fusetune.cli.doctoring import print_findings
+
+    print_findings()
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    try:
+        app()
+    except FusetuneError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

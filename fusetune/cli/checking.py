@@ -1,0 +1,76 @@
+"""`tune check`."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from fusetune.cli import text
+from fusetune.errors import FusetuneError, InputError
+from fusetune.job import Job
+from fusetune.requirements import require
+from fusetune.runners.protocol import CandidateError
+from fusetune.runners.workers import Nursery
+from fusetune.spaces.space import show
+from fusetune.spec.plan import read_plan
+
+_CHOICES_SHOWN = 14
+
+
+def check_spec(spec: Path, emit: Path | None, kind: str | None, as_json: bool) -> None:
+    plan = read_plan(spec, needs_device=False, kind=kind)
+    require(plan.target.kind, to_run=False)
+    with closing(Nursery()) as nursery:
+        several = len(plan.jobs) > 1
+        reports = [
+            _check(job, nursery, emit / job.setup.gemm.slug if emit and several else emit)
+            for job in plan.jobs
+        ]
+    if as_json:
+        print(json.dumps({"workloads": reports}))
+    else:
+        print(f"device: {text.device_line(plan)}", *map(_render, reports), sep="\n")
+
+
+def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
+    start = job.space.default
+    with job.runner(nursery) as runner:
+        candidate = runner.build(start, sources=emit is not None).result()
+    if isinstance(candidate.outcome, CandidateError):
+        raise FusetuneError(f"{text.as_pins(start)} doesn't build: {candidate.outcome.message}")
+    built = candidate.outcome.path.parent
+    if emit:
+        try:
+            emit.mkdir(parents=True, exist_ok=True)
+            for file in built.iterdir():
+                shutil.copy(file, emit)
+        except OSError as error:
+            raise InputError(
+                f"Can't write to {emit}: {error.strerror}. Give another --emit."
+            ) from None
+    return {
+        "workload": job.setup.gemm.name,
+        "device": job.setup.target.name,
+        "family": job.family.name,
+        "knobs": {knob.name: knob.choices for knob in job.space.knobs},
+        "size": job.space.size,
+        "start": start,
+        "build_ms": candidate.build_ms,
+        "files": sorted(str(emit / file.name) for file in built.iterdir()) if emit else [],
+    }
+
+
+def _render(report: dict[str, Any]) -> str:
+    rows = [("family", f"{report['family']}, {report['size']:,} configs before validity rules")]
+    for name, choices in report["knobs"].items():
+        shown = ", ".join(map(show, choices))
+        if len(choices) > _CHOICES_SHOWN:
+            shown = f"{len(choices)} choices, from {show(choices[0])} to {show(choices[-1])}"
+        rows.append((name, shown))
+    rows.append(("start", text.as_pins(report["start"])))
+    rows.append(("built", f"in {report['build_ms'] / 1e3:.1f} s, and not run"))
+    rows += [("wrote", file) for file in report["files"]]
+    return text.table(report["workload"], rows)

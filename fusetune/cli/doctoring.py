@@ -1,0 +1,83 @@
+"""`tune doctor`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from importlib import metadata
+
+from fusetune import host
+from fusetune.cuda import driver
+from fusetune.cuda.compiler import find_compiler
+from fusetune.cuda.cublas import find_cublas
+from fusetune.cuda.libraries import install_hint
+from fusetune.errors import FusetuneError
+from fusetune.job import Job
+from fusetune.requirements import require
+from fusetune.runners.protocol import CandidateError, Limits, Setup
+from fusetune.runners.workers import Nursery, Worker
+from fusetune.spaces.registry import FAMILIES
+from fusetune.target import CudaTarget, Target
+from fusetune.workload import Gemm
+
+_PROBE = Gemm(64, 64, 64)
+_LIMITS = Limits(build_s=120, run_s=30)
+
+
+def print_findings() -> None:
+    """Each 'yes' for building or running comes from doing it, with a small GEMM."""
+    packages = ("fusetune", "apache-tvm", "apache-tvm-ffi", "numpy")
+    print(", ".join(f"{name} {metadata.version(name)}" for name in packages))
+    with closing(Nursery()) as nursery:
+        questions: dict[str, Callable[[], str]] = {
+            "run on the CPU": lambda: _try(nursery, host.host_cpu(), to_run=True),
+            "CPU baseline": lambda: f"numpy on {_blas(nursery)}",
+            "build for CUDA": lambda: _build_for_cuda(nursery),
+            "run on a GPU": lambda: _run_on_gpu(nursery),
+            "GPU baseline": _cublas,
+        }
+        for question, answer in questions.items():
+            try:
+                finding = f"yes  {answer()}"
+            except FusetuneError as error:
+                finding = "no   " + str(error).replace("\n", " ")
+            print(f"{question:<15} {finding}", flush=True)
+
+
+def _try(nursery: Nursery, target: Target, to_run: bool) -> str:
+    require(target.kind, to_run)
+    gemm = replace(_PROBE, dtype="float16") if target.kind == "cuda" else _PROBE
+    family = next(each for each in FAMILIES.values() if each.target_kind == target.kind)
+    if problems := family.declines(gemm, target):
+        raise FusetuneError(problems[0].message)
+    job = Job(Setup(gemm, target, "warm"), family, family.space(gemm, target), _LIMITS)
+    with job.runner(nursery) as runner:
+        candidate = runner.build(job.space.default).result()
+        if isinstance(candidate.outcome, CandidateError):
+            raise FusetuneError(f"a small GEMM doesn't build: {candidate.outcome.message}")
+        if to_run and (error := runner.measure(candidate).error):
+            raise FusetuneError(f"a small GEMM fails: {error}")
+    return target.name
+
+
+def _blas(nursery: Nursery) -> str:
+    """Asked of a worker, since that is where the baseline runs."""
+    return Worker(nursery).call("fusetune.runners.baselines:blas_name", limit_s=_LIMITS.run_s)
+
+
+def _build_for_cuda(nursery: Nursery) -> str:
+    _try(nursery, CudaTarget.from_arch("sm_80"), to_run=False)
+    return f"with {find_compiler()}"
+
+
+def _run_on_gpu(nursery: Nursery) -> str:
+    if (gpu := driver.find_gpu()) is None:
+        raise FusetuneError("no NVIDIA GPU is visible. It takes sm_80 or later, and driver 580.")
+    return _try(nursery, gpu, to_run=True)
+
+
+def _cublas() -> str:
+    if not find_cublas():
+        raise FusetuneError(f"cuBLAS was not found. {install_hint('cublas')}")
+    return "cuBLAS"

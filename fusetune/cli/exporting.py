@@ -1,0 +1,45 @@
+"""`tune export`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+
+from fusetune.cli import text
+from fusetune.errors import FusetuneError
+from fusetune.export.writer import export
+from fusetune.requirements import require
+from fusetune.results.history import History
+from fusetune.results.store import read_measurements
+from fusetune.runners.workers import Nursery
+from fusetune.spec.plan import read_plan
+
+
+def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -> None:
+    plan = read_plan(spec, kind=kind, results=results)
+    require(plan.target.kind, to_run=True)
+    winners = []
+    for job in plan.jobs:
+        winner = History(job.space, read_measurements(plan.results, job.identity)).winner()
+        if winner is None:
+            raise FusetuneError(
+                f"{plan.results} has no correct candidate in this spec's space for "
+                f"{job.setup.gemm.name} on {plan.target.name}. "
+                f"Run `{text.command('run', spec, kind, results)}` first."
+            )
+        winners.append((job, winner))
+    with closing(Nursery()) as nursery:
+        manifest = export(winners, nursery, out)
+    for entry in manifest.kernels:
+        caveat = "" if entry.confirmed else " (not confirmed: its run was cut short)"
+        rows = [
+            ("tuned to", text.milliseconds(entry.time_ms or 0) + caveat),
+            ("config", text.as_pins(entry.config)),
+            ("library", str(out / entry.library)),
+        ]
+        print(text.table(entry.workload, rows))
+    names = [argument.name for argument in manifest.kernels[0].inputs]
+    call = f"({', '.join(names)})"
+    if plan.jobs[0].setup.gemm.b_constant:
+        call = f".bind(b=b)({', '.join(name for name in names if name != 'b')})"
+    print(f"next, in Python: c = fusetune.load({str(out)!r}){call}")

@@ -1,0 +1,89 @@
+"""`tune run`."""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from fusetune.cli import text
+from fusetune.cli.summary import render, summarise, why_no_winner
+from fusetune.errors import FusetuneError
+from fusetune.job import Job
+from fusetune.requirements import require
+from fusetune.results.history import History
+from fusetune.runners.workers import Nursery
+from fusetune.spec.plan import Plan, read_plan
+
+_INTERRUPTED = 130
+
+_say = partial(print, file=sys.stderr, flush=True)
+
+
+def run_spec(
+    spec: Path, trials: int | None, kind: str | None, results: Path | None, as_json: bool
+) -> int:
+    plan = read_plan(spec, kind=kind, trials=trials, results=results)
+    require(plan.target.kind, to_run=True)
+    _say(f"device: {text.device_line(plan)}")
+    begun: list[tuple[Job, History]] = []
+    status = 0
+    with closing(Nursery()) as nursery:
+        try:
+            _tune(plan, nursery, begun)
+        except KeyboardInterrupt:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rest takes a moment, and matters
+            _say(f"Interrupted. What was measured is saved in {plan.results}.")
+            status = _INTERRUPTED
+        except FusetuneError as error:
+            if not begun:
+                raise
+            _say(error)
+            status = 1
+
+    summaries = [summarise(job, history, interrupted=status != 0) for job, history in begun]
+    if status == 0:
+        for job, history in begun:
+            if not history.winner():
+                _say(why_no_winner(job, history))
+                status = 1
+    next_command = None
+    if status == 0:
+        next_command = text.command("export", spec, kind, results, "--out", "out")
+    elif status == _INTERRUPTED:
+        next_command = text.command(
+            "run", spec, kind, results, *["--trials", str(trials)] * bool(trials)
+        )
+    if as_json:
+        print(
+            json.dumps({"results": str(plan.results), "workloads": summaries, "next": next_command})
+        )
+    else:
+        print(*map(render, summaries), *[f"next: {next_command}"] * bool(next_command), sep="\n")
+    return status
+
+
+def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> None:
+    """Tune each job in turn. `begun` holds what is known when something cuts that short."""
+    # These take seconds to import, which they now do while the nursery imports TVM.
+    from fusetune.cli.progress import Progress
+    from fusetune.results.store import open_store, read_measurements
+    from fusetune.search.loop import Budget
+    from fusetune.tuning import tune_job
+
+    waiting = partial(_say, f"Waiting for another run in {plan.results} to finish with the device.")
+    with open_store(plan.results, plan.target.kind, waiting) as store:
+        deadline = time.monotonic() + plan.seconds
+        for done, job in enumerate(plan.jobs):
+            history = History(job.space, read_measurements(plan.results, job.identity))
+            begun.append((job, history))
+            resuming = f", resuming after {len(history.trials)} trials" if history.trials else ""
+            _say(f"tuning: {job.setup.gemm.name}{resuming}")
+            now = time.monotonic()
+            budget = Budget(plan.trials, now + (deadline - now) / (len(plan.jobs) - done))
+            with Progress(history, budget) as progress:
+                tune_job(job, nursery, store, history, budget, plan.seed, progress)

@@ -1,0 +1,1 @@
+"""NVIDIA's driver, compilers and BLAS, each reached without TVM."""

@@ -1,0 +1,1 @@
+"""A winner as a folder that ships: written by `tune export`, opened by `fusetune.load`."""

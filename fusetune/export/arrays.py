@@ -1,0 +1,107 @@
+"""Bring a caller's arrays to a kernel: checked first, and copied only when they must be."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import tvm_ffi
+
+from fusetune import runtime
+from fusetune.errors import InputError
+from fusetune.workload import Argument, numpy_dtype
+
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_GPU_ALIGNMENT_BYTES = 16  # of the widest load
+
+_dtype = cache(numpy_dtype)
+
+
+def accept(name: str, value: Any) -> Any:
+    """A numpy array, or a tensor for memory that numpy can't describe."""
+    if isinstance(value, np.ndarray):
+        return value
+    if not hasattr(value, "__dlpack__"):
+        raise InputError(f"{name} must be a numpy or DLPack array, not {type(value).__name__}.")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError):  # on a GPU, or bfloat16
+        return tvm_ffi.from_dlpack(value)
+
+
+def check_type(argument: Argument, value: Any) -> None:
+    if isinstance(value, np.ndarray):
+        matches = value.dtype == _dtype(argument.dtype)
+    else:
+        matches = str(value.dtype) == argument.dtype
+    if not matches:
+        raise InputError(f"{argument.name} must be {argument.dtype}, and it is {value.dtype}.")
+
+
+class Memory(Protocol):
+    """Where a kernel's arrays must lie."""
+
+    def empty(self, argument: Argument) -> Any: ...
+
+    def place(self, name: str, value: Any) -> Any:
+        """What to hand to the kernel for an array from `accept` or `empty`."""
+
+    def holds(self, value: Any) -> bool:
+        """Whether the kernel can write straight to this array."""
+
+    def to_numpy(self, argument: Argument, value: Any) -> Any: ...
+
+
+class HostMemory:
+    def empty(self, argument: Argument) -> Any:
+        return runtime.aligned_empty(argument.shape, _dtype(argument.dtype))
+
+    def place(self, name: str, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return _usable(name, value, _DLPACK_CPU, "the CPU", 1)
+        return runtime.host_tensor(value if self.holds(value) else np.array(value, order="C"))
+
+    def holds(self, value: Any) -> bool:
+        return not isinstance(value, np.ndarray) or (
+            value.flags.c_contiguous and value.flags.aligned
+        )
+
+    def to_numpy(self, argument: Argument, value: Any) -> Any:
+        return value
+
+
+class GpuMemory:
+    def empty(self, argument: Argument) -> Any:
+        return runtime.gpu_empty(argument.shape, argument.dtype)
+
+    def place(self, name: str, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return _usable(name, value, _DLPACK_CUDA, "GPU 0", _GPU_ALIGNMENT_BYTES)
+        tensor = runtime.gpu_empty(value.shape, value.dtype.name)
+        runtime.upload(np.ascontiguousarray(value), tensor)
+        return tensor
+
+    def holds(self, value: Any) -> bool:
+        return not isinstance(value, np.ndarray)
+
+    def to_numpy(self, argument: Argument, value: Any) -> Any:
+        array = np.empty(argument.shape, _dtype(argument.dtype))
+        runtime.download(value, array)
+        return array
+
+
+def _usable(name: str, tensor: Any, device_type: int, device: str, alignment: int) -> Any:
+    if tensor.__dlpack_device__() != (device_type, 0):
+        raise InputError(f"{name} is on {tensor.device}, and this kernel runs on {device}.")
+    if not tensor.is_contiguous() or tensor.data_ptr() % alignment:
+        raise InputError(f"{name} must be contiguous and {alignment}-byte aligned. Pass a copy.")
+    return tensor
+
+
+def overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
+    first, second = sorted((a, b), key=lambda tensor: tensor.data_ptr())
+    size = int(np.prod(first.shape)) * _dtype(str(first.dtype)).itemsize
+    return second.data_ptr() < first.data_ptr() + size

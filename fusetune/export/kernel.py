@@ -1,0 +1,177 @@
+"""Load an export and call it. This needs TVM's runtime and never loads its compiler."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusetune import host, runtime
+from fusetune.cuda import driver
+from fusetune.errors import InputError
+from fusetune.export.arrays import GpuMemory, HostMemory, Memory, accept, check_type, overlap
+from fusetune.export.manifest import Entry, Manifest, file_sha256, read_manifest
+from fusetune.target import VECTOR_UNITS, compute_capability
+from fusetune.workload import Argument
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The kernel for one shape, with the inputs that are already bound to it."""
+
+    entry: Entry
+    gemm: Any
+    pack_b: Any
+    bound: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Kernel:
+    """An exported GEMM. With several shapes in the export, the arguments choose among them."""
+
+    def __init__(self, variants: Sequence[_Variant], memory: Memory, threads: int) -> None:
+        self._variants, self._memory, self._threads = variants, memory, threads
+        self._names = [a.name for a in variants[0].entry.inputs if a.name not in variants[0].bound]
+        self._by_shapes = {
+            tuple(a.shape for a in variant.entry.inputs if a.name in self._names): variant
+            for variant in variants
+        }
+
+    def __repr__(self) -> str:
+        workloads = "; ".join(variant.entry.workload for variant in self._variants)
+        return f"<kernel({', '.join(self._names)}): {workloads}>"
+
+    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        """Compute c from a, b and bias, less those that are bound. `out` receives it if given.
+
+        The result is a numpy array, or a DLPack tensor if the inputs were on a GPU.
+        """
+        given = dict(zip(self._names, inputs, strict=False), **named)
+        if len(inputs) + len(named) != len(self._names) or given.keys() != set(self._names):
+            listed = f" and {', '.join(named)}" if named else ""
+            raise InputError(
+                f"This kernel takes ({', '.join(self._names)}), not {len(inputs)} arrays{listed}."
+            )
+        arrays = {name: accept(name, given[name]) for name in self._names}
+        variant = self._by_shapes.get(tuple([tuple(array.shape) for array in arrays.values()]))
+        if variant is None:
+            raise self._shape_error(arrays)
+        output, memory = variant.entry.output, self._memory
+        tensors = [
+            variant.bound[each.name]
+            if each.name in variant.bound
+            else self._place(variant, each, arrays[each.name])
+            for each in variant.entry.inputs
+        ]
+        target = None if out is None else _writable(output, out, arrays)
+        direct = target is not None and memory.holds(target)
+        result = target if direct else memory.empty(output)
+        runtime.use_threads(self._threads)
+        variant.gemm(*tensors, memory.place("out", result))
+        if target is None:
+            from_numpy = all(isinstance(array, np.ndarray) for array in arrays.values())
+            return memory.to_numpy(output, result) if from_numpy else result
+        if not direct:
+            target[...] = memory.to_numpy(output, result)
+        return out
+
+    def bind(self, **constants: Any) -> Kernel:
+        """A kernel with these inputs fixed. A constant b is packed, or sent to the GPU, once.
+
+        Don't change the arrays afterwards: the kernel may hold them or copies of them.
+        """
+        if unknown := constants.keys() - set(self._names):
+            raise InputError(f"Can't bind {min(unknown)}: the inputs are {', '.join(self._names)}.")
+        arrays = {name: accept(name, value) for name, value in constants.items()}
+        variants = []
+        for variant in self._variants:
+            arguments = [each for each in variant.entry.inputs if each.name in arrays]
+            if all(tuple(arrays[each.name].shape) == each.shape for each in arguments):
+                placed = {a.name: self._place(variant, a, arrays[a.name]) for a in arguments}
+                variants.append(replace(variant, bound={**variant.bound, **placed}))
+        if not variants:
+            raise self._shape_error(arrays)
+        return Kernel(variants, self._memory, self._threads)
+
+    def _place(self, variant: _Variant, argument: Argument, array: Any) -> Any:
+        check_type(argument, array)
+        tensor = self._memory.place(argument.name, array)
+        if argument.name != "b" or not variant.entry.packed_b:
+            return tensor
+        packed = self._memory.place("b", self._memory.empty(variant.entry.packed_b))
+        variant.pack_b(tensor, packed)
+        return packed
+
+    def _shape_error(self, arrays: Mapping[str, Any]) -> InputError:
+        def shapes(variant: _Variant) -> str:
+            return ", ".join(
+                f"{a.name} {a.shape}" for a in variant.entry.inputs if a.name in arrays
+            )
+
+        given = ", ".join(f"{name} {tuple(array.shape)}" for name, array in arrays.items())
+        expected = "; or ".join(dict.fromkeys(map(shapes, self._variants)))
+        return InputError(f"Wrong shape: got {given}. This kernel takes {expected}.")
+
+
+def _writable(output: Argument, out: Any, inputs: Mapping[str, Any]) -> Any:
+    target = accept("out", out)
+    if tuple(target.shape) != output.shape:
+        raise InputError(f"Wrong shape: out is {tuple(target.shape)}, and c is {output.shape}.")
+    check_type(output, target)
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
+        raise InputError("out is read-only.")
+    for name, array in inputs.items():
+        if overlap(target, array):
+            raise InputError(f"out overlaps {name}. Give it memory of its own.")
+    return target
+
+
+def load(folder: str | os.PathLike[str]) -> Kernel:
+    """Open what `tune export` wrote. Raises ValueError if this machine can't run it."""
+    path = Path(folder)
+    manifest = read_manifest(path)
+    if refusal := _refusal(manifest):
+        raise InputError(f"{path} {refusal}. Tune and export on a machine like this one.")
+    variants = []
+    for entry in manifest.kernels:
+        module = _load_library(path / entry.library, entry.sha256, manifest.kind)
+        variants.append(_Variant(entry, module["gemm"], entry.packed_b and module["pack_b"]))
+    return Kernel(
+        variants, GpuMemory() if manifest.kind == "cuda" else HostMemory(), manifest.threads
+    )
+
+
+def _refusal(manifest: Manifest) -> str | None:
+    if manifest.machine != host.machine():
+        return f"was built for an {manifest.machine} processor, and this one is {host.machine()}"
+    if manifest.kind == "cuda":
+        gpu = driver.find_gpu()
+        if gpu and _runs_on(manifest.arch, gpu.arch):
+            return None
+        found = f"this one is {gpu.arch}" if gpu else "none is visible"
+        return f"was built for an {manifest.arch} NVIDIA GPU, and {found}"
+    if manifest.kind != "cpu" or manifest.arch not in VECTOR_UNITS:
+        return f"was built for an unknown processor, {manifest.kind} {manifest.arch}"
+    if missing := host.missing_features(manifest.arch):
+        return f"was built for {manifest.arch}, and this processor lacks {', '.join(missing)}"
+    return None
+
+
+def _runs_on(built: str, device: str) -> bool:
+    """A cubin runs on later GPUs of its major version, unless its architecture ends in 'a'."""
+    ours, theirs = compute_capability(built), compute_capability(device)
+    return ours == theirs or (ours // 10 == theirs // 10 and ours < theirs and built[-1] != "a")
+
+
+def _load_library(path: Path, sha256: str, kind: str) -> Any:
+    if not path.is_file() or file_sha256(path) != sha256:
+        raise InputError(f"{path} is missing or damaged. Copy the whole folder, or export again.")
+    # The loader knows libraries by name, and would give back the one from before a new export.
+    with tempfile.TemporaryDirectory() as folder:
+        alias = Path(folder, f"{sha256}.so")
+        alias.symlink_to(path.resolve())
+        return runtime.load_library(alias, kind)

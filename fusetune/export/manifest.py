@@ -1,0 +1,81 @@
+"""manifest.json: what an export holds and what it needs. docs/exports.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fusetune.errors import InputError
+from fusetune.workload import Argument
+
+FORMAT_VERSION = 1
+FILE_NAME = "manifest.json"
+_VERSION_KEY = "fusetune_export"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The kernel for one shape."""
+
+    workload: str
+    library: str  # relative to the export
+    sha256: str
+    inputs: tuple[Argument, ...]
+    output: Argument
+    packed_b: Argument | None
+    family: str
+    config: dict[str, Any]
+    time_ms: float | None
+    confirmed: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str
+    machine: str
+    arch: str  # an instruction set level, or a CUDA architecture
+    threads: int
+    tuned_on: str
+    tvm_version: str
+    kernels: tuple[Entry, ...]
+
+    def write(self, folder: Path) -> None:
+        content = {_VERSION_KEY: FORMAT_VERSION, **asdict(self)}
+        (folder / FILE_NAME).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def file_sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    def argument(fields: dict[str, Any]) -> Argument:
+        return Argument(fields["name"], tuple(fields["shape"]), fields["dtype"])
+
+    def entry(fields: dict[str, Any]) -> Entry:
+        arguments: dict[str, Any] = {
+            "inputs": tuple(map(argument, fields["inputs"])),
+            "output": argument(fields["output"]),
+            "packed_b": fields["packed_b"] and argument(fields["packed_b"]),
+        }
+        return Entry(**fields | arguments)
+
+    path = folder / FILE_NAME
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.pop(_VERSION_KEY)
+        if version <= FORMAT_VERSION:
+            first, *others = map(entry, content["kernels"])
+            return Manifest(**content | {"kernels": (first, *others)})
+    except OSError as error:
+        cause = f"{error.strerror}: {path}"
+        raise InputError(f"{cause}. Give a folder that `tune export --out` wrote.") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Export again.") from None
+    raise InputError(
+        f"{path} is in export format {version}, and this fusetune reads up to {FORMAT_VERSION}. "
+        "Upgrade fusetune."
+    )

@@ -1,0 +1,108 @@
+"""Build each job's winner again, check it on the device, and write the folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fusetune import host
+from fusetune.errors import FusetuneError, InputError
+from fusetune.export.manifest import FILE_NAME, Entry, Manifest, file_sha256, read_manifest
+from fusetune.job import Job
+from fusetune.results.record import Measurement, Role
+from fusetune.runners.protocol import Library
+from fusetune.runners.workers import Nursery
+from fusetune.spaces.space import parse_config
+from fusetune.target import CpuTarget
+
+
+def export(winners: Sequence[tuple[Job, Measurement]], nursery: Nursery, out: Path) -> Manifest:
+    """Nothing in `out` changes until every kernel has passed, and the manifest changes last."""
+    try:
+        stale = _earlier_kernels(out)
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as name:
+            staging = Path(name)
+            entries = [
+                _write_kernel(job, row, nursery, staging, len(winners)) for job, row in winners
+            ]
+            manifest = _manifest(winners[0][0], entries)
+            manifest.write(staging)
+            files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+            for file in sorted(files, key=lambda file: file.name == FILE_NAME):
+                (out / file).parent.mkdir(exist_ok=True)
+                # A rename, since writing over a library crashes the processes that have it loaded.
+                (staging / file).replace(out / file)
+        for file in stale - set(files):
+            (out / file).unlink(missing_ok=True)
+            if file.parent.name and not os.listdir(out / file.parent):  # noqa: PTH208
+                (out / file.parent).rmdir()
+    except OSError as error:
+        raise InputError(f"Can't write to {out}: {error.strerror}. Give another --out.") from None
+    return manifest
+
+
+_KERNEL_FILES = (
+    "config.json",
+    *(f"kernel.{end}" for end in ("so", "tir", "ll", "s", "cu", "cubin")),
+)
+
+
+def _earlier_kernels(out: Path) -> set[Path]:
+    """The files of the export that is already there. Any others are the user's, and stay."""
+    if not (out / FILE_NAME).exists():
+        if taken := [name for name in _KERNEL_FILES if (out / name).exists()]:
+            raise InputError(f"{out} is not an export, and has a {taken[0]}. Give another --out.")
+        return set()
+    try:
+        folders = {Path(entry.library).parent.name for entry in read_manifest(out).kernels}
+    except InputError:
+        message = f"{out} has a {FILE_NAME} that this fusetune can't read. Give another --out."
+        raise InputError(message) from None
+    files = {Path(folder, name) for folder in folders - {".."} for name in _KERNEL_FILES}
+    return {file for file in files if (out / file).exists()}
+
+
+def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, shapes: int) -> Entry:
+    gemm = job.setup.gemm
+    config = job.space.adopt(parse_config(winner.config))
+    assert config is not None
+    with job.runner(nursery) as runner:
+        candidate = runner.build(config, sources=True).result()
+        trial = runner.measure(candidate)
+    if not trial.ok or not isinstance(candidate.outcome, Library):
+        raise FusetuneError(
+            f"The winner for {gemm.name} now fails ({trial.status}: {trial.error}). "
+            "Nothing was exported. `tune run` will confirm another."
+        )
+    folder = out / gemm.slug if shapes > 1 else out
+    shutil.copytree(candidate.outcome.path.parent, folder, dirs_exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"family": job.family.name, **config}) + "\n")
+    library = folder / candidate.outcome.path.name
+    return Entry(
+        workload=gemm.name,
+        library=library.relative_to(out).as_posix(),
+        sha256=file_sha256(library),
+        inputs=gemm.inputs,
+        output=gemm.output,
+        packed_b=candidate.outcome.packed_b,
+        family=job.family.name,
+        config=dict(config),
+        time_ms=winner.time_ms,
+        confirmed=winner.role == Role.CONFIRM,
+    )
+
+
+def _manifest(job: Job, entries: Sequence[Entry]) -> Manifest:
+    target = job.setup.target
+    arch, threads = (
+        (target.isa, target.threads) if isinstance(target, CpuTarget) else (target.arch, 1)
+    )
+    version = job.identity.tvm_version
+    return Manifest(
+        target.kind, host.machine(), arch, threads, target.name, version, tuple(entries)
+    )

@@ -1,0 +1,28 @@
+"""What must be installed to build for a target and to run on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fusetune.cuda import driver
+from fusetune.cuda.compiler import find_compiler
+from fusetune.cuda.libraries import load_cudart
+from fusetune.errors import InputError
+from fusetune.runners.linker import find_linker
+
+
+def require(kind: str, to_run: bool) -> None:
+    """Raise an error that lists all that is missing, each with its remedy."""
+    needs: list[Callable[[], object]] = [find_linker]
+    if kind == "cuda":
+        needs.append(find_compiler)
+        if to_run:
+            needs += [driver.require_recent_driver, load_cudart]
+    missing = []
+    for need in needs:
+        try:
+            need()
+        except InputError as error:
+            missing.append(str(error))
+    if missing:
+        raise InputError("\n".join(missing))

@@ -1,0 +1,60 @@
+"""One measurement, and the parquet row that holds it."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    OK = "ok"
+    BUILD_ERROR = "build_error"
+    BUILD_TIMEOUT = "build_timeout"
+    WRONG = "wrong"
+    RUN_ERROR = "run_error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+
+
+class Role(StrEnum):
+    SEARCH = "search"
+    CONFIRM = "confirm"
+    BASELINE = "baseline"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a timing is a timing of. Rows that differ here are never ranked together."""
+
+    workload: str
+    device: str
+    timing: str
+    tvm_version: str
+    family: str
+    family_version: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A time, or a failure with its message. docs/results.md describes each field."""
+
+    config: str
+    role: str = Role.SEARCH
+    status: str = Status.OK
+    time_ms: float | None = None
+    spread_ms: float | None = None
+    samples: int = 0
+    error: str | None = None
+    program: str | None = None
+    yardstick: str | None = None
+    relative_time: float | None = None
+    build_ms: float | None = None
+    run_id: str = ""
+    measurement_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def ok(self) -> bool:
+        return self.status == Status.OK

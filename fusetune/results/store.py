@@ -1,0 +1,105 @@
+"""One run's hold on a results folder."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import platform
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, fields, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+from filelock import FileLock, Timeout
+
+from fusetune.errors import FusetuneError, InputError
+from fusetune.results.parts import read_parts, write_part
+from fusetune.results.record import Identity, Measurement
+
+# Room set aside for the measurement in hand when the disk fills.
+_RESERVE_BYTES = 64 * 1024
+
+
+def read_measurements(folder: Path, identity: Identity) -> list[Measurement]:
+    table = read_parts(folder)
+    for column, value in asdict(identity).items():
+        table = table.filter(pc.field(column) == value)
+    rows = table.select([each.name for each in fields(Measurement)]).to_pylist()
+    return [Measurement(**row) for row in rows]
+
+
+class Store:
+    """Makes each measurement durable as it is added. Use `open_store`."""
+
+    def __init__(self, folder: Path, reserve: Path) -> None:
+        self.folder = folder
+        self.run_id = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
+        self._reserve = reserve
+        self._rows: list[dict[str, Any]] = []
+        self._saved = 0
+        self._parts: list[Path] = []
+
+    def add(self, identity: Identity, measurements: Sequence[Measurement]) -> list[Measurement]:
+        """Store them, all or none, and return them stamped with this run."""
+        stamped = [replace(each, run_id=self.run_id) for each in measurements]
+        self._rows += [asdict(identity) | asdict(each) for each in stamped]
+        try:
+            self._flush()
+        except OSError as error:
+            self._reserve.unlink(missing_ok=True)
+            kept = "Every measurement so far is saved."
+            try:
+                self._flush()
+            except OSError:
+                lost = "; ".join(f"{m.config}: {m.time_ms or m.status}" for m in stamped)
+                kept = f"Everything is saved except {lost}."
+            raise FusetuneError(
+                f"Can't write to {self.folder}: {error.strerror}. {kept} "
+                "Make room, then run the same command to resume."
+            ) from None
+        return stamped
+
+    def _flush(self) -> None:
+        if rows := self._rows[self._saved :]:
+            self._parts.append(write_part(self.folder, rows))
+            self._saved = len(self._rows)
+
+    def close(self) -> None:
+        """Merge this run's parts into one. Readers drop the doubles that a kill here leaves."""
+        self._reserve.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # the small parts are as good, only slower to read
+            if len(self._parts) > 1 or self._saved < len(self._rows):
+                write_part(self.folder, self._rows)
+                for part in self._parts:
+                    part.unlink()
+
+
+@contextlib.contextmanager
+def open_store(folder: Path, device_kind: str, on_wait: Callable[[], None]) -> Iterator[Store]:
+    """Hold the folder for this machine's device.
+
+    A second run waits its turn: side by side, the two would spoil each other's timings and
+    measure the same configs.
+    """
+    owner = hashlib.sha256(f"{platform.node()} {device_kind}".encode()).hexdigest()[:12]
+    reserve = folder / f".reserve-{owner}"
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder / f".lock-{owner}")
+            try:
+                stack.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                on_wait()
+                stack.enter_context(lock.acquire(poll_interval=0.5))
+            store = stack.enter_context(contextlib.closing(Store(folder, reserve)))
+            reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        except OSError as error:
+            raise InputError(
+                f"Can't keep results in {folder}: {error.strerror}. Name another with --results."
+            ) from None
+        yield store

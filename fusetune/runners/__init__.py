@@ -1,0 +1,1 @@
+"""Build, check and time candidates, in processes other than the one that searches."""

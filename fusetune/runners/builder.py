@@ -1,0 +1,84 @@
+"""Build configs side by side, each in a worker with a time limit."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+import time
+import uuid
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from fusetune.results.record import Status
+from fusetune.runners.protocol import Candidate, CandidateError, Library
+from fusetune.runners.workers import Nursery, Worker, WorkerError, WorkerLost, WorkerTimeout
+from fusetune.spaces.family import Family
+from fusetune.spaces.space import Config
+from fusetune.target import Target
+from fusetune.workload import Gemm
+
+# A worker is replaced after this many builds, so that what LLVM leaks can't pile up.
+_BUILDS_PER_WORKER = 50
+
+
+class Builder:
+    def __init__(
+        self,
+        nursery: Nursery,
+        family: Family,
+        gemm: Gemm,
+        target: Target,
+        limit_s: float,
+        width: int,
+    ) -> None:
+        self._nursery, self._task, self._limit_s = nursery, (family, gemm, target), limit_s
+        self._threads = ThreadPoolExecutor(width)
+        self._local = threading.local()
+        self._workers: list[Worker] = []
+        self._under_way: list[Future[Candidate]] = []
+
+    def submit(self, config: Config, sources: bool = False) -> Future[Candidate]:
+        """The candidate's files last as long as the candidate does."""
+        build = self._threads.submit(self._build, config, sources)
+        self._under_way = [*(each for each in self._under_way if not each.done()), build]
+        return build
+
+    def wait_until_idle(self) -> None:
+        wait([build for build in self._under_way if not build.cancelled()])
+
+    def close(self) -> None:
+        """Stop at once, whatever is under way."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.retire()
+
+    def _build(self, config: Config, sources: bool) -> Candidate:
+        if not hasattr(self._local, "worker"):
+            self._local.worker = Worker(self._nursery)
+            self._workers.append(self._local.worker)
+        worker: Worker = self._local.worker
+        if worker.calls >= _BUILDS_PER_WORKER:
+            worker.stop()
+        worker.start()
+        folder, start = self._nursery.scratch / uuid.uuid4().hex, time.monotonic()
+
+        def attempt() -> Library:
+            arguments = (*self._task, config, folder, sources)
+            return worker.call("fusetune.runners.build:build", *arguments, limit_s=self._limit_s)
+
+        outcome: Library | CandidateError
+        try:
+            try:
+                outcome = attempt()
+            except WorkerLost:
+                outcome = attempt()
+        except WorkerTimeout:
+            message = (
+                f"the build took over {self._limit_s:g} s. runner.build_timeout sets the limit"
+            )
+            outcome = CandidateError(Status.BUILD_TIMEOUT, message)
+        except WorkerError as error:
+            outcome = CandidateError(Status.BUILD_ERROR, str(error))
+        candidate = Candidate(config, outcome, (time.monotonic() - start) * 1e3)
+        weakref.finalize(candidate, shutil.rmtree, folder, ignore_errors=True)
+        return candidate

@@ -1,0 +1,201 @@
+"""The runner for this machine's CPU or GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusetune import host
+from fusetune.errors import FusetuneError
+from fusetune.results.record import Measurement, Role, Status
+from fusetune.runners.builder import Builder
+from fusetune.runners.protocol import Candidate, CandidateError, Library, Limits, Setup
+from fusetune.runners.timing import sample_size, summarise, take_turns
+from fusetune.runners.workers import (
+    Nursery,
+    Worker,
+    WorkerCrash,
+    WorkerError,
+    WorkerLost,
+    WorkerTimeout,
+)
+from fusetune.spaces.family import Family
+from fusetune.spaces.space import Config, config_json
+from fusetune.workload import Array
+
+_TRIAL_S, _TRIAL_ROUNDS = 0.3, 4
+_CONFIRM_ROUNDS = 15
+# A candidate this many times slower than the yardstick, twice over, is timed no further.
+_HOPELESS = 1.3
+_PREPARE_LIMIT_S = 3600
+_MAX_BUILDERS = 16
+# A worker is replaced after this many calls, so that what kernels leak can't pile up.
+_CALLS_PER_WORKER = 20_000
+
+
+class _Blame(Exception):
+    """One kernel of several failed."""
+
+    def __init__(self, kernel: Library | None, failure: CandidateError) -> None:
+        self.kernel, self.failure = kernel, failure
+
+
+class LocalRunner:
+    def __init__(self, nursery: Nursery, family: Family, setup: Setup, limits: Limits) -> None:
+        self._setup, self._limit_s = setup, limits.run_s
+        self._on_gpu = setup.target.kind == "cuda"
+        self.batch_size = 8 if self._on_gpu else 4
+        self.build_ahead = self.batch_size if self._on_gpu else 0
+        # A GPU's launches need a core of their own.
+        width = max(1, min(host.usable_threads() - self._on_gpu, _MAX_BUILDERS))
+        self._builder = Builder(nursery, family, setup.gemm, setup.target, limits.build_s, width)
+        self._worker = Worker(nursery)
+        self._loaded: set[Library] = set()
+        self._distrusted: set[Library | None] = set()
+
+    def close(self) -> None:
+        self._builder.close()
+        self._worker.retire()
+
+    def build(self, config: Config, sources: bool = False) -> Future[Candidate]:
+        return self._builder.submit(config, sources)
+
+    def measure(self, candidate: Candidate, yardstick: Candidate | None = None) -> Measurement:
+        kernel = candidate.outcome
+        if isinstance(kernel, CandidateError):
+            return _failed(_row(candidate, Role.SEARCH), kernel)
+        others = [
+            each.outcome for each in [yardstick] if each and isinstance(each.outcome, Library)
+        ]
+        others = [each for each in others if each not in self._distrusted]
+
+        def hopeless(times_ms: Array) -> bool:
+            return len(times_ms) >= 2 and (times_ms[:, 0] / times_ms[:, -1]).min() > _HOPELESS
+
+        try:
+            times_ms = self._time([kernel, *others], [kernel], _TRIAL_S, _TRIAL_ROUNDS, hopeless)
+        except _Blame as blame:
+            if blame.kernel == kernel:
+                return _failed(_row(candidate, Role.SEARCH), blame.failure)
+            alone = self.measure(candidate)
+            if alone.ok:  # so it wasn't this candidate that broke the yardstick
+                self._distrusted.add(blame.kernel)
+            return alone
+        row = replace(_row(candidate, Role.SEARCH), **asdict(summarise(times_ms[:, :1])[0]))
+        if not others:
+            return row
+        ratio = float(np.median(times_ms[:, 0] / times_ms[:, 1]))
+        return replace(row, yardstick=others[0].digest, relative_time=ratio)
+
+    def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
+        self._worker.stop()
+        self._setup = replace(self._setup, seed=self._setup.seed + 1)
+        failures = []
+        rows: dict[Library | None, Measurement] = {}
+        for finalist in finalists:
+            if isinstance(finalist.outcome, Library):
+                rows[finalist.outcome] = _row(finalist, Role.CONFIRM)
+            else:
+                failures.append(_failed(_row(finalist, Role.CONFIRM), finalist.outcome))
+        try:
+            if description := self._with_retry(lambda: self._call("load_baseline", None)):
+                rows[None] = Measurement(config_json(description), Role.BASELINE)
+        except _Blame as blame:
+            failures.append(_failed(Measurement("{}", Role.BASELINE), blame.failure))
+        while any(rows):
+            try:
+                times_ms = self._time([*rows], [*rows], seconds, _CONFIRM_ROUNDS)
+            except _Blame as blame:
+                failures.append(_failed(rows.pop(blame.kernel), blame.failure))
+                continue
+            timed = zip(rows.values(), summarise(times_ms), strict=True)
+            return failures + [replace(row, **asdict(timing)) for row, timing in timed]
+        return failures
+
+    def _time(
+        self,
+        kernels: Sequence[Library | None],
+        suspects: Sequence[Library | None],
+        seconds: float,
+        rounds: int,
+        hopeless: Callable[[Array], bool] = lambda _: False,
+    ) -> Array:
+        """Check the suspects, time all the kernels in turn, and check the suspects again."""
+
+        def attempt() -> Array:
+            for stale in self._loaded - set(kernels):
+                self._call("unload", kernels[0], stale)
+                self._loaded.remove(stale)
+            samplers = []
+            for kernel in kernels:
+                if kernel is None:
+                    self._call("load_baseline", None)
+                elif kernel not in self._loaded:
+                    self._call("load", kernel, kernel)
+                    self._loaded.add(kernel)
+                if kernel in suspects:
+                    self._call("check", kernel, kernel)
+                rough_ms = self._call("sample", kernel, kernel, 1, False)
+                size = sample_size(rough_ms, self._setup.cache == "cold")
+                samplers.append(partial(self._call, "sample", kernel, kernel, *size))
+            times_ms = take_turns(samplers, seconds, rounds, hopeless)
+            for kernel in suspects:  # a race, or state kept between calls, can show only now
+                self._call("check", kernel, kernel)
+            return times_ms
+
+        if not self._on_gpu:
+            self._builder.wait_until_idle()
+        return self._with_retry(attempt)
+
+    def _with_retry(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on a prepared worker, and once more if that is killed from outside."""
+        try:
+            self._prepare()
+            return work()
+        except _Blame as blame:
+            if not isinstance(blame.__cause__, WorkerLost):
+                raise
+        self._prepare()
+        return work()
+
+    def _prepare(self) -> None:
+        if self._worker.calls > _CALLS_PER_WORKER:
+            self._worker.stop()
+        if self._worker.calls:
+            return
+        self._loaded.clear()
+        try:
+            self._worker.call(
+                "fusetune.runners.bench:prepare", self._setup, limit_s=_PREPARE_LIMIT_S
+            )
+        except WorkerError as error:
+            raise FusetuneError(f"Can't set up {self._setup.target.name}: {error}") from None
+
+    def _call(self, method: str, blamed: Library | None, *arguments: Any) -> Any:
+        """Call a method of the worker's bench."""
+        try:
+            return self._worker.call(
+                "fusetune.runners.bench:use", self._setup, method, *arguments, limit_s=self._limit_s
+            )
+        except CandidateError as error:
+            raise _Blame(blamed, error) from None
+        except WorkerTimeout:
+            message = f"the kernel took over {self._limit_s:g} s. runner.timeout sets the limit"
+            raise _Blame(blamed, CandidateError(Status.TIMEOUT, message)) from None
+        except WorkerError as error:
+            status = Status.CRASH if isinstance(error, WorkerCrash) else Status.RUN_ERROR
+            raise _Blame(blamed, CandidateError(status, str(error))) from error
+
+
+def _row(candidate: Candidate, role: Role) -> Measurement:
+    config = config_json(candidate.config)
+    return Measurement(config, role, program=candidate.program, build_ms=candidate.build_ms)
+
+
+def _failed(row: Measurement, failure: CandidateError) -> Measurement:
+    return replace(row, status=failure.status, error=failure.message)

@@ -1,0 +1,96 @@
+"""A process that imports TVM once and forks workers from itself. Run by `workers.Nursery`.
+
+It ends when its socket closes, which happens however the parent dies. It then kills every
+worker's process group and removes the scratch folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import resource
+import shutil
+import signal
+import socket
+import struct
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from fusetune.errors import FusetuneError
+from fusetune.runners.protocol import CandidateError
+
+# A request is a worker's id to stop it, or 0 with a socket to start one. The reply is the exit
+# status or the new id.
+NUMBER = struct.Struct("q")
+
+_PRELOADED = ("fusetune.runners.build", "fusetune.runners.bench")
+
+
+def serve(control: socket.socket, scratch: Path) -> None:
+    workers: set[int] = set()
+    try:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # candidates crash as a matter of course
+        for module in _PRELOADED:
+            importlib.import_module(module)
+        gc.freeze()  # keeps the collector from touching, and so copying, the shared pages
+        while True:
+            request, sockets, _, _ = socket.recv_fds(control, NUMBER.size, 1)
+            if not request:
+                return
+            if sockets:
+                reply = _fork_worker(control, sockets[0], scratch)
+                workers.add(reply)
+            else:
+                (worker,) = NUMBER.unpack(request)
+                workers.remove(worker)
+                reply = _stop(worker)
+            control.sendall(NUMBER.pack(reply))
+    except ConnectionError:
+        return
+    finally:
+        for worker in workers:
+            _stop(worker)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _stop(worker: int) -> int:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+
+
+def _fork_worker(control: socket.socket, channel: int, scratch: Path) -> int:
+    if worker := os.fork():
+        os.setpgid(worker, worker)
+        os.close(channel)
+        return worker
+    try:
+        control.close()
+        os.set_inheritable(channel, False)
+        tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
+        _answer_calls(Connection(channel))
+    finally:
+        os._exit(1)
+
+
+def _answer_calls(connection: Connection) -> None:
+    while True:
+        name, arguments = connection.recv()
+        module, function = name.split(":")
+        try:
+            reply = "result", getattr(importlib.import_module(module), function)(*arguments)
+        except (FusetuneError, CandidateError) as error:
+            reply = "raise", error
+        except Exception as error:
+            reply = "error", "".join(traceback.format_exception_only(error)).strip()
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]))
+    os._exit(0)  # unloading TVM would only keep the parent waiting

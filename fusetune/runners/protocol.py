@@ -1,0 +1,74 @@
+"""What the search asks of a runner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from fusetune.results.record import Measurement, Status
+from fusetune.spaces.space import Config
+from fusetune.target import Target
+from fusetune.workload import Argument, Gemm
+
+
+class CandidateError(Exception):
+    """A candidate failed. It costs one trial, and the run goes on."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is measured and how. `cache` is warm or cold, and `seed` decides the inputs."""
+
+    gemm: Gemm
+    target: Target
+    cache: str
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Limits:
+    build_s: float
+    run_s: float
+
+
+@dataclass(frozen=True)
+class Library:
+    """A built kernel. Equal digests mean the same program."""
+
+    path: Path
+    digest: str
+    packed_b: Argument | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config, and what came of building it."""
+
+    config: Config
+    outcome: Library | CandidateError
+    build_ms: float
+
+    @property
+    def program(self) -> str | None:
+        return self.outcome.digest if isinstance(self.outcome, Library) else None
+
+
+class Runner(Protocol):
+    batch_size: int
+    build_ahead: int
+    """How many builds should be under way while a candidate is measured."""
+
+    def build(self, config: Config) -> Future[Candidate]: ...
+
+    def measure(self, candidate: Candidate, yardstick: Candidate | None) -> Measurement:
+        """Check the candidate, then time it in turn with the yardstick."""
+
+    def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
+        """Check on new inputs, then time in turn with each other and the vendor's library."""

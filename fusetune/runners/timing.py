@@ -1,0 +1,68 @@
+"""Time several kernels in turn, so that a machine's changing speed falls on all alike."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusetune.workload import Array
+
+_SAMPLE_MS = 2.0
+_MAX_REPEATS = 2000
+_MAX_COLD_REPEATS = 8  # each costs a cache flush
+# A longer call warms its own caches in a negligible part of its time.
+_WARM_UP_BELOW_MS = 20.0
+# Beyond this many times its planned length, a timing ends with the rounds that it has.
+_OVERRUN = 8
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_ms: float
+    spread_ms: float  # between the quartiles
+    samples: int
+
+
+def sample_size(rough_ms: float, cold: bool) -> tuple[int, bool]:
+    """How many calls make one sample, and whether an untimed one comes first."""
+    repeats = math.ceil(_SAMPLE_MS / max(rough_ms, 1e-6))
+    return min(repeats, _MAX_COLD_REPEATS if cold else _MAX_REPEATS), rough_ms < _WARM_UP_BELOW_MS
+
+
+def take_turns(
+    samplers: Sequence[Callable[[], float]],
+    seconds: float,
+    min_rounds: int,
+    hopeless: Callable[[Array], bool] = lambda _: False,
+) -> Array:
+    """Times in ms, one row for each round and one column for each sampler."""
+    rounds: list[list[float]] = []
+    start = time.monotonic()
+    while True:
+        # There and back, so that no kernel is always first and a steady drift cancels.
+        order = -1 if len(rounds) % 2 else 1
+        rounds.append([sample() for sample in samplers[::order]][::order])
+        times_ms, elapsed = np.array(rounds), time.monotonic() - start
+        enough = len(rounds) >= min_rounds or elapsed >= _OVERRUN * seconds
+        if (enough and elapsed >= seconds) or hopeless(times_ms):
+            return times_ms
+
+
+def summarise(times_ms: Array) -> list[Timing]:
+    """Each column's median, with every round first scaled to the typical round's speed.
+
+    When a neighbour takes the core for half of the rounds, a plain median lands in the fast or the
+    slow half by chance, and that would decide between close kernels.
+    """
+    relative = times_ms / np.median(times_ms, axis=0)
+    pace = np.median(relative, axis=1, keepdims=True)
+    medians = np.median(times_ms / pace, axis=0) * np.median(pace)
+    low, high = np.percentile(times_ms, [25, 75], axis=0)
+    return [
+        Timing(float(median), float(spread), len(times_ms))
+        for median, spread in zip(medians, high - low, strict=True)
+    ]

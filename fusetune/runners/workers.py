@@ -1,0 +1,158 @@
+"""Worker processes that can be given a time limit and killed.
+
+multiprocessing's forkserver would do the forking, but it imports the caller's main script again,
+and a worker stuck in native code outlives a parent that is killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from fusetune.errors import FusetuneError
+from fusetune.runners.nursery import NUMBER
+
+# Where set, these force an older BLAS kernel, which halves numpy's speed and fakes a win.
+BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_START_LIMIT_S = 300
+_LOG_TAIL = 600
+
+
+class WorkerError(Exception):
+    """The function raised."""
+
+
+class WorkerTimeout(WorkerError):
+    """The function ran past its limit, and the worker was killed."""
+
+
+class WorkerCrash(WorkerError):
+    """The function took the worker down."""
+
+
+class WorkerLost(WorkerCrash):
+    """Something else killed the worker, such as a person or the out-of-memory killer."""
+
+
+class Nursery:
+    """Starts workers in a few milliseconds each, and owns a scratch folder."""
+
+    def __init__(self) -> None:
+        try:
+            self.scratch = Path(tempfile.mkdtemp(prefix="fusetune-"))
+        except OSError as error:
+            raise FusetuneError(f"Can't make a scratch folder: {error}. Set TMPDIR.") from None
+        self._log = self.scratch / "workers.log"
+        self._lock = threading.Lock()
+        self._control, theirs = socket.socketpair()
+        self._control.settimeout(_START_LIMIT_S)
+        self._started = False
+        environment = {k: v for k, v in os.environ.items() if k not in BLAS_OVERRIDES}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        # With a driver present TVM would compile CUDA itself, with options that we don't choose.
+        environment["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+        command = [sys.executable, "-P", "-m", "fusetune.runners.nursery"]
+        with theirs, self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), str(self.scratch)],
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops us in order
+            )
+        self._output = self._log.open("rb")  # stays readable after the folder is gone
+
+    def start_worker(self) -> tuple[int, Connection]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            worker = self._request(0, [theirs.fileno()])
+            self._started = True
+            return worker, Connection(ours.detach())
+
+    def stop_worker(self, worker: int) -> int:
+        return self._request(worker, [])
+
+    def _request(self, number: int, sockets: list[int]) -> int:
+        with self._lock, contextlib.suppress(OSError):
+            socket.send_fds(self._control, [NUMBER.pack(number)], sockets)
+            if reply := self._control.recv(NUMBER.size):
+                return NUMBER.unpack(reply)[0]
+        output = "" if self._output.closed else self._output.read().decode(errors="replace")
+        raise FusetuneError(f"The process that starts workers has ended. {output[-_LOG_TAIL:]}")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        if not self._started:  # it may be importing still, and has no worker to stop
+            self._process.kill()
+        self._process.wait()
+        self._control.close()
+        self._output.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class Worker:
+    """One process, started on demand and again after each failure."""
+
+    def __init__(self, nursery: Nursery) -> None:
+        self._nursery = nursery
+        self._process: tuple[int, Connection] | None = None
+        self._retired = False
+        self._lock = threading.Lock()
+        self.calls = 0  # since the process started
+
+    def start(self) -> Connection:
+        if self._process is None:
+            if self._retired:
+                raise FusetuneError("The worker has been retired.")
+            self._process = self._nursery.start_worker()
+        return self._process[1]
+
+    def call(self, function: str, *arguments: Any, limit_s: float) -> Any:
+        """Run "module:function". It goes by name, so that this process needn't import TVM."""
+        connection = self.start()
+        self.calls += 1
+        try:
+            connection.send((function, arguments))
+            if not connection.poll(limit_s):
+                self.stop()
+                raise WorkerTimeout(f"no answer within {limit_s:g} s")
+            kind, value = connection.recv()
+        except (EOFError, OSError):
+            raise _death(self.stop()) from None
+        if kind == "result":
+            return value
+        self.stop()  # its memory or its CUDA context may be spoilt
+        raise value if kind == "raise" else WorkerError(value)
+
+    def stop(self) -> int:
+        """Kill the process and its children, and return its exit status."""
+        with self._lock:
+            process, self._process, self.calls = self._process, None, 0
+        return self._nursery.stop_worker(process[0]) if process else 0
+
+    def retire(self) -> None:
+        """Stop for good. Safe while another thread waits in `call`, which then fails."""
+        self._retired = True
+        with contextlib.suppress(FusetuneError):
+            self.stop()
+
+
+def _death(status: int) -> WorkerCrash:
+    if status >= 0:
+        return WorkerCrash(f"the worker exited with status {status}")
+    cause = signal.Signals(-status)
+    outside = cause in (signal.SIGKILL, signal.SIGTERM)
+    return (WorkerLost if outside else WorkerCrash)(f"the worker was ended by {cause.name}")

@@ -1,0 +1,92 @@
+"""Spend a budget on one space, then confirm the finalists."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from fusetune.results.history import History
+from fusetune.results.record import Measurement, Role
+from fusetune.runners.protocol import Candidate, Runner
+from fusetune.search.sampler import Sampler
+
+_FINALISTS = 8
+
+# Stores measurements, and adds them to the history.
+Record = Callable[[Sequence[Measurement]], None]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`trials` counts stored trials too. `deadline` is on the clock of `time.monotonic`."""
+
+    trials: float = math.inf
+    deadline: float = math.inf
+
+
+def search(runner: Runner, history: History, record: Record, budget: Budget, seed: int) -> None:
+    sampler = _resumed_sampler(history, seed)
+    measured = {row.program for row in history.eligible()}
+    building: deque[Future[Candidate]] = deque()
+    yardstick = None
+
+    def trials_left() -> float:
+        left = budget.trials - len(history.trials) if time.monotonic() < budget.deadline else 0
+        # Earlier runs may have spent the budget on configs that the spec now rules out.
+        return left if history.eligible() else max(left, 1)
+
+    while trials_left() > 0:
+        # Propose and rank a batch when the builders are about to run dry.
+        while len(building) <= runner.build_ahead:
+            configs = sampler.ask(int(min(runner.batch_size, trials_left() - len(building))))
+            if not configs:
+                break
+            building.extend(map(runner.build, configs))
+        if not building:
+            break  # every valid config has been tried
+
+        candidate = building.popleft().result()
+        if candidate.program and candidate.program in measured:
+            continue
+        measured.add(candidate.program)
+        yardstick = yardstick or _yardstick(runner, history)
+        record([runner.measure(candidate, yardstick)])  # check, time, store
+        sampler.tell(candidate.config, history.steady_ms(history.trials[-1]))
+
+    for unneeded in building:
+        unneeded.cancel()
+
+
+def confirm(runner: Runner, history: History, record: Record, seconds: float) -> None:
+    """Time the best few afresh, beside the baseline. The best of many noisy times flatters."""
+    while ranked := history.ranked():
+        champion = history.winner()
+        rows = {row.program: row for row in [*ranked[:_FINALISTS], champion] if row}
+        configs = filter(None, (history.config(row) for row in rows.values()))
+        finalists = [build.result() for build in [*map(runner.build, configs)]]
+        outcome = runner.compare(finalists, seconds)
+        record(outcome)
+        passed = any(row.ok and row.role == Role.CONFIRM for row in outcome)
+        if passed or history.ranked() == ranked:  # else those are ruled out, and others get a turn
+            return
+
+
+def _resumed_sampler(history: History, seed: int) -> Sampler:
+    sampler = Sampler(history.space, seed)
+    sound = {row.measurement_id for row in history.sound(history.trials)}
+    for row in history.trials:
+        if (config := history.config(row)) is not None:
+            sampler.tell(config, history.steady_ms(row) if row.measurement_id in sound else None)
+    return sampler
+
+
+def _yardstick(runner: Runner, history: History) -> Candidate | None:
+    """The first correct trial. Later ones are timed in turn with it, to cancel the drift."""
+    for row in history.sound(history.trials):
+        if (config := history.config(row)) is not None:
+            return runner.build(config).result()
+    return None

@@ -1,0 +1,1 @@
+"""A spec file: its text, its keys, and the jobs that it asks for."""

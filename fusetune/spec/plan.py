@@ -1,0 +1,198 @@
+"""From a spec and this machine to jobs, or to every reason why there can be none."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fusetune import host
+from fusetune.cuda import driver
+from fusetune.errors import InputError, suggest
+from fusetune.job import Job
+from fusetune.runners.protocol import Limits, Setup
+from fusetune.runners.reference import checking_bytes
+from fusetune.spaces.family import Family
+from fusetune.spaces.pins import narrow
+from fusetune.spaces.registry import FAMILIES
+from fusetune.spec.document import Document, read_document
+from fusetune.spec.sections import (
+    RunnerSection,
+    SearchSection,
+    TargetSection,
+    WorkloadSection,
+    read_section,
+)
+from fusetune.target import CudaTarget, Target, compute_capability
+from fusetune.workload import OUT_DTYPES, Gemm
+
+_KEYS = ("workload", "target", "search", "space", "runner", "results")
+_DEFAULT_TRIALS = 64
+_DEFAULT_ARCH = "sm_80"
+_MAX_SHAPES = 256
+# The default limit on one call: this much, and the time that a very slow kernel would take.
+_TIMEOUT_S, _SLOW_FLOPS = 10, {"cpu": 2e9, "cuda": 2e11}
+
+
+@dataclass(frozen=True)
+class Plan:
+    jobs: tuple[Job, ...]
+    trials: float  # for each job; infinite when only time is budgeted
+    seconds: float  # for all jobs together
+    seed: int
+    results: Path
+    why_target: str
+
+    @property
+    def target(self) -> Target:
+        return self.jobs[0].setup.target
+
+
+def read_plan(
+    path: Path,
+    *,
+    needs_device: bool = True,
+    kind: str | None = None,
+    trials: int | None = None,
+    results: Path | None = None,
+) -> Plan:
+    """`kind`, `trials` and `results` override the spec's."""
+    document = read_document(path)
+    for key in document.data:
+        if key not in _KEYS:
+            document.report([str(key)], f"a spec has no key '{key}'. {suggest(str(key), _KEYS)}")
+    workload = None
+    if document.data.get("workload") is None:
+        document.report([], "workload is missing. Add workload: {op: gemm, m: 64, n: 64, k: 64}.")
+    else:
+        workload = read_section(document, "workload", WorkloadSection)
+    search = read_section(document, "search", SearchSection)
+    runner = read_section(document, "runner", RunnerSection) or RunnerSection()
+    folder = document.data.get("results", "results")
+    if not isinstance(folder, str) or not folder or "\0" in folder:
+        document.report(["results"], f"results can't be {folder!r}. Give a folder's path.")
+
+    target, why_target = _target(document, kind, needs_device)
+    family, pins = _family(document, target)
+    jobs = []
+    if workload and target and family:
+        gemms = _gemms(document, workload, target)
+        jobs = [_job(document, gemm, target, family, pins, runner) for gemm in gemms]
+    document.raise_errors()
+
+    assert search
+    return Plan(
+        jobs=tuple(filter(None, jobs)),
+        trials=trials or search.trials or (math.inf if search.time_budget else _DEFAULT_TRIALS),
+        seconds=search.time_budget or math.inf,
+        seed=search.seed,
+        results=results or path.parent / Path(folder).expanduser(),
+        why_target=why_target,
+    )
+
+
+def _target(document: Document, kind: str | None, needs_device: bool) -> tuple[Target | None, str]:
+    """The target, and what the user should know about how it was chosen."""
+    section = read_section(document, "target", TargetSection)
+    if section is None:
+        return None, ""
+    for key, owner in (("threads", "cpu"), ("arch", "cuda")):
+        if getattr(section, key) and section.kind not in ("auto", owner):
+            document.report(["target", key], f"{key} is only for kind: {owner}. Remove it.")
+    kind = kind or section.kind
+    try:
+        described = kind == "cuda" and section.arch and not needs_device
+        gpu = None if kind == "cpu" or described else driver.find_gpu()
+        if gpu:
+            return _present_gpu(gpu, section.arch), ""
+        if kind != "cuda":
+            why = "no NVIDIA GPU is visible, so target: auto is the CPU" if kind == "auto" else ""
+            return host.host_cpu(section.threads), why
+    except InputError as error:
+        document.report(["target"], str(error))
+        return None, ""
+    if needs_device:
+        message = "the target is cuda, but no NVIDIA GPU is visible. Use target: cpu, "
+        document.report(["target"], message + "or `tune check` to build without a device.")
+    why = "" if section.arch else f"no GPU is visible, so arch is {_DEFAULT_ARCH}"
+    return CudaTarget.from_arch(section.arch or _DEFAULT_ARCH), why
+
+
+def _present_gpu(gpu: CudaTarget, arch: str | None) -> CudaTarget:
+    if arch and compute_capability(arch) != compute_capability(gpu.arch):
+        raise InputError(f"arch is {arch}, but the {gpu.model} is {gpu.arch}. Remove arch.")
+    return replace(gpu, arch=arch or gpu.arch)
+
+
+def _family(document: Document, target: Target | None) -> tuple[Family | None, dict[str, Any]]:
+    given = document.data.get("space") or {}
+    if not isinstance(given, dict):
+        document.report(["space"], f"space can't be {given!r}. Give it knobs and their values.")
+        given = {}
+    pins = {str(key): value for key, value in given.items()}
+    fitting = [name for name, f in FAMILIES.items() if not target or f.target_kind == target.kind]
+    name = str(pins.pop("family", fitting[0]))
+    if name in fitting:
+        return FAMILIES[name], pins
+    message = f"there is no family '{name}'. {suggest(name, FAMILIES)}"
+    if name in FAMILIES:
+        needed = FAMILIES[name].target_kind
+        message = f"family {name} needs target: {needed}. Set that, or use family: {fitting[0]}."
+    document.report(["space", "family"], message)
+    return None, pins
+
+
+def _gemms(document: Document, section: WorkloadSection, target: Target) -> list[Gemm]:
+    if (count := len(section.m) * len(section.n) * len(section.k)) > _MAX_SHAPES:
+        message = f"m, n and k combine into {count} shapes. Keep it to {_MAX_SHAPES}."
+        document.report(["workload"], message)
+        return []
+    dtype = section.dtype or ("float16" if target.kind == "cuda" else "float32")
+    settings = section.model_dump(exclude={"op", "m", "n", "k"})
+    settings.update(dtype=dtype, out_dtype=section.out_dtype or OUT_DTYPES[dtype][0])
+    return [
+        Gemm(*sizes, **settings) for sizes in itertools.product(section.m, section.n, section.k)
+    ]
+
+
+def _job(
+    document: Document,
+    gemm: Gemm,
+    target: Target,
+    family: Family,
+    pins: dict[str, Any],
+    runner: RunnerSection,
+) -> Job | None:
+    shortfall = _memory_shortfall(gemm, target)
+    if shortfall:
+        document.report(["workload"], f"{gemm.name} {shortfall}. Make m, n, k or batch smaller.")
+    problems = gemm.problems() + family.declines(gemm, target)
+    for problem in problems:
+        place = ["target"] if problem.key == "target" else ["workload", problem.key]
+        document.report(place, problem.message)
+    if shortfall or problems:
+        return None
+    space, problems = narrow(family.space(gemm, target), pins)
+    for problem in problems:
+        document.report(["space", problem.key], problem.message)
+    # A GPU's L2 would hold a mid-sized GEMM whole, as it seldom does between a model's layers.
+    cache = runner.cache or ("cold" if target.kind == "cuda" else "warm")
+    timeout = runner.timeout or _TIMEOUT_S + round(gemm.flops / _SLOW_FLOPS[target.kind])
+    return Job(Setup(gemm, target, cache), family, space, Limits(runner.build_timeout, timeout))
+
+
+def _memory_shortfall(gemm: Gemm, target: Target) -> str | None:
+    needs = [("memory", checking_bytes(gemm), host.available_memory_bytes())]
+    if isinstance(target, CudaTarget):
+        if not target.memory_bytes:
+            return None  # it will be built, and not run
+        arrays = sum(each.nbytes for each in (*gemm.inputs, gemm.output))
+        needs.append(("GPU memory", arrays, target.memory_bytes))
+    for what, needed, there in needs:
+        if needed > there:
+            return (
+                f"needs {needed / 1e9:,.1f} GB of {what} to check, and there is {there / 1e9:.1f}"
+            )
+    return None

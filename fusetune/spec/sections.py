@@ -1,0 +1,144 @@
+"""The keys of a spec. Each section is checked on its own, so every error shows at once."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from fusetune.errors import suggest
+from fusetune.spec.document import Document
+from fusetune.workload import EPILOGUES, OUT_DTYPES
+
+_LARGEST = 2**31 - 1
+_SECONDS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_LONGEST_S = 7 * 24 * 3600
+_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+def _whole(value: Any, least: int = 1) -> int:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = float(value)
+        if not isinstance(value, bool) and number.is_integer() and least <= number <= _LARGEST:
+            return int(number)
+    raise ValueError(f"can't be {value!r}. Give a whole number from {least} to {_LARGEST}.")
+
+
+def _sizes(value: Any) -> tuple[int, ...]:
+    listed = value if isinstance(value, list) and value else [value]
+    return tuple(dict.fromkeys(map(_whole, listed)))
+
+
+def _seconds(value: Any) -> float:
+    parts = re.fullmatch(r"([0-9]*\.?[0-9]+) *([a-z]*)", str(value).strip().lower())
+    seconds = float(parts[1]) * _SECONDS.get(parts[2], math.nan) if parts else math.nan
+    if not 0 < seconds <= _LONGEST_S:
+        raise ValueError(f"can't be {value!r}. Give a time up to a week, such as 90s, 10m or 1h.")
+    return seconds
+
+
+def choose(value: Any, known: Iterable[str]) -> str:
+    word = _DTYPE_NAMES.get(str(value).lower(), str(value).lower())
+    if word not in known:
+        raise ValueError(f"can't be {value!r}. {suggest(word, known)}")
+    return word
+
+
+def _one_of(*known: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: choose(value, known))
+
+
+def _epilogue(value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list) else [value]
+    steps = tuple(choose(step, EPILOGUES) for step in listed if step is not None)
+    if len(set(steps)) < len(steps):
+        raise ValueError("names a step twice. Give each once.")
+    return steps
+
+
+def _arch(value: Any) -> str:
+    if not re.fullmatch(r"sm_[1-9][0-9]{1,2}[af]?", str(value)):
+        raise ValueError(f"can't be {value!r}. Give an architecture such as sm_80 or sm_90a.")
+    return str(value)
+
+
+Count = Annotated[int, BeforeValidator(_whole)]
+Sizes = Annotated[tuple[int, ...], BeforeValidator(_sizes)]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+TARGET_KINDS = ("auto", "cpu", "cuda")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class WorkloadSection(Section):
+    op: Annotated[str, _one_of("gemm")]
+    m: Sizes
+    n: Sizes
+    k: Sizes
+    batch: Count = 1
+    dtype: Annotated[str, _one_of(*OUT_DTYPES)] | None = None
+    out_dtype: Annotated[str, _one_of("float32", "float16", "bfloat16", "int32")] | None = None
+    b_transposed: bool = False
+    b_constant: bool = False
+    epilogue: Annotated[tuple[str, ...], BeforeValidator(_epilogue)] = ()
+
+
+class TargetSection(Section):
+    kind: Annotated[str, _one_of(*TARGET_KINDS)] = "auto"
+    threads: Count | None = None
+    arch: Annotated[str, BeforeValidator(_arch)] | None = None
+
+
+class SearchSection(Section):
+    trials: Count | None = None
+    time_budget: Seconds | None = None
+    seed: Annotated[int, BeforeValidator(lambda value: _whole(value, least=0))] = 0
+
+
+class RunnerSection(Section):
+    kind: Annotated[str, _one_of("local")] = "local"
+    cache: Annotated[str, _one_of("warm", "cold")] | None = None
+    timeout: Seconds | None = None
+    build_timeout: Seconds = 120
+
+
+S = TypeVar("S", bound=Section)
+
+_REMEDIES = {
+    "op": "Add op: gemm.",
+    "m": "Add it, such as m: 1024.",
+    "n": "Add it, such as n: 1024.",
+    "k": "Add it, such as k: 1024.",
+}
+
+
+def read_section(document: Document, name: str, model: type[S]) -> S | None:
+    """The section, or None once its errors are noted in the document."""
+    given = document.data.get(name)
+    if isinstance(given, str) and "kind" in model.model_fields:
+        given = {"kind": given}
+    if not isinstance(given, dict | None):
+        keys = ", ".join(model.model_fields)
+        document.report([name], f"{name} can't be {given!r}. Give it keys: {keys}.")
+        return None
+    try:
+        return model.model_validate(given or {})
+    except ValidationError as failure:
+        for error in failure.errors():
+            key = str(error["loc"][0])
+            if error["type"] in ("extra_forbidden", "invalid_key"):
+                message = f"{name} has no key '{key}'. {suggest(key, model.model_fields)}"
+            elif error["type"] == "missing":
+                message = f"{name}.{key} is missing. {_REMEDIES[key]}"
+            elif error["type"] == "value_error":
+                message = f"{name}.{key} {error['ctx']['error']}"
+            else:  # only the switches are left to pydantic's own checks
+                message = f"{name}.{key} can't be {error['input']!r}. Use true or false."
+            document.report([name, key], message)
+        return None
