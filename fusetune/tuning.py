@@ -13,7 +13,7 @@ from fusetune.results.store import Store
 from fusetune.runners.workers import Nursery
 from fusetune.search.loop import Budget, confirm, search
 
-_CONFIRM_S = 6.0
+_CONFIRM_S = 8.0
 _CONFIRM_SHARE = 0.15  # of a time budget, at most
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import threadpoolctl
 
 from fusetune.cuda import cublas
@@ -50,6 +52,10 @@ def _numpy(gemm: Gemm, threads: int, buffers: Sequence[Buffer]) -> Baseline:
         description["through"] = wide
     if gemm.b_constant:
         inputs[1] = inputs[1].astype(wide, copy=False)
+
+    if wide == gemm.dtype and not gemm.epilogue:  # nothing of ours in the peer's time
+        b = inputs[1].swapaxes(-1, -2) if gemm.b_transposed else inputs[1]
+        return Baseline(description, partial(np.matmul, inputs[0], b, out=c))
 
     def call() -> None:
         if wide == gemm.out_dtype:

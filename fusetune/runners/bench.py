@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from functools import lru_cache, partial
 from typing import Any
 
@@ -27,21 +28,25 @@ class Bench:
     def __init__(self, setup: Setup) -> None:
         self._gemm, self._target, self._cold = setup.gemm, setup.target, setup.cache == "cold"
         gemm = setup.gemm
+        self._device = open_device(setup.target)
+        # First, while memory is fresh: recycled heap has small pages, and a user's arrays don't.
+        self._inputs = [self._device.allocate(each, 0, aligned=False) for each in gemm.inputs]
+        self._output = self._device.allocate(gemm.output, _GUARD_BYTES, aligned=True)
         inputs = reference.random_inputs(gemm, setup.seed)
         self._expected = reference.compute(gemm, inputs, "float64")
         self._tolerance = reference.tolerance(gemm, tensor_cores=setup.target.kind == "cuda")
-        self._device = open_device(setup.target)
         self._pristine = [_bytes(array) for array in inputs]
-        self._inputs = [self._device.allocate(each, 0, aligned=False) for each in gemm.inputs]
         for buffer, content in zip(self._inputs, self._pristine, strict=True):
             self._device.write(buffer, content)
-        self._output = self._device.allocate(gemm.output, _GUARD_BYTES, aligned=True)
         size = gemm.output.nbytes + _GUARD_BYTES
         self._poison = np.tile(_POISON, size // _POISON.size + 1)[:size]
         self._calls: dict[Library | None, Call] = {}
         self._last_was_ours: bool | None = None
 
-    def load(self, kernel: Library) -> None:
+    def load(self, kernel: Library | None) -> dict[str, str] | None:
+        """For the vendor's library, gives its description if it is installed."""
+        if kernel is None:
+            return self._load_baseline()
         module = runtime.load_library(kernel.path, self._target.kind)
         a, b, *bias = (buffer.tensor for buffer in self._inputs)
         if kernel.packed_b:
@@ -49,22 +54,25 @@ class Bench:
             module["pack_b"](b, packed)
             b = packed
         self._calls[kernel] = partial(module["gemm"], a, b, *bias, self._output.tensor)
+        return None
 
-    def load_baseline(self) -> dict[str, str] | None:
+    def _load_baseline(self) -> dict[str, str] | None:
         baseline = find_baseline(self._gemm, self._target, [*self._inputs, self._output])
         if baseline is None:
             return None
         self._calls[None] = baseline.call
         return baseline.description
 
-    def unload(self, kernel: Library) -> None:
+    def unload(self, kernel: Library | None) -> None:
         del self._calls[kernel]
 
-    def check(self, kernel: Library | None) -> None:
-        """Run once on a poisoned output and raise unless all is right."""
+    def check(self, kernel: Library | None) -> float:
+        """Run once on a poisoned output and raise unless all is right. Gives a rough ms."""
         output = self._gemm.output
         self._device.write(self._output, self._poison)
+        start = time.perf_counter()
         self._calls[kernel]()
+        rough_ms = (time.perf_counter() - start) * 1e3
         written = self._device.read(self._output)
         if not np.array_equal(written[output.nbytes :], self._poison[output.nbytes :]):
             raise CandidateError(Status.WRONG, "it writes past the end of c")
@@ -76,6 +84,7 @@ class Bench:
         actual = written[: output.nbytes].view(numpy_dtype(output.dtype)).reshape(output.shape)
         if message := reference.mismatch(actual, self._expected, *self._tolerance):
             raise CandidateError(Status.WRONG, message)
+        return rough_ms
 
     def sample(self, kernel: Library | None, repeats: int, warm_up: bool) -> float:
         """The mean time of `repeats` calls, in ms."""

@@ -56,9 +56,10 @@ class Cpu:
         self._eviction = np.zeros(2 * max(host.cache_bytes().values(), default=32 * _MIB), np.uint8)
 
     def allocate(self, argument: Argument, spare_bytes: int, aligned: bool) -> Buffer:
-        """Unless `aligned`, it lies wherever numpy puts it, as a user's array would."""
-        empty: Any = runtime.aligned_empty if aligned else np.empty
-        raw = empty((argument.nbytes + spare_bytes,), np.dtype(np.uint8))
+        """Unless `aligned`, it starts 16 bytes into a cache line, as numpy's large arrays do."""
+        skip = 0 if aligned else 16
+        size = skip + argument.nbytes + spare_bytes
+        raw = runtime.aligned_empty((size,), np.dtype(np.uint8))[skip:]
         array = raw[: argument.nbytes].view(numpy_dtype(argument.dtype)).reshape(argument.shape)
         return Buffer(raw, tvm_ffi.convert(runtime.host_tensor(array)))
 

@@ -30,8 +30,11 @@ from fusetune.workload import Array
 
 _TRIAL_S, _TRIAL_ROUNDS = 0.3, 4
 _CONFIRM_ROUNDS = 15
-# A candidate this many times slower than the yardstick, twice over, is timed no further.
-_HOPELESS = 1.3
+# A candidate this many times slower than the yardstick is timed no further: after one round, and
+# after two or more.
+_HOPELESS = (2.0, 1.3)
+# Below this, a first call's page faults and lazy loading may be most of its time.
+_FIRST_CALL_MS = 20
 _PREPARE_LIMIT_S = 3600
 _MAX_BUILDERS = 16
 # A worker is replaced after this many calls, so that what kernels leak can't pile up.
@@ -55,7 +58,7 @@ class LocalRunner:
         width = max(1, min(host.usable_threads() - self._on_gpu, _MAX_BUILDERS))
         self._builder = Builder(nursery, family, setup.gemm, setup.target, limits.build_s, width)
         self._worker = Worker(nursery)
-        self._loaded: set[Library] = set()
+        self._sample_sizes: dict[Library | None, tuple[int, bool]] = {}  # of loaded kernels
         self._distrusted: set[Library | None] = set()
 
     def close(self) -> None:
@@ -75,7 +78,7 @@ class LocalRunner:
         others = [each for each in others if each not in self._distrusted]
 
         def hopeless(times_ms: Array) -> bool:
-            return len(times_ms) >= 2 and (times_ms[:, 0] / times_ms[:, -1]).min() > _HOPELESS
+            return (times_ms[:, 0] / times_ms[:, -1]).min() > _HOPELESS[len(times_ms) > 1]
 
         try:
             times_ms = self._time([kernel, *others], [kernel], _TRIAL_S, _TRIAL_ROUNDS, hopeless)
@@ -103,7 +106,7 @@ class LocalRunner:
             else:
                 failures.append(_failed(_row(finalist, Role.CONFIRM), finalist.outcome))
         try:
-            if description := self._with_retry(lambda: self._call("load_baseline", None)):
+            if description := self._with_retry(lambda: self._call("load", None, None)):
                 rows[None] = Measurement(config_json(description), Role.BASELINE)
         except _Blame as blame:
             failures.append(_failed(Measurement("{}", Role.BASELINE), blame.failure))
@@ -128,21 +131,16 @@ class LocalRunner:
         """Check the suspects, time all the kernels in turn, and check the suspects again."""
 
         def attempt() -> Array:
-            for stale in self._loaded - set(kernels):
+            for stale in self._sample_sizes.keys() - set(kernels):
                 self._call("unload", kernels[0], stale)
-                self._loaded.remove(stale)
-            samplers = []
+                del self._sample_sizes[stale]
             for kernel in kernels:
-                if kernel is None:
-                    self._call("load_baseline", None)
-                elif kernel not in self._loaded:
-                    self._call("load", kernel, kernel)
-                    self._loaded.add(kernel)
-                if kernel in suspects:
-                    self._call("check", kernel, kernel)
-                rough_ms = self._call("sample", kernel, kernel, 1, False)
-                size = sample_size(rough_ms, self._setup.cache == "cold")
-                samplers.append(partial(self._call, "sample", kernel, kernel, *size))
+                if kernel in suspects or kernel not in self._sample_sizes:
+                    self._admit(kernel)
+            samplers = [
+                partial(self._call, "sample", kernel, kernel, *self._sample_sizes[kernel])
+                for kernel in kernels
+            ]
             times_ms = take_turns(samplers, seconds, rounds, hopeless)
             for kernel in suspects:  # a race, or state kept between calls, can show only now
                 self._call("check", kernel, kernel)
@@ -151,6 +149,14 @@ class LocalRunner:
         if not self._on_gpu:
             self._builder.wait_until_idle()
         return self._with_retry(attempt)
+
+    def _admit(self, kernel: Library | None) -> None:
+        """Load and check a kernel, and find how many of its calls make a sample."""
+        self._call("load", kernel, kernel)
+        rough_ms = self._call("check", kernel, kernel)
+        if rough_ms < _FIRST_CALL_MS:
+            rough_ms = self._call("sample", kernel, kernel, 1, False)
+        self._sample_sizes[kernel] = sample_size(rough_ms, self._setup.cache == "cold")
 
     def _with_retry(self, work: Callable[[], Any]) -> Any:
         """Run `work` on a prepared worker, and once more if that is killed from outside."""
@@ -168,7 +174,7 @@ class LocalRunner:
             self._worker.stop()
         if self._worker.calls:
             return
-        self._loaded.clear()
+        self._sample_sizes.clear()
         try:
             self._worker.call(
                 "fusetune.runners.bench:prepare", self._setup, limit_s=_PREPARE_LIMIT_S

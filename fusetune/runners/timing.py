@@ -18,6 +18,8 @@ _MAX_COLD_REPEATS = 8  # each costs a cache flush
 _WARM_UP_BELOW_MS = 20.0
 # Beyond this many times its planned length, a timing ends with the rounds that it has.
 _OVERRUN = 8
+# With this many times the rounds that it needs, a timing ends early.
+_PLENTY = 5
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def take_turns(
         rounds.append([sample() for sample in samplers[::order]][::order])
         times_ms, elapsed = np.array(rounds), time.monotonic() - start
         enough = len(rounds) >= min_rounds or elapsed >= _OVERRUN * seconds
-        if (enough and elapsed >= seconds) or hopeless(times_ms):
+        plenty = len(rounds) >= _PLENTY * min_rounds
+        if (enough and elapsed >= seconds) or plenty or hopeless(times_ms):
             return times_ms
 
 

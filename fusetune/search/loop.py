@@ -14,7 +14,7 @@ from fusetune.results.record import Measurement, Role
 from fusetune.runners.protocol import Candidate, Runner
 from fusetune.search.sampler import Sampler
 
-_FINALISTS = 8
+_FINALISTS = 7
 
 # Stores measurements, and adds them to the history.
 Record = Callable[[Sequence[Measurement]], None]
@@ -64,8 +64,9 @@ def search(runner: Runner, history: History, record: Record, budget: Budget, see
 def confirm(runner: Runner, history: History, record: Record, seconds: float) -> None:
     """Time the best few afresh, beside the baseline. The best of many noisy times flatters."""
     while ranked := history.ranked():
-        champion = history.winner()
-        rows = {row.program: row for row in [*ranked[:_FINALISTS], champion] if row}
+        # The first guess and the last winner defend their places against luck in the search.
+        defenders = [min(ranked, key=lambda row: row.created_at), history.winner()]
+        rows = {row.program: row for row in [*ranked[:_FINALISTS], *defenders] if row}
         configs = filter(None, (history.config(row) for row in rows.values()))
         finalists = [build.result() for build in [*map(runner.build, configs)]]
         outcome = runner.compare(finalists, seconds)

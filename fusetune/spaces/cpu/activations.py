@@ -42,7 +42,7 @@ def _exp_of_negative(size: Expr, lanes: int) -> Expr:
     def constant(value: float) -> Expr:
         return splat(value, "float32", lanes)
 
-    in_range = let(size < constant(-_EXP_FLOOR))
+    in_range = size < constant(-_EXP_FLOOR)
     x = let(tirx.Select(in_range, constant(0) - size, constant(0)))
     whole = let(tirx.floor(x * constant(1 / math.log(2)) + constant(0.5)))
     rest = let(x + whole * constant(-math.log(2)))

@@ -160,7 +160,7 @@ def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
             if gemm.b_transposed or gemm.n == 1:
                 runs, stride, length = tiling.columns, gemm.k, share
             else:
-                runs, stride, length = share, gemm.n, tiling.columns
+                runs, stride, length = share, gemm.n * tiling.k_stride, tiling.columns
             offsets = [run * stride + at for run in range(runs) for at in range(0, length, line)]
         start = let(start)
         for offset in offsets:

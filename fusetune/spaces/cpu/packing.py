@@ -22,13 +22,15 @@ class Block:
 
     @property
     def first_k(self) -> Expr:
-        return self.k_block * self.tiling.depth
+        return self.k_block * (self.tiling.depth if self.tiling.k_stride == 1 else 1)
 
     @property
     def depth(self) -> Expr:
         tiling = self.tiling
         if tiling.gemm.k % tiling.depth == 0:
             return tiling.depth
+        if tiling.k_stride > 1:
+            return (tiling.gemm.k + tiling.k_stride - 1 - self.k_block) // tiling.k_stride
         return smaller(tiling.depth, tiling.gemm.k - self.first_k)
 
     def b_offset(self, k: Expr, column: Expr) -> Expr:
@@ -37,7 +39,7 @@ class Block:
         start = self.batch * (gemm.k * gemm.n)
         if gemm.b_transposed:
             return start + column * gemm.k + self.first_k + k
-        return start + (self.first_k + k) * gemm.n + column
+        return start + (self.first_k + k * self.tiling.k_stride) * gemm.n + column
 
     def packed_offset(self, panel: Expr) -> Expr:
         """Where this panel starts in the packed constant, or else in the thread's scratch."""

@@ -12,7 +12,7 @@ from fusetune.spaces.space import Config, Knob, Space
 from fusetune.target import CpuTarget
 from fusetune.workload import Gemm
 
-_K_BLOCKS = (4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
+_K_BLOCKS = (4, 6, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
 _N_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
 _MAX_UNROLL = 16
 _MAX_TILE_ROWS = 14
@@ -126,7 +126,7 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
             "k_block": k_block,
             "n_block": max(1, target.l2_bytes * 3 // 8 // (4 * depth)),
             "unroll": 2 if method == "dot" else 4,
-            "copy_a": gemm.dtype != "float32",
+            "copy_a": gemm.dtype != "float32" and method == "packed",
             "prefetch": method == "packed",
             "split": min(splits, key=partial(_split_cost, gemm, lanes, tile)),
             **changes,
@@ -141,7 +141,7 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
         elif gemm.m <= _FEW_ROWS:
             # A few rows of B at a time, read end to end, suit the hardware's prefetcher.
             narrow = min(_tiles(gemm, target, "direct"), key=lambda t: (-t[0], abs(t[1] - 2)))
-            in_place += [guess("direct", 4, tile=narrow), guess("direct", 8)]
+            in_place += [guess("direct", k_block, tile=narrow) for k_block in (8, 4)]
     if gemm.m <= _FEW_ROWS and not (gemm.b_constant or gemm.b_transposed):
         deep = [guess("packed", 32, n_block=1024), guess("packed", 64, 1), *deep]
     reuses_b = gemm.m > 4 and gemm.n > 1 and 4 * gemm.k * gemm.n > target.l1_bytes

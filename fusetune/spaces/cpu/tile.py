@@ -43,14 +43,14 @@ def outer_tile(
     starts = range(0, width, lanes)
     sums = _zeroed(tiling, rows.count * len(starts))
     packed = tiling.method == "packed"
-    b_stride = tiling.columns if packed else tiling.gemm.n
+    b_stride = tiling.columns if packed else tiling.gemm.n * tiling.k_stride
     b_start = let(
         block.packed_offset(panel) if packed else block.b_offset(0, panel * tiling.columns)
     )
     c_start = let(_c_offset(block, rows, panel))
 
     def steps(k: Expr, count: int) -> None:
-        a_at, b_at = let(rows.a_start + k), let(b_start + k * b_stride)
+        a_at, b_at = let(rows.a_start + k * tiling.k_stride), let(b_start + k * b_stride)
         if ahead:
             ahead(panel, k, count)
         for step in range(count):
@@ -59,7 +59,7 @@ def outer_tile(
                 for at in starts
             ]
             for row in range(rows.count):
-                a_value = arrays.a.scalar(a_at + (row * rows.a_stride + step))
+                a_value = arrays.a.scalar(a_at + (row * rows.a_stride + step * tiling.k_stride))
                 a_vector = let(splat(a_value, sums.dtype, lanes))
                 for vector, b_vector in enumerate(b_row):
                     at = (row * len(starts) + vector) * lanes
@@ -71,7 +71,7 @@ def outer_tile(
     if tiling.depth >= tiling.unroll:
         with loop(0, depth // tiling.unroll) as group:
             steps(let(group * tiling.unroll), tiling.unroll)
-    if tiling.gemm.k % tiling.unroll:
+    if tiling.gemm.k % (tiling.unroll if tiling.k_stride == 1 else tiling.depth):
         with loop(depth // tiling.unroll * tiling.unroll, depth) as k:
             steps(k, 1)
     _write_back(block, arrays, sums, c_start, rows.count, panel, width)

@@ -60,7 +60,7 @@ class Tiling:
             depth=min(depth, gemm.k),
             block_panels=ceil_div(thread_panels, blocks),
             unroll=config["unroll"],
-            copy_a=config["copy_a"] and not dot,
+            copy_a=config["copy_a"] and config["method"] == "packed",
             prefetch=config["prefetch"],
             split=tuple(config["split"]),
         )
@@ -81,6 +81,15 @@ class Tiling:
     @property
     def k_blocks(self) -> int:
         return ceil_div(self.gemm.k, self.depth)
+
+    @property
+    def k_stride(self) -> int:
+        """How far apart in K a block's steps lie.
+
+        Read in place, B's rows are dealt out to the blocks like cards. Each step then continues
+        where the same step of the last block ended, in a stream that the hardware can prefetch.
+        """
+        return self.k_blocks if self.method == "direct" else 1
 
     @property
     def threads(self) -> int:

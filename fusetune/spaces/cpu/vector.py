@@ -97,16 +97,19 @@ class Memory:
     def parameters(cls, arguments: Sequence[Argument], sum_dtype: str, lanes: int) -> list[Memory]:
         """Declare the function's signature, and view each array as flat."""
 
-        def declare(make: Any, argument: Argument, shape: Sequence[int], data: Any = None) -> Any:
+        def declare(make: Any, shape: Sequence[int], dtype: str, data: Any = None) -> Any:
             # Promising no more than element alignment lets any numpy array in without a copy.
-            align = numpy_dtype(argument.dtype).itemsize
-            return make([*map(index, shape)], argument.dtype, data=data, align=align, layout=None)
+            align = numpy_dtype(dtype).itemsize
+            return make([*map(index, shape)], dtype, data=data, align=align, layout=None)
 
-        shaped = [T.arg(each.name, declare(T.buffer, each, each.shape)) for each in arguments]
-        return [
-            cls(declare(T.decl_buffer, each, [each.size], whole.data), each.dtype, sum_dtype, lanes)
-            for each, whole in zip(arguments, shaped, strict=True)
-        ]
+        def flat(argument: Argument, shaped: Any) -> Memory:
+            # TVM's own bfloat16 pass misreads a second view of an array, so we convert the bits.
+            held = "uint16" if argument.dtype == "bfloat16" else argument.dtype
+            buffer = declare(T.decl_buffer, [argument.size], held, shaped.data)
+            return cls(buffer, argument.dtype, sum_dtype, lanes)
+
+        shaped = [T.arg(each.name, declare(T.buffer, each.shape, each.dtype)) for each in arguments]
+        return list(map(flat, arguments, shaped))
 
     @classmethod
     def scratch(cls, size: int, dtype: str, lanes: int) -> Memory:
@@ -122,35 +125,52 @@ class Memory:
         return cls(buffer, dtype, dtype, lanes)
 
     def scalar(self, at: Expr) -> Expr:
-        return tirx.BufferLoad(self.buffer, [index(at)]).astype(self.sum_dtype)
+        return self._read(at, 1)
 
     def store_scalar(self, at: Expr, value: Expr) -> None:
         T.buffer_store(self.buffer, value, [index(at)])
 
     def load(self, at: Expr, valid: int | None = None) -> Expr:
         """One vector. Lanes from `valid` on aren't read, and are zero."""
-        wide = f"{self.sum_dtype}x{self.lanes}"
-        if valid is None or valid >= self.lanes:
-            return tirx.BufferLoad(self.buffer, [self._ramp(at)]).astype(wide)
-        held = f"{self.dtype}x{self.lanes}"
-        mask = self._mask(valid)
-        value = tirx.op.masked_load(held, self.buffer, self._ramp(at), mask).astype(wide)
-        return tirx.Select(mask, value, splat(0, self.sum_dtype, self.lanes))
+        # A short vector, not a masked load: TVM's read past the array's end.
+        count = min(valid or self.lanes, self.lanes)
+        value = self._read(at, count)
+        if count == self.lanes:
+            return value
+        picks = [self.lanes + lane if lane < count else lane for lane in range(self.lanes)]
+        return tirx.Shuffle([splat(0, self.sum_dtype, self.lanes), value], picks)
 
     def store(self, at: Expr, value: Expr, valid: int | None = None) -> None:
-        value = value.astype(f"{self.dtype}x{self.lanes}")
-        if valid is None or valid >= self.lanes:
-            T.buffer_store(self.buffer, value, [self._ramp(at)])
-        else:
-            T.evaluate(tirx.op.masked_store(self.buffer, value, self._ramp(at), self._mask(valid)))
+        count = min(valid or self.lanes, self.lanes)
+        if count < self.lanes:
+            value = tirx.Shuffle([value], list(range(count)))
+        if self.dtype == "bfloat16":  # to nearest, ties to even
+            bits = let(tirx.reinterpret(_of("uint32", count), value))
+            odd = bits >> _word(16, count) & _word(1, count)
+            value = (bits + _word(0x7FFF, count) + odd) >> _word(16, count)
+        held = _of(str(self.buffer.dtype), count)
+        T.buffer_store(self.buffer, value.astype(held), [_run(at, count)])
 
     def prefetch(self, at: Expr, locality: int = 3) -> None:
         """Locality 3 fetches to L1, and 2 to L2. An address out of bounds is harmless."""
         address = tirx.address_of(tirx.BufferLoad(self.buffer, [index(at)]))
         T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1))
 
-    def _ramp(self, at: Expr) -> Expr:
-        return tirx.Ramp(index(at), index(1), self.lanes)
+    def _read(self, at: Expr, count: int) -> Expr:
+        value = tirx.BufferLoad(self.buffer, [_run(at, count)])
+        if self.dtype != "bfloat16":
+            return value.astype(_of(self.sum_dtype, count))
+        bits = value.astype(_of("uint32", count)) << _word(16, count)
+        return tirx.reinterpret(_of("float32", count), bits)
 
-    def _mask(self, valid: int) -> Expr:
-        return tirx.Ramp(0, 1, self.lanes) < tirx.Broadcast(valid, self.lanes)
+
+def _word(value: int, count: int) -> Expr:
+    return splat(value, "uint32", count) if count > 1 else tirx.const(value, "uint32")
+
+
+def _run(at: Expr, count: int) -> Expr:
+    return tirx.Ramp(index(at), index(1), count) if count > 1 else index(at)
+
+
+def _of(dtype: str, count: int) -> str:
+    return f"{dtype}x{count}" if count > 1 else dtype

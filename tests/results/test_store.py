@@ -1,0 +1,128 @@
+import os
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import fusetune
+from fusetune.errors import FusetuneError
+from fusetune.results.record import Identity, Measurement
+from fusetune.results.store import open_store, read_measurements
+from tests.support.commands import ROOT
+
+IDENTITY = Identity("gemm", "cpu", "warm", "0.27", "cpu", 1)
+WRITER = """
+import itertools, pathlib, sys
+from tests.results.test_store import *
+for batch in itertools.count():
+    with open_store(pathlib.Path(sys.argv[1]), "cpu", print) as store:
+        for _ in range(4):
+            (row,) = store.add(IDENTITY, [Measurement("{}", time_ms=1.0)])
+            print(row.measurement_id, flush=True)
+"""
+
+
+def fill(folder, count, identity=IDENTITY):
+    with open_store(folder, "cpu", print) as store:
+        return [store.add(identity, [Measurement("{}", time_ms=n + 1.0)])[0] for n in range(count)]
+
+
+def test_rows_come_back_whole_and_apart_by_device(tmp_path):
+    gpu = replace(IDENTITY, device="cuda")
+    ours, theirs = fill(tmp_path, 3), fill(tmp_path, 2, gpu)
+    assert read_measurements(tmp_path, IDENTITY) == ours
+    assert read_measurements(tmp_path, gpu) == theirs
+    assert len(list(tmp_path.glob("*.parquet"))) == 2
+    assert len(pd.read_parquet(tmp_path)) == len(fusetune.load_results(tmp_path)) == 5
+
+
+def test_every_acknowledged_row_survives_a_kill_once(tmp_path):
+    rng, acknowledged = random.Random(0), set()
+    for _ in range(4):
+        command = [sys.executable, "-c", WRITER, tmp_path]
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as writer:
+            acknowledged.add(writer.stdout.readline().strip())
+            for _ in range(5):  # reading beside a writer that merges its parts
+                assert acknowledged <= set(fusetune.load_results(tmp_path).measurement_id)
+            time.sleep(rng.random() / 20)
+            writer.kill()
+            acknowledged |= set(writer.stdout.read().split())
+    stored = fusetune.load_results(tmp_path).measurement_id
+    assert stored.is_unique
+    assert acknowledged <= set(stored)
+
+
+def test_a_merge_cut_short_doubles_nothing(tmp_path):
+    fill(tmp_path, 3)
+    shutil.copy(next(tmp_path.glob("*.parquet")), tmp_path / "part-copy.parquet")
+    assert list(fusetune.load_results(tmp_path).time_ms) == [1, 2, 3]
+
+
+def test_a_full_disk_loses_nothing(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=160k", "tmpfs", tmp_path]
+    if os.geteuid() or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a small disk")
+    try:
+        offered = []
+        with (
+            pytest.raises(FusetuneError, match=r"No space.*Every measurement so far is saved"),
+            open_store(tmp_path, "cpu", print) as store,
+        ):
+            while True:
+                offered.append(Measurement("{}", time_ms=1.0))
+                store.add(IDENTITY, offered[-1:])
+        stored = fusetune.load_results(tmp_path).measurement_id
+        assert list(stored) == [row.measurement_id for row in offered]
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_row_that_cannot_be_written_is_shown_and_tried_again(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with open_store(tmp_path, "cpu", print) as store:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            with pytest.raises(FusetuneError, match=r"except \{\}: 2.5"):
+                store.add(IDENTITY, [Measurement("{}", time_ms=2.5)])
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(fusetune.load_results(tmp_path).time_ms) == [2.5]
+
+
+def test_a_damaged_part_is_named_and_left_alone(tmp_path):
+    fill(tmp_path, 2)
+    (tmp_path / "part-torn.parquet").write_bytes(b"PAR1 and no more")
+    with pytest.warns(UserWarning, match="part-torn"):
+        assert len(fusetune.load_results(tmp_path)) == 2
+    assert (tmp_path / "part-torn.parquet").exists()
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    fill(tmp_path, 1)
+    table = pq.read_table(next(tmp_path.glob("*.parquet")))
+    pq.write_table(
+        table.replace_schema_metadata({"fusetune.results": "99"}), tmp_path / "x.parquet"
+    )
+    with pytest.raises(ValueError, match=r"x\.parquet is in results format 99"):
+        fusetune.load_results(tmp_path)
+
+
+def test_an_empty_folder_has_the_columns_and_a_missing_one_is_an_error(tmp_path):
+    wanted = {"run_id", "workload", "device", "config", "role", "status", "time_ms", "error"}
+    assert wanted <= set(fusetune.load_results(tmp_path).columns)
+    with pytest.raises(ValueError, match="not a folder"):
+        fusetune.load_results(tmp_path / "absent")
+
+
+def test_format_1_still_opens():
+    frame = fusetune.load_results(ROOT / "tests/samples/results-1")
+    assert frame.role.value_counts().to_dict() == {"search": 3, "confirm": 3, "baseline": 1}
+    assert set(frame.workload) == {"gemm m=5 n=12 k=8 float32->float32 b_constant bias+relu"}
+    assert (frame.time_ms > 0).all()

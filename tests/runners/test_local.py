@@ -1,0 +1,116 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from fusetune.runners.protocol import Limits
+from fusetune.spaces.cpu.space import CPU
+from fusetune.workload import Gemm
+from tests.support.commands import alive, wait_until
+from tests.support.jobs import job_for
+
+
+def measure(runner, fault, passes=1, yardstick=None):
+    candidate = runner.build({"fault": fault, "passes": passes, "cosmetic": 1}).result()
+    return runner.measure(candidate, yardstick)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("corner", "wrong", "1 of 480 outputs are wrong: c[23, 19]"),
+        ("everywhere", "wrong", "outputs are wrong"),
+        ("no_output", "wrong", "480 of 480"),
+        ("accumulate", "wrong", "480 of 480"),
+        ("overrun", "wrong", "past the end"),
+        ("clobber", "wrong", "changes its input a"),
+        ("segfault", "crash", "SIGSEGV"),
+        ("hang", "timeout", "runner.timeout"),
+        ("build_error", "build_error", "planted build error"),
+        ("build_segfault", "build_error", "SIGSEGV"),
+    ],
+)
+def test_a_fault_costs_one_trial_and_the_next_is_normal(nursery, fault, status, message):
+    with job_for(limits=Limits(build_s=60, run_s=3)).runner(nursery) as runner:
+        assert measure(runner, "none").ok
+        failed = measure(runner, fault)
+        assert (failed.status, failed.time_ms) == (status, None)
+        assert message in failed.error
+        assert measure(runner, "none").ok
+
+
+def test_a_hung_build_is_killed_with_its_children(nursery):
+    def sleepers():
+        return [p for p in alive(psutil.Process().children(recursive=True)) if p.name() == "sleep"]
+
+    with job_for(limits=Limits(build_s=3, run_s=30)).runner(nursery) as runner:
+        build = runner.build({"fault": "build_hang", "passes": 1})
+        wait_until(sleepers)
+        children = sleepers()
+        failed = runner.measure(build.result())
+        assert failed.status == "build_timeout"
+        assert "runner.build_timeout" in failed.error
+        wait_until(lambda: not alive(children), 10)
+
+
+def test_a_worker_killed_from_outside_blames_no_config(nursery):
+    with job_for().runner(nursery) as runner:
+        assert measure(runner, "killed_once").ok
+        for starter in psutil.Process().children():
+            for worker in starter.children():
+                os.kill(worker.pid, signal.SIGKILL)
+        assert measure(runner, "none").ok
+
+
+def test_a_broken_yardstick_is_not_the_candidates_fault(nursery):
+    with job_for().runner(nursery) as runner:
+        broken = runner.build({"fault": "segfault", "passes": 1}).result()
+        row = measure(runner, "none", yardstick=broken)
+        assert row.ok
+        assert row.yardstick is None
+
+
+def test_nothing_builds_while_a_cpu_kernel_is_timed(nursery):
+    with job_for(limits=Limits(build_s=3, run_s=30)).runner(nursery) as runner:
+        candidate = runner.build({"fault": "none", "passes": 1}).result()
+        slow_build = runner.build({"fault": "build_hang", "passes": 1})
+        assert runner.measure(candidate).ok
+        assert slow_build.done()
+
+
+def test_memory_and_files_stay_flat_over_500_builds(nursery):
+    def resident_mb():
+        return (
+            sum(p.memory_full_info().uss for p in psutil.Process().children(recursive=True)) / 1e6
+        )
+
+    peaks = []
+    with job_for().runner(nursery) as runner:
+        for start in range(1, 501, 10):
+            builds = [
+                runner.build({"fault": "none", "passes": n}) for n in range(start, start + 10)
+            ]
+            assert all(build.result().program for build in builds)
+            peaks.append(resident_mb())
+        assert len(list(nursery.scratch.glob("*/kernel.so"))) <= 20
+    assert max(peaks[25:]) < max(peaks[:25]) + 30
+    assert all(not alive(starter.children()) for starter in psutil.Process().children())
+
+
+@pytest.mark.parametrize(
+    "gemm",
+    [
+        Gemm(8, 24, 4096, dtype="float16", out_dtype="float16"),
+        Gemm(8, 24, 4096, dtype="bfloat16", out_dtype="bfloat16", b_constant=True),
+        Gemm(5, 7, 300, batch=2, dtype="int8", out_dtype="int32", epilogue=("bias", "relu")),
+        Gemm(9, 33, 17, b_transposed=True, epilogue=("bias", "gelu")),
+    ],
+    ids=lambda gemm: gemm.name,
+)
+def test_correct_kernels_and_the_baseline_pass_in_every_type(nursery, gemm):
+    job = job_for(CPU, gemm)
+    with job.runner(nursery) as runner:
+        rows = runner.compare([runner.build(job.space.default).result()], seconds=0.05)
+    assert [(row.role, row.error) for row in rows] == [("confirm", None), ("baseline", None)]
+    assert all(row.time_ms > 0 for row in rows)

@@ -1,0 +1,71 @@
+import math
+import statistics
+
+from fusetune.errors import Problem
+from fusetune.search.sampler import Sampler
+from fusetune.spaces.space import Knob, Space, config_json
+
+SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+KNOBS = tuple(Knob(name, SIZES, 1) for name in "wxyz")
+
+
+def bowl(config):
+    best = {"w": 4, "x": 32, "y": 8, "z": 64}
+    return 1 + sum(math.log2(config[name] / value) ** 2 for name, value in best.items()) / 10
+
+
+def explore(space, measure, trials, seed=0, sampler=None):
+    sampler, tried = sampler or Sampler(space, seed), []
+    while configs := sampler.ask(min(4, trials - len(tried))):
+        for config in configs:
+            sampler.tell(config, measure(config))
+        tried += configs
+    return tried
+
+
+def test_it_starts_from_the_guesses_and_the_seed_decides_the_rest():
+    guess = dict.fromkeys("wxyz", 8)
+    space = Space(KNOBS, guesses=(guess,))
+    first, again, other = (explore(space, bowl, 24, seed) for seed in (1, 1, 2))
+    assert first[:2] == [space.default, guess]
+    assert first == again != other
+
+
+def test_it_beats_chance():
+    # 9 of the 4,096 configs are this good, so 48 random draws find one once in ten tries.
+    bests = [min(map(bowl, explore(Space(KNOBS), bowl, 48, seed))) for seed in range(5)]
+    assert statistics.median(bests) <= 1.11
+
+
+def test_it_learns_to_avoid_failures():
+    def measure(config):
+        return None if config["z"] >= 64 else bowl(config)  # a quarter, beside the best
+
+    late = [c for seed in range(3) for c in explore(Space(KNOBS), measure, 64, seed)[24:]]
+    assert statistics.mean(measure(config) is None for config in late) < 0.15
+
+
+def test_one_knobs_choices_may_depend_on_another_and_the_space_ends():
+    space = Space(KNOBS[:2], lambda c: [Problem("x", "no")] * (c["w"] * c["x"] != 32))
+    tried = explore(space, lambda config: config["w"], 100)
+    assert sorted((c["w"], c["x"]) for c in tried) == [(w, 32 // w) for w in SIZES[:6]]
+
+
+def test_it_goes_on_when_everything_fails():
+    assert len(set(map(config_json, explore(Space(KNOBS), lambda _: None, 24)))) == 24
+
+
+def test_a_huge_space_is_never_walked():
+    space = Space(tuple(Knob(f"k{i}", SIZES, 1) for i in range(14)))
+    assert len(explore(space, lambda config: sum(config.values()), 16)) == 16
+
+
+def test_rows_from_other_choices_still_teach():
+    edited = Space((*KNOBS[:3], Knob("z", (48, 96), 48)))
+    sampler = Sampler(edited, 0)
+    for config in explore(Space(KNOBS), bowl, 60):
+        sampler.tell(config, bowl(config))
+    taught = explore(edited, bowl, 8, sampler=sampler)
+    assert all(config["z"] in (48, 96) for config in taught)
+    cold = explore(edited, bowl, 8)
+    assert statistics.median(map(bowl, taught)) < 1.5 < statistics.median(map(bowl, cold))

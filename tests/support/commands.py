@@ -1,0 +1,80 @@
+"""Run the real `tune` command in a folder of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+import fusetune
+
+ROOT = Path(__file__).parents[2]
+SMALL = "workload: {op: gemm, m: 24, n: 40, k: 32}\ntarget: {kind: cpu, threads: 1}\n"
+
+
+class Project:
+    def __init__(self, folder, **environment):
+        self.folder = folder
+        self.scratch = folder / "scratch"
+        self.scratch.mkdir()
+        self.environment = {**os.environ, "TMPDIR": str(self.scratch), "PYTHONPATH": str(ROOT)}
+        self.environment |= environment
+        self.environment.pop("UV_RUN_RECURSION_DEPTH", None)
+
+    def write(self, spec):
+        (self.folder / "spec.yaml").write_text(spec)
+
+    def start(self, *words, program=("-m", "tests.support.faulty"), **environment):
+        return subprocess.Popen(
+            [sys.executable, *program, *words],
+            cwd=self.folder,
+            env=self.environment | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process, status=0):
+        try:
+            out, err = process.communicate(timeout=240)
+        finally:
+            process.kill()
+        assert process.returncode == status, out + err
+        assert "Traceback" not in err, err
+        return out, err
+
+    def tune(self, *words, status=0, **environment):
+        return self.finish(self.start(*words, **environment), status)
+
+    def json(self, *words, **options):
+        return json.loads(self.tune(*words, "--json", **options)[0])["workloads"]
+
+    def python(self, code, **environment):
+        return self.finish(self.start(program=("-c", code), **environment))[0]
+
+    def results(self, role="search"):
+        frame = fusetune.load_results(self.folder / "results")
+        return frame[frame.role == role]
+
+    def wait_for_trials(self, count):
+        wait_until(lambda: len(list(self.folder.glob("results/part-*"))) >= count)
+
+
+def wait_until(condition, limit_s=120):
+    deadline = time.monotonic() + limit_s
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def alive(processes):
+    def living(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(living, processes))

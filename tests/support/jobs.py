@@ -1,0 +1,16 @@
+from fusetune import host
+from fusetune.job import Job
+from fusetune.runners.protocol import Limits, Setup
+from fusetune.spaces.pins import narrow
+from fusetune.workload import Gemm
+from tests.support.faulty import FAULTY
+
+GEMM = Gemm(24, 20, 32)
+LIMITS = Limits(build_s=60, run_s=30)
+
+
+def job_for(family=FAULTY, gemm=GEMM, cache="warm", limits=LIMITS, **pins):
+    target = host.host_cpu(1)
+    space, problems = narrow(family.space(gemm, target), pins)
+    assert not problems
+    return Job(Setup(gemm, target, cache), family, space, limits)
