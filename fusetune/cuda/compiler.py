@@ -54,7 +54,9 @@ def _nvrtc(source: Path, arch: str) -> bytes:
         return bytes(buffer)
 
     headers = [f"-I{wheel_file(folder)}" for folder in ("include", "include/cccl")]
-    options = [o.encode() for o in (f"--gpu-architecture={arch}", "-default-device", *headers)]
+    # NVRTC's cache would start the driver in every builder, beside the GPU's timings.
+    flags = (f"--gpu-architecture={arch}", "-default-device", "--no-cache", *headers)
+    options = [flag.encode() for flag in flags]
     program = call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

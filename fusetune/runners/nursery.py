@@ -31,6 +31,10 @@ NUMBER = struct.Struct("q")
 _PRELOADED = ("fusetune.runners.build", "fusetune.runners.bench")
 
 
+def output_path(scratch: Path, worker: int) -> Path:
+    return scratch / f"worker-{worker}.log"
+
+
 def serve(control: socket.socket, scratch: Path) -> None:
     workers: set[int] = set()
     try:
@@ -72,6 +76,9 @@ def _fork_worker(control: socket.socket, channel: int, scratch: Path) -> int:
     try:
         control.close()
         os.set_inheritable(channel, False)
+        with output_path(scratch, os.getpid()).open("wb") as output:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(output.fileno(), stream.fileno())
         tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
         _answer_calls(Connection(channel))
     finally:

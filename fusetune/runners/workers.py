@@ -20,12 +20,13 @@ from pathlib import Path
 from typing import Any
 
 from fusetune.errors import FusetuneError
-from fusetune.runners.nursery import NUMBER
+from fusetune.runners.nursery import NUMBER, output_path
 
 # Where set, these force an older BLAS kernel, which halves numpy's speed and fakes a win.
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _START_LIMIT_S = 300
 _LOG_TAIL = 600
+_TVM_BACKTRACE = "!!!!!!!"
 
 
 class WorkerError(Exception):
@@ -52,7 +53,7 @@ class Nursery:
             self.scratch = Path(tempfile.mkdtemp(prefix="fusetune-"))
         except OSError as error:
             raise FusetuneError(f"Can't make a scratch folder: {error}. Set TMPDIR.") from None
-        self._log = self.scratch / "workers.log"
+        self._log = self.scratch / "nursery.log"
         self._lock = threading.Lock()
         self._control, theirs = socket.socketpair()
         self._control.settimeout(_START_LIMIT_S)
@@ -81,8 +82,13 @@ class Nursery:
             self._started = True
             return worker, Connection(ours.detach())
 
-    def stop_worker(self, worker: int) -> int:
-        return self._request(worker, [])
+    def stop_worker(self, worker: int) -> tuple[int, str]:
+        """Its exit status and its last words."""
+        status, log, output = self._request(worker, []), output_path(self.scratch, worker), ""
+        with contextlib.suppress(OSError):
+            output = log.read_text(errors="replace").partition(_TVM_BACKTRACE)[0]
+            log.unlink()
+        return status, output.strip()[-_LOG_TAIL:]
 
     def _request(self, number: int, sockets: list[int]) -> int:
         with self._lock, contextlib.suppress(OSError):
@@ -131,17 +137,17 @@ class Worker:
                 raise WorkerTimeout(f"no answer within {limit_s:g} s")
             kind, value = connection.recv()
         except (EOFError, OSError):
-            raise _death(self.stop()) from None
+            raise _death(*self.stop()) from None
         if kind == "result":
             return value
         self.stop()  # its memory or its CUDA context may be spoilt
         raise value if kind == "raise" else WorkerError(value)
 
-    def stop(self) -> int:
-        """Kill the process and its children, and return its exit status."""
+    def stop(self) -> tuple[int, str]:
+        """Kill the process and its children, and give its exit status and last words."""
         with self._lock:
             process, self._process, self.calls = self._process, None, 0
-        return self._nursery.stop_worker(process[0]) if process else 0
+        return self._nursery.stop_worker(process[0]) if process else (0, "")
 
     def retire(self) -> None:
         """Stop for good. Safe while another thread waits in `call`, which then fails."""
@@ -150,9 +156,10 @@ class Worker:
             self.stop()
 
 
-def _death(status: int) -> WorkerCrash:
-    if status >= 0:
-        return WorkerCrash(f"the worker exited with status {status}")
-    cause = signal.Signals(-status)
-    outside = cause in (signal.SIGKILL, signal.SIGTERM)
-    return (WorkerLost if outside else WorkerCrash)(f"the worker was ended by {cause.name}")
+def _death(status: int, last_words: str) -> WorkerCrash:
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by {signal.Signals(-status).name}"
+    outside = -status in (signal.SIGKILL, signal.SIGTERM)
+    message = ": ".join(filter(None, (f"the worker {how}", last_words)))
+    return WorkerLost(message) if outside else WorkerCrash(message)

@@ -29,7 +29,9 @@ def parse_config(text: str) -> Config:
 
 def show(value: Any) -> str:
     """A knob's value as a spec would spell it."""
-    return value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(show, value))}]"
+    return json.dumps(value) if isinstance(value, bool | None) else str(value)
 
 
 def _is_size(value: Any) -> bool:

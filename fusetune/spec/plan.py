@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ def read_plan(
         trials=trials or search.trials or (math.inf if search.time_budget else _DEFAULT_TRIALS),
         seconds=search.time_budget or math.inf,
         seed=search.seed,
-        results=results or path.parent / Path(folder).expanduser(),
+        results=results or path.parent / os.path.expanduser(folder),  # noqa: PTH111 (never raises)
         why_target=why_target,
     )
 

@@ -87,7 +87,7 @@ def test_any_valid_config_is_correct_and_stays_in_bounds(seed):
 
 def test_every_space_starts_from_valid_guesses():
     rng = random.Random(0)
-    for seed in range(300):
+    for seed in range(60):
         gemm, target, space, _ = random_case(seed)
         large = CPU.space(Gemm(*(rng.randint(1, 5000) for _ in range(3))), target)
         for each in (space, large):

@@ -4,8 +4,8 @@
 #include <elf.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -83,6 +83,7 @@ int cudaGetDevice(int* device) { *device = 0; return 0; }
 int cudaGetDeviceCount(int* count) { *count = 1; return 0; }
 int cudaDeviceGetAttribute(int* value, int which, int) { return cuDeviceGetAttribute(value, which, 0); }
 int cudaMalloc(void** at, size_t bytes) { return cuMemAlloc_v2(at, bytes); }
+int cudaMemGetInfo(size_t* left, size_t* all) { return cuDeviceTotalMem_v2(left, 0) | cuDeviceTotalMem_v2(all, 0); }
 int cudaFree(void* at) { free(at); return 0; }
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) {
   memcpy(to, from, bytes);
@@ -115,12 +116,12 @@ int cublasGemmEx(void*, int transpose_a, int transpose_b, int m, int n, int k, c
 }
 
 // TVM's runtime links these, and the runner never reaches them.
-#define UNUSED(name) int name() { abort(); }
+#define UNUSED(name) int name() { fputs(#name " was called\n", stderr); abort(); }
 UNUSED(cuTensorMapEncodeTiled) UNUSED(cudaEventCreate) UNUSED(cudaEventDestroy)
 UNUSED(cudaEventElapsedTime) UNUSED(cudaEventRecord) UNUSED(cudaEventSynchronize)
 UNUSED(cudaFreeHost) UNUSED(cudaGetDeviceProperties) UNUSED(cudaGraphDestroy)
 UNUSED(cudaGraphExecDestroy) UNUSED(cudaGraphInstantiate) UNUSED(cudaGraphLaunch)
-UNUSED(cudaMallocHost) UNUSED(cudaMemGetInfo) UNUSED(cudaMemcpyPeerAsync)
+UNUSED(cudaMallocHost) UNUSED(cudaMemcpyPeerAsync)
 UNUSED(cudaStreamBeginCapture) UNUSED(cudaStreamCreate) UNUSED(cudaStreamCreateWithFlags)
 UNUSED(cudaStreamDestroy) UNUSED(cudaStreamEndCapture) UNUSED(cudaStreamWaitEvent)
 }

@@ -81,12 +81,19 @@ def _tiles(gemm: Gemm, target: CpuTarget, method: str) -> list[tuple[int, int]]:
         rows, width = gemm.m / ceil_div(gemm.m, tile[0]), tile[1]
         widths = [width] * (across // width) + [across % width] * (across % width > 0)
         # The last term stands for cache traffic, which grows with the loads.
-        steps = [max(rows * w, rows + w, _SUMS_IN_FLIGHT) + 0.1 * (rows + w) for w in widths]
-        return sum(steps) / rows
+        steps = [max(rows * w, rows + w, _SUMS_IN_FLIGHT) + 0.2 * (rows + w) for w in widths]
+        # Given 32 registers LLVM loads a few values early, and spills if they are all taken.
+        crowded = _registers(*tile) > 29
+        return sum(steps) / rows * (1.02 if crowded else 1)
 
     fitting.sort(key=cycles)
+    slowest, smallest = 1.15 * cycles(fitting[0]), 0.6 * math.prod(fitting[0])
     # One row of tiles is bound by memory, and then any width can win.
-    return [t for t in fitting if t[0] == gemm.m or cycles(t) <= 1.15 * cycles(fitting[0])]
+    return [
+        tile
+        for tile in fitting
+        if tile[0] == gemm.m or (cycles(tile) <= slowest and math.prod(tile) >= smallest)
+    ]
 
 
 def _splits(gemm: Gemm, target: CpuTarget) -> tuple[tuple[int, int, int], ...]:
