@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +15,23 @@ from fusetune import host, runtime
 from fusetune.cuda import driver
 from fusetune.errors import InputError
 from fusetune.export.arrays import GpuMemory, HostMemory, Memory, accept, check_type, overlap
-from fusetune.export.manifest import Entry, Manifest, file_sha256, read_manifest
+from fusetune.export.manifest import Manifest, file_sha256, read_manifest
+from fusetune.export.variant import Variant, shortcut
 from fusetune.target import VECTOR_UNITS, compute_capability
 from fusetune.workload import Argument
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """The kernel for one shape, with the inputs that are already bound to it."""
-
-    entry: Entry
-    gemm: Any
-    pack_b: Any
-    bound: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Kernel:
     """An exported GEMM. With several shapes in the export, the arguments choose among them."""
 
-    def __init__(self, variants: Sequence[_Variant], memory: Memory, threads: int) -> None:
+    def __init__(self, variants: Sequence[Variant], memory: Memory, threads: int) -> None:
         self._variants, self._memory, self._threads = variants, memory, threads
         self._names = [a.name for a in variants[0].entry.inputs if a.name not in variants[0].bound]
         self._by_shapes = {
             tuple(a.shape for a in variant.entry.inputs if a.name in self._names): variant
             for variant in variants
         }
+        self._shortcut = shortcut(variants, memory, threads)
 
     def __repr__(self) -> str:
         workloads = "; ".join(variant.entry.workload for variant in self._variants)
@@ -50,6 +42,8 @@ class Kernel:
 
         The result is a numpy array, or a DLPack tensor if the inputs were on a GPU.
         """
+        if not named and (c := self._shortcut(inputs, out)) is not None:
+            return c
         given = dict(zip(self._names, inputs, strict=False), **named)
         if len(inputs) + len(named) != len(self._names) or given.keys() != set(self._names):
             listed = f" and {', '.join(named)}" if named else ""
@@ -97,7 +91,7 @@ class Kernel:
             raise self._shape_error(arrays)
         return Kernel(variants, self._memory, self._threads)
 
-    def _place(self, variant: _Variant, argument: Argument, array: Any) -> Any:
+    def _place(self, variant: Variant, argument: Argument, array: Any) -> Any:
         check_type(argument, array)
         tensor = self._memory.place(argument.name, array)
         if argument.name != "b" or not variant.entry.packed_b:
@@ -107,7 +101,7 @@ class Kernel:
         return packed
 
     def _shape_error(self, arrays: Mapping[str, Any]) -> InputError:
-        def shapes(variant: _Variant) -> str:
+        def shapes(variant: Variant) -> str:
             return ", ".join(
                 f"{a.name} {a.shape}" for a in variant.entry.inputs if a.name in arrays
             )
@@ -139,7 +133,7 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
     variants = []
     for entry in manifest.kernels:
         module = _load_library(path / entry.library, entry.sha256, manifest.kind)
-        variants.append(_Variant(entry, module["gemm"], entry.packed_b and module["pack_b"]))
+        variants.append(Variant(entry, module["gemm"], entry.packed_b and module["pack_b"]))
     return Kernel(
         variants, GpuMemory() if manifest.kind == "cuda" else HostMemory(), manifest.threads
     )

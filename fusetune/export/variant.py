@@ -1,0 +1,78 @@
+"""The kernel for one shape, and the shortest way to call it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fusetune import runtime
+from fusetune.export.arrays import HostMemory, Memory
+from fusetune.export.manifest import Entry
+from fusetune.workload import numpy_dtype
+
+# Given the unbound inputs and `out`, gives c, or None if it doesn't apply.
+Shortcut = Callable[[Sequence[Any], Any], Any]
+
+# For a smaller output, aligning it takes longer than it saves.
+_ALIGN_FROM_BYTES = 128 * 1024
+
+
+@dataclass(frozen=True)
+class Variant:
+    entry: Entry
+    gemm: Any
+    pack_b: Any
+    bound: Mapping[str, Any] = field(default_factory=dict)
+
+
+def shortcut(variants: Sequence[Variant], memory: Memory, threads: int) -> Shortcut:
+    """A call for numpy arrays that need nothing done to them. The general one takes 10 µs more."""
+    calls = {}
+    for variant in variants if isinstance(memory, HostMemory) else ():
+        free = [each for each in variant.entry.inputs if each.name not in variant.bound]
+        packs = variant.entry.packed_b and "b" not in variant.bound
+        if free and not packs and variant.entry.inputs[0].dtype != "bfloat16":
+            calls[tuple(each.shape for each in free)] = _direct_call(variant, threads)
+
+    def call(inputs: Sequence[Any], out: Any) -> Any:
+        shapes = []
+        for array in inputs:
+            if type(array) is not np.ndarray or not array.flags.carray:
+                return None
+            shapes.append(array.shape)
+        direct = calls.get(tuple(shapes))
+        return direct and direct(inputs, out)
+
+    return call
+
+
+def _direct_call(variant: Variant, threads: int) -> Shortcut:
+    inputs, output, gemm = variant.entry.inputs, variant.entry.output, variant.gemm
+    template = [variant.bound.get(each.name) for each in inputs]
+    slots = [(i, numpy_dtype(a.dtype)) for i, a in enumerate(inputs) if a.name not in variant.bound]
+    shape, dtype = output.shape, numpy_dtype(output.dtype)
+    empty: Any = runtime.aligned_empty if output.nbytes >= _ALIGN_FROM_BYTES else np.empty
+
+    def call(arrays: Sequence[Any], out: Any) -> Any:
+        if out is not None and not (
+            type(out) is np.ndarray
+            and out.shape == shape
+            and out.dtype is dtype
+            and out.flags.carray
+        ):
+            return None
+        arguments = template.copy()
+        for position, (slot, expected) in enumerate(slots):
+            arguments[slot] = array = arrays[position]
+            if array.dtype is not expected or (out is not None and np.may_share_memory(out, array)):
+                return None
+        c = empty(shape, dtype) if out is None else out
+        if threads > 1:
+            runtime.use_threads(threads)
+        gemm(*arguments, c)
+        return c
+
+    return call
