@@ -14,7 +14,7 @@ import harness
 import numpy as np
 
 import fusetune
-from fusetune import host
+from fusetune import host, runtime
 
 SHAPES = ("1024x1024x1024", "512x512x512", "128x1536x384", "257x1021x509")
 
@@ -56,14 +56,15 @@ def compare(shape: harness.Shape, folder: Path, trials: int, threads: int) -> No
     their_kernel, their_s = metaschedule(shape, folder / "metaschedule", trials, threads)
     a, b = harness.operands(shape)
     aligned = [tvm.runtime.tensor(a), tvm.runtime.tensor(b), tvm.runtime.empty(shape[:2])]
-    their_c = np.from_dlpack(aligned[2])
+    a, b, c = map(np.from_dlpack, aligned)  # its kernels need these, so both sides use them
+    our_c = runtime.aligned_empty(c.shape, c.dtype)
     kernel = fusetune.load(folder / "out")
 
     def theirs() -> Any:
         their_kernel(*aligned)
-        return their_c
+        return c
 
-    calls = {"ours": lambda: kernel(a, b), "theirs": theirs}
+    calls = {"ours": lambda: kernel(a, b, out=our_c), "theirs": theirs}
     times = harness.race(calls, a.astype(float) @ b, threads, rounds=41)
     cells = [
         " × ".join(map(str, shape)),
