@@ -14,7 +14,7 @@ import numpy as np
 import threadpoolctl
 
 import fusetune
-from fusetune import host, runtime
+from fusetune import host, native
 from fusetune.runners.baselines import blas_name
 
 SHAPES = (
@@ -68,7 +68,7 @@ def compare(case: str, shape: harness.Shape, folder: Path, trials: int, rounds: 
     constant = case == "constant-b"
     tuning_s = harness.tune(folder, shape, threads, trials, b_constant=constant)
     a, b = harness.operands(shape)
-    c = runtime.aligned_empty(shape[:2], a.dtype)
+    c = native.aligned_empty(shape[:2], a.dtype)
     kernel = fusetune.load(folder / "out")
     bound = kernel.bind(b=b)
     peers = onnxruntime_calls(a, b, c) if constant else numpy_calls(a, b, c)

@@ -14,7 +14,7 @@ import harness
 import numpy as np
 
 import fusetune
-from fusetune import host, runtime
+from fusetune import host, native
 
 SHAPES = ("1024x1024x1024", "512x512x512", "128x1536x384", "257x1021x509")
 
@@ -57,7 +57,7 @@ def compare(shape: harness.Shape, folder: Path, trials: int, threads: int) -> No
     a, b = harness.operands(shape)
     aligned = [tvm.runtime.tensor(a), tvm.runtime.tensor(b), tvm.runtime.empty(shape[:2])]
     a, b, c = map(np.from_dlpack, aligned)  # its kernels need these, so both sides use them
-    our_c = runtime.aligned_empty(c.shape, c.dtype)
+    our_c = native.aligned_empty(c.shape, c.dtype)
     kernel = fusetune.load(folder / "out")
 
     def theirs() -> Any:

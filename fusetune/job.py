@@ -8,7 +8,7 @@ from importlib import metadata
 
 from fusetune.results.record import Identity
 from fusetune.runners.local import LocalRunner
-from fusetune.runners.protocol import Limits, Setup
+from fusetune.runners.protocol import Limits, Recipe, Setup
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Space
@@ -17,7 +17,7 @@ from fusetune.spaces.space import Space
 @dataclass(frozen=True)
 class Job:
     setup: Setup
-    family: Family
+    families: tuple[Family, ...]  # all of the target's, whether or not the space draws on them
     space: Space
     limits: Limits
 
@@ -28,9 +28,11 @@ class Job:
             device=self.setup.target.name,
             timing=self.setup.cache,
             tvm_version=metadata.version("apache-tvm"),
-            family=self.family.name,
-            family_version=self.family.version,
+            family_versions={family.name: family.version for family in self.families},
         )
 
     def runner(self, nursery: Nursery) -> closing[LocalRunner]:
-        return closing(LocalRunner(nursery, self.family, self.setup, self.limits))
+        recipe = Recipe(
+            "fusetune.runners.build:build", (self.families, self.setup.gemm, self.setup.target)
+        )
+        return closing(LocalRunner(nursery, recipe, self.setup, self.limits))

@@ -1,8 +1,9 @@
-"""What a kernel is compiled for. `devices` finds out what this machine has."""
+"""What a kernel is compiled for. `host` finds out what this machine has."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 
@@ -53,14 +54,48 @@ class CpuTarget:
         return {"kind": "llvm", "mcpu": self.unit.llvm_cpu}
 
 
-# The most shared memory that one block can opt in to, in KiB, by compute capability.
-_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+@dataclass(frozen=True)
+class Chip:
+    """A GPU architecture. Sizes and rates are those of its best-known card.
+
+    Products are multiply-adds in one multiprocessor, of float32 or on tensor cores of float16.
+    """
+
+    shared_kib: int  # the most that one block can opt in to
+    resident_threads: int
+    multiprocessors: int
+    l2_mib: int
+    gigahertz: float
+    memory_bytes_per_cycle: int
+    products_per_cycle: int
+    mma_products_per_cycle: int
+    tensor_products_per_cycle: int  # through the newest instructions
+
+
+_CHIPS = {
+    75: Chip(64, 1024, 40, 4, 1.5, 200, 64, 512, 512),  # T4
+    80: Chip(163, 2048, 108, 40, 1.4, 1200, 64, 1024, 1024),  # A100
+    86: Chip(99, 1536, 84, 6, 1.7, 420, 128, 512, 512),  # A40
+    87: Chip(163, 1536, 16, 4, 1.3, 150, 128, 1024, 1024),  # Orin
+    89: Chip(99, 1536, 142, 96, 2.5, 350, 128, 512, 512),  # L40S
+    90: Chip(227, 2048, 132, 50, 1.7, 1750, 128, 1300, 2048),  # H100 SXM
+    100: Chip(227, 2048, 148, 126, 1.9, 3800, 128, 1300, 4096),  # B200
+    120: Chip(99, 1536, 170, 96, 2.4, 700, 128, 512, 512),  # RTX 5090
+}
+OLDEST_CAPABILITY = min(_CHIPS)  # that CUDA 13 compiles for
 STATIC_SHARED_BYTES = 48 * 1024
 
 
 def compute_capability(arch: str) -> int:
     """90 for sm_90 and for sm_90a."""
     return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+@cache
+def _chip(arch: str) -> Chip:
+    """For an architecture that isn't listed, the one before it."""
+    earlier = (listed for listed in _CHIPS if listed <= compute_capability(arch))
+    return _CHIPS[max(earlier, default=OLDEST_CAPABILITY)]
 
 
 @dataclass(frozen=True)
@@ -77,8 +112,23 @@ class CudaTarget:
     @classmethod
     def from_arch(cls, arch: str) -> CudaTarget:
         """A target to build for when no such GPU is present."""
-        shared_kib = _SHARED_KIB.get(compute_capability(arch), STATIC_SHARED_BYTES // 1024)
-        return cls("(no device)", arch, shared_kib * 1024, multiprocessors=108)
+        chip = _chip(arch)
+        return cls(
+            "(no device)", arch, chip.shared_kib * 1024, chip.multiprocessors, chip.l2_mib * 2**20
+        )
+
+    @property
+    def present(self) -> bool:
+        return self.memory_bytes > 0
+
+    @property
+    def chip(self) -> Chip:
+        return _chip(self.arch)
+
+    @property
+    def build_arch(self) -> str:
+        """Every sm_90 GPU runs sm_90a code, which wgmma needs."""
+        return "sm_90a" if self.arch == "sm_90" else self.arch
 
     @property
     def name(self) -> str:

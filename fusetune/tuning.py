@@ -1,4 +1,4 @@
-"""Put a job, a runner, the search and the store together."""
+"""Put a runner, a proposer, the search and the store together."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from fusetune.job import Job
 from fusetune.results.history import History
-from fusetune.results.record import Measurement
+from fusetune.results.record import Identity, Measurement
 from fusetune.results.store import Store
-from fusetune.runners.workers import Nursery
-from fusetune.search.loop import Budget, confirm, search
+from fusetune.runners.protocol import Runner
+from fusetune.search.loop import Budget, Proposer, confirm, search
 
 _CONFIRM_S = 8.0
 _CONFIRM_SHARE = 0.15  # of a time budget, at most
@@ -24,17 +23,16 @@ class Watcher(Protocol):
     def confirming(self) -> None: ...
 
 
-def tune_job(
-    job: Job,
-    nursery: Nursery,
+def tune(
+    runner: Runner,
+    proposer: Proposer,
     store: Store,
+    identity: Identity,
     history: History,
     budget: Budget,
-    seed: int,
     watcher: Watcher,
 ) -> None:
     """Search and confirm. Each measurement reaches the store, then `history`, as it is made."""
-    identity = job.identity
 
     def record(measurements: Sequence[Measurement]) -> None:
         history.add(store.add(identity, measurements))
@@ -46,7 +44,6 @@ def tune_job(
     confirm_s = min(_CONFIRM_S, _CONFIRM_SHARE * max(0.0, budget.deadline - time.monotonic()))
     # Confirming also builds and checks its finalists, which takes about as long again.
     searching = Budget(budget.trials, budget.deadline - 2 * confirm_s)
-    with job.runner(nursery) as runner:
-        search(runner, history, record_trial, searching, seed)
-        watcher.confirming()
-        confirm(runner, history, record, confirm_s)
+    search(runner, history, record_trial, searching, proposer)
+    watcher.confirming()
+    confirm(runner, history, record, confirm_s)

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,11 +20,24 @@ OUT_DTYPES = {
     "bfloat16": ("float32", "bfloat16"),
     "int8": ("int32",),
 }
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
 EPILOGUES = ("bias", "relu", "gelu", "silu")
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # only now, since a bundle's host may not have it
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,7 @@ class Argument:
 
     @property
     def nbytes(self) -> int:
-        return self.size * numpy_dtype(self.dtype).itemsize
+        return self.size * ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,52 @@ def doctor() -> None:
     print_findings()
 
 
+bundle = typer.Typer(help="Tune on a host that has no TVM or no network.", no_args_is_help=True)
+app.add_typer(bundle, name="bundle")
+
+
+@bundle.command()
+def pack(
+    spec: Spec,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The archive. For gemm.yaml, it is gemm.pyz."),
+    ] = None,
+    candidates: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="New ones for each shape. The default is the spec's trials."
+        ),
+    ] = None,
+    target: Target = None,
+    arch: Annotated[
+        str | None,
+        typer.Option(metavar="SM", help="The host's GPU, such as sm_90. Implies --target cuda."),
+    ] = None,
+    results: Results = None,
+) -> None:
+    """Write one archive with the next candidates, and the means to check and time them."""
+    from fusetune.cli.bundling import pack_spec
+
+    pack_spec(spec, out, candidates, target, arch, results)
+
+
+@bundle.command("import")
+def import_(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="The folders that bundles wrote, or their files."),
+    ],
+    results: Annotated[Path, typer.Option(metavar="DIR", help="The folder to merge into.")] = Path(
+        "results"
+    ),
+) -> None:
+    """Merge a bundle's measurements into the results. Doing it twice adds nothing."""
+    from fusetune.cli.bundling import import_results
+
+    import_results(sources, results)
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

@@ -15,9 +15,10 @@ from fusetune.requirements import require
 from fusetune.runners.protocol import CandidateError
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.space import show
+from fusetune.spaces.union import FAMILY
 from fusetune.spec.plan import read_plan
 
-_CHOICES_SHOWN = 14
+_LONGEST_LIST = 80
 
 
 def check_spec(spec: Path, emit: Path | None, kind: str | None, as_json: bool) -> None:
@@ -54,8 +55,11 @@ def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
     return {
         "workload": job.setup.gemm.name,
         "device": job.setup.target.name,
-        "family": job.family.name,
-        "knobs": {knob.name: knob.choices for knob in job.space.knobs},
+        "family": start[FAMILY],
+        "knobs": {
+            family.default: {knob.name: knob.choices for knob in knobs}
+            for family, *knobs in job.space.branches()
+        },
         "size": job.space.size,
         "start": start,
         "build_ms": candidate.build_ms,
@@ -64,12 +68,14 @@ def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
 
 
 def _render(report: dict[str, Any]) -> str:
-    rows = [("family", f"{report['family']}, {report['size']:,} configs before validity rules")]
-    for name, choices in report["knobs"].items():
-        shown = ", ".join(map(show, choices))
-        if len(choices) > _CHOICES_SHOWN:
-            shown = f"{len(choices)} choices, from {show(choices[0])} to {show(choices[-1])}"
-        rows.append((name, shown))
+    rows = [("space", f"{report['size']:,} configs before validity rules")]
+    for family, knobs in report["knobs"].items():
+        rows.append(("family", family))
+        for name, choices in knobs.items():
+            shown = ", ".join(map(show, choices))
+            if len(shown) > _LONGEST_LIST:
+                shown = f"{len(choices)} choices, from {show(choices[0])} to {show(choices[-1])}"
+            rows.append((f"  {name}", shown))
     rows.append(("start", text.as_pins(report["start"])))
     rows.append(("built", f"in {report['build_ms'] / 1e3:.1f} s, and not run"))
     rows += [("wrote", file) for file in report["files"]]

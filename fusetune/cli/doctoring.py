@@ -17,7 +17,8 @@ from fusetune.job import Job
 from fusetune.requirements import require
 from fusetune.runners.protocol import CandidateError, Limits, Setup
 from fusetune.runners.workers import Nursery, Worker
-from fusetune.spaces.registry import FAMILIES
+from fusetune.spaces.registry import families_for
+from fusetune.spaces.union import family_space
 from fusetune.target import CudaTarget, Target
 from fusetune.workload import Gemm
 
@@ -48,10 +49,10 @@ def print_findings() -> None:
 def _try(nursery: Nursery, target: Target, to_run: bool) -> str:
     require(target.kind, to_run)
     gemm = replace(_PROBE, dtype="float16") if target.kind == "cuda" else _PROBE
-    family = next(each for each in FAMILIES.values() if each.target_kind == target.kind)
-    if problems := family.declines(gemm, target):
-        raise FusetuneError(problems[0].message)
-    job = Job(Setup(gemm, target, "warm"), family, family.space(gemm, target), _LIMITS)
+    families = families_for(target.kind)
+    job = Job(
+        Setup(gemm, target, "warm"), families, family_space(families, gemm, target, {})[0], _LIMITS
+    )
     with job.runner(nursery) as runner:
         candidate = runner.build(job.space.default).result()
         if isinstance(candidate.outcome, CandidateError):
@@ -73,7 +74,7 @@ def _build_for_cuda(nursery: Nursery) -> str:
 
 def _run_on_gpu(nursery: Nursery) -> str:
     if (gpu := driver.find_gpu()) is None:
-        raise FusetuneError("no NVIDIA GPU is visible. It takes sm_80 or later, and driver 580.")
+        raise FusetuneError("no NVIDIA GPU is visible. It takes sm_75 or later, and driver 580.")
     return _try(nursery, gpu, to_run=True)
 
 

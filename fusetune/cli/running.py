@@ -73,7 +73,8 @@ def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> Non
     from fusetune.cli.progress import Progress
     from fusetune.results.store import open_store, read_measurements
     from fusetune.search.loop import Budget
-    from fusetune.tuning import tune_job
+    from fusetune.search.sampler import Sampler
+    from fusetune.tuning import tune
 
     waiting = partial(_say, f"Waiting for another run in {plan.results} to finish with the device.")
     with open_store(plan.results, plan.target.kind, waiting) as store:
@@ -85,5 +86,6 @@ def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> Non
             _say(f"tuning: {job.setup.gemm.name}{resuming}")
             now = time.monotonic()
             budget = Budget(plan.trials, now + (deadline - now) / (len(plan.jobs) - done))
-            with Progress(history, budget) as progress:
-                tune_job(job, nursery, store, history, budget, plan.seed, progress)
+            sampler = Sampler.resumed(history, plan.seed)
+            with Progress(history, budget) as progress, job.runner(nursery) as runner:
+                tune(runner, sampler, store, job.identity, history, budget, progress)

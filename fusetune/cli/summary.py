@@ -11,6 +11,7 @@ from fusetune.cuda.libraries import install_hint
 from fusetune.job import Job
 from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role
+from fusetune.spaces.union import FAMILY
 
 
 def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
         "workload": job.setup.gemm.name,
         "device": job.setup.target.name,
         "timing": job.setup.cache,
-        "family": job.family.name,
+        "family": None,
         "trials": len(history.trials),
         "failures": dict(history.failures()),
         "best": None,
@@ -31,7 +32,9 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
     if not best or not best.time_ms:
         return summary
     confirmed = best.role == Role.CONFIRM
-    summary["best"] = {"config": history.config(best), "confirmed": confirmed, **_speed(job, best)}
+    config = history.config(best) or {}
+    summary["family"] = config[FAMILY]
+    summary["best"] = {"config": config, "confirmed": confirmed, **_speed(job, best)}
     if confirmed and (baseline := history.baseline(best.run_id)):
         summary["baseline"] = {**json.loads(baseline.config), "error": baseline.error}
         if baseline.time_ms:
@@ -64,6 +67,7 @@ def render(summary: dict[str, Any]) -> str:
         elif baseline:
             details = [
                 baseline.get("blas"),
+                baseline.get("epilogue") and f"epilogue {baseline['epilogue']}",
                 baseline.get("through") and f"in {baseline['through']}",
             ]
             which = f" ({', '.join(filter(None, details))})" if any(details) else ""

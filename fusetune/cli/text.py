@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from fusetune.spaces.space import Config, show
@@ -30,8 +30,9 @@ def as_pins(config: Config) -> str:
     return "{" + ", ".join(f"{name}: {show(value)}" for name, value in config.items()) + "}"
 
 
-def table(title: str, rows: Iterable[tuple[str, str]]) -> str:
-    return "\n".join([title, *(f"  {label:<12} {value}" for label, value in rows)])
+def table(title: str, rows: Sequence[tuple[str, str]]) -> str:
+    width = max(12, *(len(label) for label, _ in rows))
+    return "\n".join([title, *(f"  {label:<{width}} {value}" for label, value in rows)])
 
 
 def device_line(plan: Plan) -> str:
@@ -40,7 +41,7 @@ def device_line(plan: Plan) -> str:
 
 def command(verb: str, spec: Path, kind: str | None, results: Path | None, *rest: str) -> str:
     """A command line that keeps the overrides of the current one."""
-    words = ["tune", verb, str(spec)]
+    words = ["tune", *verb.split(), str(spec)]
     words += ["--target", kind] if kind else []
     words += ["--results", str(results)] if results else []
     launcher = ["uv", "run"] if "UV_RUN_RECURSION_DEPTH" in os.environ else []

@@ -1,10 +1,12 @@
-"""Find NVIDIA's files, on the system or in its pip wheels."""
+"""Find NVIDIA's files: in its pip wheels, on the system, or in a toolkit."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import importlib.util
+import os
+import shutil
 from pathlib import Path
 
 from fusetune.errors import InputError
@@ -14,16 +16,34 @@ def install_hint(extra: str) -> str:
     return f"Install the {extra} extra: `uv sync --extra {extra}`, or `pip install '.[{extra}]'`."
 
 
-def wheel_file(relative: str) -> Path | None:
-    """A file of NVIDIA's CUDA 13 wheels, which all install into one folder."""
+def _roots() -> list[Path]:
+    """Folders laid out like a CUDA toolkit. CUDA 13's wheels all install into one."""
     nvidia = importlib.util.find_spec("nvidia")
-    roots = (nvidia and nvidia.submodule_search_locations) or []
-    return next((path for root in roots if (path := Path(root, "cu13", relative)).exists()), None)
+    wheels = [Path(root, "cu13") for root in (nvidia and nvidia.submodule_search_locations) or []]
+    named = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    nvcc = shutil.which("nvcc")
+    around_nvcc = [Path(nvcc).resolve().parents[1]] if nvcc else []
+    return [*wheels, *named, *around_nvcc, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
+
+
+def header_folder() -> Path | None:
+    """One with all that TVM's generated source includes. PyTorch's wheels bring only a part."""
+
+    def complete(folder: Path) -> bool:
+        cccl = (folder / "cccl").exists() or (folder / "cuda/std").exists()
+        return cccl and (folder / "cuda_fp16.h").exists() and (folder / "crt").exists()
+
+    return next(filter(complete, (root / "include" for root in _roots())), None)
 
 
 def open_library(name: str) -> ctypes.CDLL | None:
-    for place in filter(None, (name, wheel_file(f"lib/{name}"))):
+    files = [root / folder / name for root in _roots() for folder in ("lib", "lib64")]
+    for place in (name, *files):
         with contextlib.suppress(OSError):
+            if isinstance(place, Path) and name.startswith("libnvrtc"):
+                # It opens this by name, and would miss one that isn't on the loader's path.
+                for builtins in place.parent.glob("libnvrtc-builtins.so.*"):
+                    ctypes.CDLL(str(builtins))
             return ctypes.CDLL(str(place))
     return None
 

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 import tvm_ffi
 
-from fusetune import runtime
+from fusetune import native
 from fusetune.errors import InputError
+from fusetune.export import tensors
 from fusetune.workload import Argument, numpy_dtype
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
@@ -55,12 +56,12 @@ class Memory(Protocol):
 
 class HostMemory:
     def empty(self, argument: Argument) -> Any:
-        return runtime.aligned_empty(argument.shape, _dtype(argument.dtype))
+        return native.aligned_empty(argument.shape, _dtype(argument.dtype))
 
     def place(self, name: str, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return _usable(name, value, _DLPACK_CPU, "the CPU", 1)
-        return runtime.host_tensor(value if self.holds(value) else np.array(value, order="C"))
+        return tensors.host_tensor(value if self.holds(value) else np.array(value, order="C"))
 
     def holds(self, value: Any) -> bool:
         return not isinstance(value, np.ndarray) or (
@@ -73,13 +74,13 @@ class HostMemory:
 
 class GpuMemory:
     def empty(self, argument: Argument) -> Any:
-        return runtime.gpu_empty(argument.shape, argument.dtype)
+        return tensors.gpu_empty(argument.shape, argument.dtype)
 
     def place(self, name: str, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return _usable(name, value, _DLPACK_CUDA, "GPU 0", _GPU_ALIGNMENT_BYTES)
-        tensor = runtime.gpu_empty(value.shape, value.dtype.name)
-        runtime.upload(np.ascontiguousarray(value), tensor)
+        tensor = tensors.gpu_empty(value.shape, value.dtype.name)
+        tensors.upload(np.ascontiguousarray(value), tensor)
         return tensor
 
     def holds(self, value: Any) -> bool:
@@ -87,7 +88,7 @@ class GpuMemory:
 
     def to_numpy(self, argument: Argument, value: Any) -> Any:
         array = np.empty(argument.shape, _dtype(argument.dtype))
-        runtime.download(value, array)
+        tensors.download(value, array)
         return array
 
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from fusetune import host, runtime
+from fusetune import host, native
 from fusetune.cuda import driver
 from fusetune.errors import InputError
+from fusetune.export import tensors
 from fusetune.export.arrays import GpuMemory, HostMemory, Memory, accept, check_type, overlap
 from fusetune.export.manifest import Manifest, file_sha256, read_manifest
 from fusetune.export.variant import Variant, shortcut
@@ -55,7 +56,7 @@ class Kernel:
         if variant is None:
             raise self._shape_error(arrays)
         output, memory = variant.entry.output, self._memory
-        tensors = [
+        placed = [
             variant.bound[each.name]
             if each.name in variant.bound
             else self._place(variant, each, arrays[each.name])
@@ -64,8 +65,8 @@ class Kernel:
         target = None if out is None else _writable(output, out, arrays)
         direct = target is not None and memory.holds(target)
         result = target if direct else memory.empty(output)
-        runtime.use_threads(self._threads)
-        variant.gemm(*tensors, memory.place("out", result))
+        native.use_threads(self._threads)
+        variant.gemm(*placed, memory.place("out", result))
         if target is None:
             from_numpy = all(isinstance(array, np.ndarray) for array in arrays.values())
             return memory.to_numpy(output, result) if from_numpy else result
@@ -168,4 +169,4 @@ def _load_library(path: Path, sha256: str, kind: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         alias = Path(folder, f"{sha256}.so")
         alias.symlink_to(path.resolve())
-        return runtime.load_library(alias, kind)
+        return tensors.load_library(alias, kind)

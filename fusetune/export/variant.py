@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetune import runtime
+from fusetune import native
 from fusetune.export.arrays import HostMemory, Memory
 from fusetune.export.manifest import Entry
 from fusetune.workload import numpy_dtype
@@ -54,7 +54,7 @@ def _direct_call(variant: Variant, threads: int) -> Shortcut:
     template = [variant.bound.get(each.name) for each in inputs]
     slots = [(i, numpy_dtype(a.dtype)) for i, a in enumerate(inputs) if a.name not in variant.bound]
     shape, dtype = output.shape, numpy_dtype(output.dtype)
-    empty: Any = runtime.aligned_empty if output.nbytes >= _ALIGN_FROM_BYTES else np.empty
+    empty: Any = native.aligned_empty if output.nbytes >= _ALIGN_FROM_BYTES else np.empty
 
     def call(arrays: Sequence[Any], out: Any) -> Any:
         if out is not None and not (
@@ -71,7 +71,7 @@ def _direct_call(variant: Variant, threads: int) -> Shortcut:
                 return None
         c = empty(shape, dtype) if out is None else out
         if threads > 1:
-            runtime.use_threads(threads)
+            native.use_threads(threads)
         gemm(*arguments, c)
         return c
 

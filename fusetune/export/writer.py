@@ -17,6 +17,7 @@ from fusetune.results.record import Measurement, Role
 from fusetune.runners.protocol import Library
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.space import parse_config
+from fusetune.spaces.union import FAMILY
 from fusetune.target import CpuTarget
 
 
@@ -81,7 +82,7 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
         )
     folder = out / gemm.slug if shapes > 1 else out
     shutil.copytree(candidate.outcome.path.parent, folder, dirs_exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"family": job.family.name, **config}) + "\n")
+    (folder / "config.json").write_text(json.dumps(config) + "\n")
     library = folder / candidate.outcome.path.name
     return Entry(
         workload=gemm.name,
@@ -90,7 +91,7 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
         inputs=gemm.inputs,
         output=gemm.output,
         packed_b=candidate.outcome.packed_b,
-        family=job.family.name,
+        family=config[FAMILY],
         config=dict(config),
         time_ms=winner.time_ms,
         confirmed=winner.role == Role.CONFIRM,

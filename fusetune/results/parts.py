@@ -44,10 +44,15 @@ SCHEMA = pa.schema(
 )
 
 
+class DamagedPart(InputError):
+    """A file that can't be read as results."""
+
+
 def write_part(folder: Path, rows: Sequence[Mapping[str, Any]]) -> Path:
     """Write under a hidden name, sync, rename: a kill leaves the whole part or none."""
     encoded = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(list(rows), SCHEMA), encoded, compression="zstd")
+    table = pa.Table.from_pylist(list(rows), SCHEMA)
+    pq.write_table(table, encoded, compression="zstd", write_page_checksum=True)
     path = folder / f"part-{rows[0]['run_id']}-{uuid.uuid4().hex[:12]}.parquet"
     hidden = path.with_name(f".{path.stem}.tmp")
     try:
@@ -66,30 +71,40 @@ def write_part(folder: Path, rows: Sequence[Mapping[str, Any]]) -> Path:
     return path
 
 
+def list_parts(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!._]*.parquet"))
+
+
 def read_parts(folder: Path) -> Any:
     """Every measurement once, oldest first, as an Arrow table."""
     tables: dict[Path, Any] = {}
     # A run merges its parts as it ends. Listing again finds the part that replaced those we missed.
-    while fresh := sorted(set(folder.glob("[!._]*.parquet")) - set(tables)):
-        tables.update((path, _read_part(path)) for path in fresh)
+    while fresh := sorted(set(list_parts(folder)) - set(tables)):
+        tables.update((path, _read_or_skip(path)) for path in fresh)
     table = pa.concat_tables([SCHEMA.empty_table(), *tables.values()])
     first = table.append_column("row", pa.array(range(len(table)), pa.int64()))
     first = first.group_by("measurement_id", use_threads=False).aggregate([("row", "min")])
     return table.take(first["row_min"]).sort_by("created_at")
 
 
-def _read_part(path: Path) -> Any:
+def _read_or_skip(path: Path) -> Any:
     try:
-        with pq.ParquetFile(path) as file:
+        return read_part(path)
+    except DamagedPart as error:
+        if path.exists():
+            warnings.warn(str(error), stacklevel=2)
+        return SCHEMA.empty_table()
+
+
+def read_part(path: Path) -> Any:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             version = int((file.schema_arrow.metadata or {})[_VERSION_KEY])
             if version <= FORMAT_VERSION:
                 return file.read(SCHEMA.names, use_threads=False).cast(SCHEMA)
-    except FileNotFoundError:
-        return SCHEMA.empty_table()
     except (OSError, KeyError, ValueError, pa.ArrowException) as error:
         cause = "fusetune didn't write it" if isinstance(error, KeyError) else error
-        warnings.warn(f"Skipped {path}, which can't be read as results: {cause}", stacklevel=2)
-        return SCHEMA.empty_table()
+        raise DamagedPart(f"Skipped {path}, which can't be read as results: {cause}") from None
     raise InputError(
         f"{path} is in results format {version}, and this fusetune reads up to {FORMAT_VERSION}. "
         "Upgrade fusetune."

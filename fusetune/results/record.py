@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -12,6 +13,7 @@ class Status(StrEnum):
     OK = "ok"
     BUILD_ERROR = "build_error"
     BUILD_TIMEOUT = "build_timeout"
+    LOCAL_MEMORY = "local_memory"
     WRONG = "wrong"
     RUN_ERROR = "run_error"
     CRASH = "crash"
@@ -32,8 +34,7 @@ class Identity:
     device: str
     timing: str
     tvm_version: str
-    family: str
-    family_version: int
+    family_versions: Mapping[str, int]
 
 
 @dataclass(frozen=True)

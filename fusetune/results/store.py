@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
 import hashlib
+import json
 import os
 import platform
 import uuid
@@ -14,22 +17,36 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
-from filelock import FileLock, Timeout
 
 from fusetune.errors import FusetuneError, InputError
 from fusetune.results.parts import read_parts, write_part
-from fusetune.results.record import Identity, Measurement
+from fusetune.results.record import Identity, Measurement, Role
 
 # Room set aside for the measurement in hand when the disk fills.
 _RESERVE_BYTES = 64 * 1024
+_IDENTITY_COLUMNS = ("workload", "device", "timing", "tvm_version")
 
 
 def read_measurements(folder: Path, identity: Identity) -> list[Measurement]:
     table = read_parts(folder)
-    for column, value in asdict(identity).items():
-        table = table.filter(pc.field(column) == value)
+    current = pc.field("role") == Role.BASELINE.value
+    for family, version in identity.family_versions.items():
+        current |= (pc.field("family") == family) & (pc.field("family_version") == version)
+    table = table.filter(current)
+    for column in _IDENTITY_COLUMNS:
+        table = table.filter(pc.field(column) == getattr(identity, column))
     rows = table.select([each.name for each in fields(Measurement)]).to_pylist()
     return [Measurement(**row) for row in rows]
+
+
+def as_row(identity: Identity, measurement: Measurement) -> dict[str, Any]:
+    family = json.loads(measurement.config).get("family")
+    return {
+        **{column: getattr(identity, column) for column in _IDENTITY_COLUMNS},
+        "family": family,
+        "family_version": identity.family_versions.get(family),
+        **asdict(measurement),
+    }
 
 
 class Store:
@@ -46,7 +63,7 @@ class Store:
     def add(self, identity: Identity, measurements: Sequence[Measurement]) -> list[Measurement]:
         """Store them, all or none, and return them stamped with this run."""
         stamped = [replace(each, run_id=self.run_id) for each in measurements]
-        self._rows += [asdict(identity) | asdict(each) for each in stamped]
+        self._rows += [as_row(identity, each) for each in stamped]
         try:
             self._flush()
         except OSError as error:
@@ -90,12 +107,15 @@ def open_store(folder: Path, device_kind: str, on_wait: Callable[[], None]) -> I
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder / f".lock-{owner}")
+            lock = stack.enter_context((folder / f".lock-{owner}").open("a"))
             try:
-                stack.enter_context(lock.acquire(blocking=False))
-            except Timeout:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
                 on_wait()
-                stack.enter_context(lock.acquire(poll_interval=0.5))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            except OSError as error:  # clusters' file systems often have no locks
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
             store = stack.enter_context(contextlib.closing(Store(folder, reserve)))
             reserve.write_bytes(os.urandom(_RESERVE_BYTES))
         except OSError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,10 +10,13 @@ import numpy as np
 import threadpoolctl
 
 from fusetune.cuda import cublas
+from fusetune.cuda.launcher import Module
 from fusetune.runners import reference
-from fusetune.runners.devices import Buffer, Call
+from fusetune.runners.devices import Buffer, Call, Device, as_array
+from fusetune.runners.gpu import Gpu
+from fusetune.spaces.gpu.source import epilogue_program
 from fusetune.target import CpuTarget, Target
-from fusetune.workload import Gemm, numpy_dtype
+from fusetune.workload import Gemm
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,25 @@ class Baseline:
     call: Call
 
 
-def find_baseline(gemm: Gemm, target: Target, buffers: Sequence[Buffer]) -> Baseline | None:
+def find_baseline(
+    gemm: Gemm, target: Target, device: Device, buffers: Mapping[str, Buffer]
+) -> Baseline | None:
     if isinstance(target, CpuTarget):
         return _numpy(gemm, target.threads, buffers)
-    if library := cublas.find_cublas():
-        addresses = (buffer.tensor.data_ptr() for buffer in buffers)
-        return Baseline({"library": "cuBLAS"}, cublas.bind_gemm(library, gemm, *addresses))
-    return None
+    if not (library := cublas.find_cublas()):
+        return None
+    product = cublas.bind_gemm(library, gemm, *(buffers[name].address for name in "abc"))
+    if not gemm.epilogue:
+        return Baseline({"library": "cuBLAS"}, product)
+    assert isinstance(device, Gpu)
+    program = epilogue_program(gemm)
+    epilogue = device.bind_program(Module.compile(program.source, target), program, buffers)
+
+    def call() -> None:
+        product()
+        epilogue()
+
+    return Baseline({"library": "cuBLAS", "epilogue": "in a second kernel"}, call)
 
 
 def blas_name() -> str:
@@ -39,19 +54,16 @@ def blas_name() -> str:
     return " ".join(str(pools[0][key]) for key in keys if pools[0].get(key)) if pools else "unknown"
 
 
-def _numpy(gemm: Gemm, threads: int, buffers: Sequence[Buffer]) -> Baseline:
+def _numpy(gemm: Gemm, threads: int, buffers: Mapping[str, Buffer]) -> Baseline:
     threadpoolctl.threadpool_limits(threads, user_api="blas")
-    *inputs, c = (
-        buffer.raw[: each.nbytes].view(numpy_dtype(each.dtype)).reshape(each.shape)
-        for buffer, each in zip(buffers, (*gemm.inputs, gemm.output), strict=True)
-    )
+    *inputs, c = map(as_array, buffers.values())
     # numpy's own loops for narrow types are a hundred times slower than widening for BLAS.
     wide = "float64" if gemm.dtype == "int8" else "float32"
     description = {"library": "numpy", "blas": blas_name()}
     if wide != gemm.dtype:
         description["through"] = wide
     if gemm.b_constant:
-        inputs[1] = inputs[1].astype(wide, copy=False)
+        inputs[1] = reference.widen(inputs[1], wide)
 
     if wide == gemm.dtype and not gemm.epilogue:  # nothing of ours in the peer's time
         b = inputs[1].swapaxes(-1, -2) if gemm.b_transposed else inputs[1]
@@ -61,6 +73,6 @@ def _numpy(gemm: Gemm, threads: int, buffers: Sequence[Buffer]) -> Baseline:
         if wide == gemm.out_dtype:
             reference.compute(gemm, inputs, wide, out=c)
         else:
-            c[...] = reference.compute(gemm, inputs, wide)
+            c[...] = reference.narrow(reference.compute(gemm, inputs, wide), gemm.out_dtype)
 
     return Baseline(description, call)

@@ -3,61 +3,52 @@
 from __future__ import annotations
 
 import time
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from fusetune import runtime
 from fusetune.results.record import Status
 from fusetune.runners import reference
 from fusetune.runners.baselines import find_baseline
-from fusetune.runners.devices import Call, open_device
+from fusetune.runners.devices import Buffer, Call, Cpu, Device
+from fusetune.runners.gpu import Gpu
 from fusetune.runners.protocol import CandidateError, Library, Setup
-from fusetune.workload import Array, numpy_dtype
+from fusetune.target import CudaTarget
+from fusetune.workload import Argument
 
 # Bytes after the output, which a kernel must leave alone.
-_GUARD_BYTES = 64 * 1024
-# As a float of any width this is NaN. As an int32 it is far beyond any likely sum.
-_POISON = np.frombuffer(b"\xff\x7f\xff\x7f", np.uint8)
+_GUARD = Argument("guard", (32 * 1024,), "float16")
 
 
 class Bench:
     """One set of inputs on a device. A kernel of None stands for the vendor's library."""
 
     def __init__(self, setup: Setup) -> None:
-        self._gemm, self._target, self._cold = setup.gemm, setup.target, setup.cache == "cold"
-        gemm = setup.gemm
-        self._device = open_device(setup.target)
+        self._setup = setup
+        gemm, target = setup.gemm, setup.target
+        self.device: Device = Gpu(target) if isinstance(target, CudaTarget) else Cpu(target)
         # First, while memory is fresh: recycled heap has small pages, and a user's arrays don't.
-        self._inputs = [self._device.allocate(each, 0, aligned=False) for each in gemm.inputs]
-        self._output = self._device.allocate(gemm.output, _GUARD_BYTES, aligned=True)
+        self.buffers = {
+            each.name: self.device.allocate(each, 0, aligned=False) for each in gemm.inputs
+        }
+        self.buffers["c"] = c = self.device.allocate(gemm.output, _GUARD.nbytes, aligned=True)
+        guard = Buffer(_GUARD, c.address + gemm.output.nbytes, c.owner)
+        self.device.poison(guard)
+        self._untouched = {"it writes past the end of c": self.device.watch(guard)}
         inputs = reference.random_inputs(gemm, setup.seed)
-        self._expected = reference.compute(gemm, inputs, "float64")
-        self._tolerance = reference.tolerance(gemm, tensor_cores=setup.target.kind == "cuda")
-        self._pristine = [_bytes(array) for array in inputs]
-        for buffer, content in zip(self._inputs, self._pristine, strict=True):
-            self._device.write(buffer, content)
-        size = gemm.output.nbytes + _GUARD_BYTES
-        self._poison = np.tile(_POISON, size // _POISON.size + 1)[:size]
+        for each, content in zip(gemm.inputs, inputs, strict=True):
+            self.device.write(self.buffers[each.name], content)
+            unchanged = self.device.watch(self.buffers[each.name])
+            self._untouched[f"it changes its input {each.name}"] = unchanged
+        self._mismatch = self.device.judge(c, reference.compute(gemm, inputs, "float64"))
         self._calls: dict[Library | None, Call] = {}
         self._last_was_ours: bool | None = None
 
     def load(self, kernel: Library | None) -> dict[str, str] | None:
         """For the vendor's library, gives its description if it is installed."""
-        if kernel is None:
-            return self._load_baseline()
-        module = runtime.load_library(kernel.path, self._target.kind)
-        a, b, *bias = (buffer.tensor for buffer in self._inputs)
-        if kernel.packed_b:
-            packed = self._device.allocate(kernel.packed_b, 0, aligned=True).tensor
-            module["pack_b"](b, packed)
-            b = packed
-        self._calls[kernel] = partial(module["gemm"], a, b, *bias, self._output.tensor)
-        return None
-
-    def _load_baseline(self) -> dict[str, str] | None:
-        baseline = find_baseline(self._gemm, self._target, [*self._inputs, self._output])
+        if kernel:
+            self._calls[kernel] = self.device.bind(kernel, self.buffers)
+            return None
+        baseline = find_baseline(self._setup.gemm, self._setup.target, self.device, self.buffers)
         if baseline is None:
             return None
         self._calls[None] = baseline.call
@@ -67,37 +58,32 @@ class Bench:
         del self._calls[kernel]
 
     def check(self, kernel: Library | None) -> float:
+        return self.check_call(self._calls[kernel], ours=kernel is not None)
+
+    def check_call(self, call: Call, ours: bool) -> float:
         """Run once on a poisoned output and raise unless all is right. Gives a rough ms."""
-        output = self._gemm.output
-        self._device.write(self._output, self._poison)
+        self.device.poison(self.buffers["c"])
         start = time.perf_counter()
-        self._calls[kernel]()
+        call()
         rough_ms = (time.perf_counter() - start) * 1e3
-        written = self._device.read(self._output)
-        if not np.array_equal(written[output.nbytes :], self._poison[output.nbytes :]):
-            raise CandidateError(Status.WRONG, "it writes past the end of c")
-        for each, buffer, content in zip(
-            self._gemm.inputs, self._inputs, self._pristine, strict=True
+        for complaint, untouched in self._untouched.items():
+            if not untouched():
+                raise CandidateError(Status.WRONG, complaint)
+        on_gpu = self._setup.target.kind == "cuda"
+        if message := self._mismatch(
+            reference.tolerance(self._setup.gemm, on_gpu, on_gpu and not ours)
         ):
-            if not np.array_equal(self._device.read(buffer), content):
-                raise CandidateError(Status.WRONG, f"it changes its input {each.name}")
-        actual = written[: output.nbytes].view(numpy_dtype(output.dtype)).reshape(output.shape)
-        if message := reference.mismatch(actual, self._expected, *self._tolerance):
             raise CandidateError(Status.WRONG, message)
         return rough_ms
 
     def sample(self, kernel: Library | None, repeats: int, warm_up: bool) -> float:
         """The mean time of `repeats` calls, in ms."""
         if self._last_was_ours != (kernel is not None):
-            self._device.settle()
+            self.device.settle()
             self._last_was_ours, warm_up = kernel is not None, True
         if warm_up:
             self._calls[kernel]()
-        return self._device.time_ms(self._calls[kernel], repeats, self._cold)
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
+        return self.device.time_ms(self._calls[kernel], repeats, self._setup.cache == "cold")
 
 
 @lru_cache(maxsize=1)

@@ -9,29 +9,20 @@ import uuid
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from fusetune.errors import FusetuneError
 from fusetune.results.record import Status
-from fusetune.runners.protocol import Candidate, CandidateError, Library
+from fusetune.runners.protocol import Candidate, CandidateError, Library, Recipe
 from fusetune.runners.workers import Nursery, Worker, WorkerError, WorkerLost, WorkerTimeout
-from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config
-from fusetune.target import Target
-from fusetune.workload import Gemm
 
 # A worker is replaced after this many builds, so that what LLVM leaks can't pile up.
 _BUILDS_PER_WORKER = 50
+_ROOM_BYTES = 4 * 2**20
 
 
 class Builder:
-    def __init__(
-        self,
-        nursery: Nursery,
-        family: Family,
-        gemm: Gemm,
-        target: Target,
-        limit_s: float,
-        width: int,
-    ) -> None:
-        self._nursery, self._task, self._limit_s = nursery, (family, gemm, target), limit_s
+    def __init__(self, nursery: Nursery, recipe: Recipe, limit_s: float, width: int) -> None:
+        self._nursery, self._recipe, self._limit_s = nursery, recipe, limit_s
         self._threads = ThreadPoolExecutor(width)
         self._local = threading.local()
         self._workers: list[Worker] = []
@@ -60,11 +51,18 @@ class Builder:
         if worker.calls >= _BUILDS_PER_WORKER:
             worker.stop()
         worker.start()
-        folder, start = self._nursery.scratch / uuid.uuid4().hex, time.monotonic()
+        scratch = self._nursery.scratch
+        if shutil.disk_usage(scratch).free < _ROOM_BYTES:
+            raise FusetuneError(
+                f"The disk that holds {scratch} is full. Every measurement so far is saved. "
+                "Make room or set TMPDIR, then run the same command to resume."
+            )
+        folder, start = scratch / uuid.uuid4().hex, time.monotonic()
+        folder.mkdir()
 
         def attempt() -> Library:
-            arguments = (*self._task, config, folder, sources)
-            return worker.call("fusetune.runners.build:build", *arguments, limit_s=self._limit_s)
+            arguments = (*self._recipe.arguments, config, folder, sources)
+            return worker.call(self._recipe.function, *arguments, limit_s=self._limit_s)
 
         outcome: Library | CandidateError
         try:
@@ -72,6 +70,8 @@ class Builder:
                 outcome = attempt()
             except WorkerLost:
                 outcome = attempt()
+        except CandidateError as error:
+            outcome = error.with_traceback(None)
         except WorkerTimeout:
             message = (
                 f"the build took over {self._limit_s:g} s. runner.build_timeout sets the limit"

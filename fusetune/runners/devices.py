@@ -1,33 +1,37 @@
-"""Memory and clocks on the CPU and on a GPU, behind one interface. Runs in a worker."""
+"""Memory, clocks and comparisons behind one interface, and the CPU's. Runs in a worker."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-import tvm_ffi
 
-from fusetune import host, runtime
-from fusetune.cuda.driver import Stopwatch
-from fusetune.target import CpuTarget, CudaTarget, Target
-from fusetune.workload import Argument, Array, numpy_dtype
+from fusetune import host, native
+from fusetune.runners import reference
+from fusetune.runners.protocol import Library
+from fusetune.target import CpuTarget
+from fusetune.workload import Argument, Array
 
 Call = Callable[[], object]
+Tolerance = tuple[float, float]
 
-_MIB = 2**20
+# Repeated, this is NaN as a float of any width. As an int32 it is far beyond any likely sum.
+POISON = 0x7FFF
+MIB = 2**20
 _QUIET_STEP_S = 0.01
 _QUIET_LIMIT_S = 0.5
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Device memory: all of it as bytes, and its start as the tensor that a kernel takes."""
+    """An array in device memory, which lasts as long as `owner` does."""
 
-    raw: Any
-    tensor: Any
+    argument: Argument
+    address: int
+    owner: Any
 
 
 class Device(Protocol):
@@ -35,7 +39,16 @@ class Device(Protocol):
 
     def write(self, buffer: Buffer, content: Array) -> None: ...
 
-    def read(self, buffer: Buffer) -> Array: ...
+    def poison(self, buffer: Buffer) -> None: ...
+
+    def watch(self, buffer: Buffer) -> Callable[[], bool]:
+        """A test of whether the buffer still holds what it holds now."""
+
+    def judge(self, buffer: Buffer, expected: Array) -> Callable[[Tolerance], str | None]:
+        """A test that says what is wrong with the buffer's values, or gives None."""
+
+    def bind(self, kernel: Library, buffers: Mapping[str, Buffer]) -> Call:
+        """A call of the kernel on a, b, any bias, and c."""
 
     def time_ms(self, call: Call, repeats: int, cold: bool) -> float:
         """The mean time of a call. A cold one starts with empty caches."""
@@ -44,30 +57,52 @@ class Device(Protocol):
         """Wait until what ran last can no longer disturb what runs next."""
 
 
-def open_device(target: Target) -> Device:
-    return Gpu(target) if isinstance(target, CudaTarget) else Cpu(target)
+def bind_library(kernel: Library, kind: str, name: str, *buffers: Buffer) -> Call:
+    return native.bind(kernel.path, kind, name, [(each.argument, each.address) for each in buffers])
+
+
+def as_array(buffer: Buffer) -> Array:
+    """A buffer of the CPU's, with no copy."""
+    dtype = reference.held_dtype(buffer.argument.dtype)
+    return np.ndarray(
+        buffer.argument.shape, dtype, buffer.owner, buffer.address - buffer.owner.ctypes.data
+    )
 
 
 class Cpu:
     def __init__(self, target: CpuTarget) -> None:
-        runtime.use_threads(target.threads)
+        native.use_threads(target.threads)
         self._threads = target.threads
         # Untouched, this takes no memory until a cold timing needs it.
-        self._eviction = np.zeros(2 * max(host.cache_bytes().values(), default=32 * _MIB), np.uint8)
+        self._eviction = np.zeros(2 * max(host.cache_bytes().values(), default=32 * MIB), np.uint8)
 
     def allocate(self, argument: Argument, spare_bytes: int, aligned: bool) -> Buffer:
         """Unless `aligned`, it starts 16 bytes into a cache line, as numpy's large arrays do."""
         skip = 0 if aligned else 16
-        size = skip + argument.nbytes + spare_bytes
-        raw = runtime.aligned_empty((size,), np.dtype(np.uint8))[skip:]
-        array = raw[: argument.nbytes].view(numpy_dtype(argument.dtype)).reshape(argument.shape)
-        return Buffer(raw, tvm_ffi.convert(runtime.host_tensor(array)))
+        raw = native.aligned_empty((skip + argument.nbytes + spare_bytes,), np.dtype(np.uint8))
+        return Buffer(argument, raw.ctypes.data + skip, raw)
 
     def write(self, buffer: Buffer, content: Array) -> None:
-        buffer.raw[:] = content
+        as_array(buffer)[...] = content
 
-    def read(self, buffer: Buffer) -> Array:
-        return buffer.raw
+    def poison(self, buffer: Buffer) -> None:
+        as_array(buffer).view(np.uint16)[...] = POISON
+
+    def watch(self, buffer: Buffer) -> Callable[[], bool]:
+        now = as_array(buffer).view(np.uint8)
+        before = now.copy()
+        return lambda: np.array_equal(now, before)
+
+    def judge(self, buffer: Buffer, expected: Array) -> Callable[[Tolerance], str | None]:
+        return lambda tolerance: reference.mismatch(as_array(buffer), expected, *tolerance)
+
+    def bind(self, kernel: Library, buffers: Mapping[str, Buffer]) -> Call:
+        if not kernel.packed_b:
+            return bind_library(kernel, "cpu", "gemm", *buffers.values())
+        packed = self.allocate(kernel.packed_b, 0, aligned=True)
+        bind_library(kernel, "cpu", "pack_b", buffers["b"], packed)()
+        call = bind_library(kernel, "cpu", "gemm", *{**buffers, "b": packed}.values())
+        return lambda _keep_alive=packed: call()  # type: ignore[misc]
 
     def time_ms(self, call: Call, repeats: int, cold: bool) -> float:
         total_s = 0.0
@@ -93,36 +128,3 @@ def wait_for_idle_threads() -> None:
         time.sleep(_QUIET_STEP_S)
         if time.process_time() - before < _QUIET_STEP_S / 4:
             return
-
-
-class Gpu:
-    def __init__(self, target: CudaTarget) -> None:
-        runtime.start("cuda")
-        self._stopwatch = Stopwatch(max(4 * target.l2_bytes, 64 * _MIB))
-
-    def allocate(self, argument: Argument, spare_bytes: int, aligned: bool) -> Buffer:
-        raw = runtime.gpu_empty([argument.nbytes + spare_bytes], "uint8")
-        return Buffer(raw, runtime.view(raw, argument.shape, argument.dtype))
-
-    def write(self, buffer: Buffer, content: Array) -> None:
-        runtime.upload(content, buffer.raw)
-
-    def read(self, buffer: Buffer) -> Array:
-        content = np.empty(tuple(buffer.raw.shape), np.uint8)
-        runtime.download(buffer.raw, content)
-        return content
-
-    def time_ms(self, call: Call, repeats: int, cold: bool) -> float:
-        total_ms = 0.0
-        for _ in range(repeats if cold else 1):
-            self._stopwatch.flush()
-            if not cold:
-                call()
-            self._stopwatch.start()
-            for _ in range(1 if cold else repeats):
-                call()
-            total_ms += self._stopwatch.stop_ms()
-        return total_ms / repeats
-
-    def settle(self) -> None:
-        """Every timing ends with the device idle."""

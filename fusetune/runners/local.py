@@ -14,7 +14,7 @@ from fusetune import host
 from fusetune.errors import FusetuneError
 from fusetune.results.record import Measurement, Role, Status
 from fusetune.runners.builder import Builder
-from fusetune.runners.protocol import Candidate, CandidateError, Library, Limits, Setup
+from fusetune.runners.protocol import Candidate, CandidateError, Library, Limits, Recipe, Setup
 from fusetune.runners.timing import sample_size, summarise, take_turns
 from fusetune.runners.workers import (
     Nursery,
@@ -24,7 +24,6 @@ from fusetune.runners.workers import (
     WorkerLost,
     WorkerTimeout,
 )
-from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, config_json
 from fusetune.workload import Array
 
@@ -49,14 +48,14 @@ class _Blame(Exception):
 
 
 class LocalRunner:
-    def __init__(self, nursery: Nursery, family: Family, setup: Setup, limits: Limits) -> None:
+    def __init__(self, nursery: Nursery, recipe: Recipe, setup: Setup, limits: Limits) -> None:
         self._setup, self._limit_s = setup, limits.run_s
         self._on_gpu = setup.target.kind == "cuda"
-        self.batch_size = 8 if self._on_gpu else 4
-        self.build_ahead = self.batch_size if self._on_gpu else 0
         # A GPU's launches need a core of their own.
         width = max(1, min(host.usable_threads() - self._on_gpu, _MAX_BUILDERS))
-        self._builder = Builder(nursery, family, setup.gemm, setup.target, limits.build_s, width)
+        self.batch_size = 8 if self._on_gpu else 4
+        self.build_ahead = max(self.batch_size, width) if self._on_gpu else 0
+        self._builder = Builder(nursery, recipe, limits.build_s, width)
         self._worker = Worker(nursery)
         self._sample_sizes: dict[Library | None, tuple[int, bool]] = {}  # of loaded kernels
         self._distrusted: set[Library | None] = set()

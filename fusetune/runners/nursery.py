@@ -18,6 +18,7 @@ import struct
 import sys
 import tempfile
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -28,18 +29,16 @@ from fusetune.runners.protocol import CandidateError
 # status or the new id.
 NUMBER = struct.Struct("q")
 
-_PRELOADED = ("fusetune.runners.build", "fusetune.runners.bench")
-
 
 def output_path(scratch: Path, worker: int) -> Path:
     return scratch / f"worker-{worker}.log"
 
 
-def serve(control: socket.socket, scratch: Path) -> None:
+def serve(control: socket.socket, scratch: Path, preloaded: Sequence[str]) -> None:
     workers: set[int] = set()
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # candidates crash as a matter of course
-        for module in _PRELOADED:
+        for module in preloaded:
             importlib.import_module(module)
         gc.freeze()  # keeps the collector from touching, and so copying, the shared pages
         while True:
@@ -99,5 +98,5 @@ def _answer_calls(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]))
+    serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), sys.argv[3:])
     os._exit(0)  # unloading TVM would only keep the parent waiting

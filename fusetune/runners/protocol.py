@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fusetune.results.record import Measurement, Status
 from fusetune.spaces.space import Config
@@ -45,6 +45,19 @@ class Library:
     path: Path
     digest: str
     packed_b: Argument | None
+
+    @property
+    def bare(self) -> bool:
+        """Whether it is a cubin alone, with no TVM library around it."""
+        return self.path.suffix == ".cubin"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A worker builds by calling "module:function" with (*arguments, config, folder, sources)."""
+
+    function: str
+    arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,37 @@
-"""Random inputs, the float64 answer, and how far from it a correct kernel may be."""
+"""Random inputs, the float64 answer, and how far from it a correct kernel may be.
+
+A bundle's host has only numpy. So bfloat16 is held as its bits, in uint16, and scipy is optional.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from fusetune.workload import Array, Gemm, numpy_dtype
+from fusetune.workload import Array, Gemm
 
 _CHUNK = 1 << 16  # elements compared at a time, so that the temporaries stay in cache
+_EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+def held_dtype(dtype: str) -> np.dtype[Any]:
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+
+
+def widen(array: Array, dtype: str) -> Array:
+    if array.dtype == np.uint16:
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return array.astype(dtype, copy=False)
+
+
+def narrow(array: Array, dtype: str) -> Array:
+    if dtype != "bfloat16":
+        return array.astype(dtype, copy=False)
+    bits = array.astype(np.float32, copy=False).view(np.uint32)
+    return ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16)  # to nearest, ties to even
 
 
 def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
@@ -18,22 +39,21 @@ def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
     rng = np.random.default_rng(seed)
     inputs = []
     for argument in gemm.inputs:
-        dtype = numpy_dtype(argument.dtype)
         if gemm.dtype == "int8":
-            inputs.append(rng.integers(-128, 128, argument.shape, dtype))
+            inputs.append(rng.integers(-128, 128, argument.shape, np.dtype(argument.dtype)))
             continue
         values = rng.random(argument.shape, np.float32)
         values -= 0.5
         values += np.copysign(np.float32(0.5), values)
         if argument.name == "b":
             values *= 1 / math.sqrt(gemm.k)
-        inputs.append(values.astype(dtype, copy=False))
+        inputs.append(narrow(values, argument.dtype))
     return inputs
 
 
 def compute(gemm: Gemm, inputs: Sequence[Array], dtype: str, out: Array | None = None) -> Array:
     """The workload in numpy, in `dtype` throughout."""
-    a, b, *bias = (each.astype(dtype, copy=False) for each in inputs)
+    a, b, *bias = (widen(each, dtype) for each in inputs)
     c = np.matmul(a, b.swapaxes(-1, -2) if gemm.b_transposed else b, out=out)
     for name in gemm.epilogue:
         if name == "bias":
@@ -41,20 +61,33 @@ def compute(gemm: Gemm, inputs: Sequence[Array], dtype: str, out: Array | None =
         elif name == "relu":
             np.maximum(c, 0, out=c)
         else:
-            from scipy import special
-
-            c *= special.ndtr(c) if name == "gelu" else special.expit(c)
+            c *= _gate(name, c)
     return c
 
 
-def tolerance(gemm: Gemm, tensor_cores: bool) -> tuple[float, float]:
-    """(absolute, relative) bounds for `random_inputs`. Integers must be exact."""
+def _gate(name: str, x: Array) -> Array:
+    """What gelu or silu multiplies `x` by."""
+    try:
+        from scipy import special
+    except ImportError:
+        if name == "silu":
+            return 0.5 + 0.5 * np.tanh(0.5 * x)
+        tails = map(math.erfc, (-math.sqrt(0.5) * x).flat)
+        return 0.5 * np.fromiter(tails, x.dtype, x.size).reshape(x.shape)
+    return special.ndtr(x) if name == "gelu" else special.expit(x)
+
+
+def tolerance(gemm: Gemm, tensor_cores: bool, rounds_early: bool = False) -> tuple[float, float]:
+    """(absolute, relative) bounds for `random_inputs`. Integers must be exact.
+
+    cuBLAS `rounds_early`: to the output's type, before an epilogue or the sum of a split K.
+    """
     if gemm.dtype == "int8":
         return 0.0, 0.0
     # Rounding errors add up as a random walk. Tensor cores truncate, so theirs add up in a line.
     roundings = 16 + 4 * math.sqrt(gemm.k) + tensor_cores * gemm.k / 4
-    absolute = roundings * float(np.finfo(np.float32).eps)
-    return absolute, float(ml_dtypes.finfo(numpy_dtype(gemm.out_dtype)).eps)
+    epsilon = _EPSILON[gemm.out_dtype]
+    return roundings * _EPSILON["float32"] + rounds_early * 4 * epsilon, epsilon
 
 
 def mismatch(actual: Array, expected: Array, absolute: float, relative: float) -> str | None:
@@ -67,9 +100,7 @@ def mismatch(actual: Array, expected: Array, absolute: float, relative: float) -
             close = got == right.astype(np.int64).astype(got.dtype)  # int32 sums wrap round
         else:
             with np.errstate(invalid="ignore"):
-                close = np.abs(got.astype(np.float64) - right) <= absolute + relative * np.abs(
-                    right
-                )
+                close = np.abs(widen(got, "float64") - right) <= absolute + relative * abs(right)
         if not close.all():
             first = first if count else start + int(np.argmin(close))
             count += close.size - int(close.sum())
@@ -78,7 +109,7 @@ def mismatch(actual: Array, expected: Array, absolute: float, relative: float) -
     place = ", ".join(map(str, np.unravel_index(first, actual.shape)))
     return (
         f"{count} of {flat.size} outputs are wrong: "
-        f"c[{place}] is {float(flat[first]):.7g}, not {wanted[first]:.7g}"
+        f"c[{place}] is {widen(flat[first : first + 1], 'float64')[0]:.7g}, not {wanted[first]:.7g}"
     )
 
 

@@ -48,7 +48,8 @@ class WorkerLost(WorkerCrash):
 class Nursery:
     """Starts workers in a few milliseconds each, and owns a scratch folder."""
 
-    def __init__(self) -> None:
+    def __init__(self, builder: str = "fusetune.runners.build") -> None:
+        """The module that builds is imported once, before any worker is forked."""
         try:
             self.scratch = Path(tempfile.mkdtemp(prefix="fusetune-"))
         except OSError as error:
@@ -65,7 +66,13 @@ class Nursery:
         command = [sys.executable, "-P", "-m", "fusetune.runners.nursery"]
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(self.scratch)],
+                [
+                    *command,
+                    str(theirs.fileno()),
+                    str(self.scratch),
+                    builder,
+                    "fusetune.runners.bench",
+                ],
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,

@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Protocol
 
 from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role
 from fusetune.runners.protocol import Candidate, Runner
-from fusetune.search.sampler import Sampler
+from fusetune.spaces.space import Config
 
 _FINALISTS = 7
 
@@ -28,8 +29,16 @@ class Budget:
     deadline: float = math.inf
 
 
-def search(runner: Runner, history: History, record: Record, budget: Budget, seed: int) -> None:
-    sampler = _resumed_sampler(history, seed)
+class Proposer(Protocol):
+    def ask(self, count: int) -> list[Config]:
+        """Up to `count` new configs, and none when there are no more."""
+
+    def tell(self, config: Config, time_ms: float | None) -> None: ...
+
+
+def search(
+    runner: Runner, history: History, record: Record, budget: Budget, proposer: Proposer
+) -> None:
     measured = {row.program for row in history.eligible()}
     building: deque[Future[Candidate]] = deque()
     yardstick = None
@@ -42,7 +51,7 @@ def search(runner: Runner, history: History, record: Record, budget: Budget, see
     while trials_left() > 0:
         # Propose and rank a batch when the builders are about to run dry.
         while len(building) <= runner.build_ahead:
-            configs = sampler.ask(int(min(runner.batch_size, trials_left() - len(building))))
+            configs = proposer.ask(int(min(runner.batch_size, trials_left() - len(building))))
             if not configs:
                 break
             building.extend(map(runner.build, configs))
@@ -55,7 +64,7 @@ def search(runner: Runner, history: History, record: Record, budget: Budget, see
         measured.add(candidate.program)
         yardstick = yardstick or _yardstick(runner, history)
         record([runner.measure(candidate, yardstick)])  # check, time, store
-        sampler.tell(candidate.config, history.steady_ms(history.trials[-1]))
+        proposer.tell(candidate.config, history.steady_ms(history.trials[-1]))
 
     for unneeded in building:
         unneeded.cancel()
@@ -64,10 +73,7 @@ def search(runner: Runner, history: History, record: Record, budget: Budget, see
 def confirm(runner: Runner, history: History, record: Record, seconds: float) -> None:
     """Time the best few afresh, beside the baseline. The best of many noisy times flatters."""
     while ranked := history.ranked():
-        # The first guess and the last winner defend their places against luck in the search.
-        defenders = [min(ranked, key=lambda row: row.created_at), history.winner()]
-        rows = {row.program: row for row in [*ranked[:_FINALISTS], *defenders] if row}
-        configs = filter(None, (history.config(row) for row in rows.values()))
+        configs = filter(None, map(history.config, finalists_of(history)))
         finalists = [build.result() for build in [*map(runner.build, configs)]]
         outcome = runner.compare(finalists, seconds)
         record(outcome)
@@ -76,13 +82,11 @@ def confirm(runner: Runner, history: History, record: Record, seconds: float) ->
             return
 
 
-def _resumed_sampler(history: History, seed: int) -> Sampler:
-    sampler = Sampler(history.space, seed)
-    sound = {row.measurement_id for row in history.sound(history.trials)}
-    for row in history.trials:
-        if (config := history.config(row)) is not None:
-            sampler.tell(config, history.steady_ms(row) if row.measurement_id in sound else None)
-    return sampler
+def finalists_of(history: History) -> list[Measurement]:
+    ranked = history.ranked()
+    # The first guess and the last winner defend their places against luck in the search.
+    defenders = [min(ranked, key=lambda row: row.created_at, default=None), history.winner()]
+    return list({row.program: row for row in [*ranked[:_FINALISTS], *defenders] if row}.values())
 
 
 def _yardstick(runner: Runner, history: History) -> Candidate | None:

@@ -8,11 +8,14 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
+from fusetune.results.history import History
 from fusetune.search.cost_model import Features, promise
 from fusetune.search.tpe import Tpe
 from fusetune.spaces.space import Config, Space
 
-_STARTUP_TRIALS = 8  # guesses, then random configs, until the model has something to learn from
+_STARTUP_TRIALS = (
+    8  # guesses, then estimated or random configs, until the model has something to learn from
+)
 _TPE_DRAWS = 12
 _RANDOM_DRAWS = 300
 _PARENTS = 4
@@ -34,6 +37,17 @@ class Sampler:
         self._features: list[Features] = []
         self._times_ms: list[float | None] = []
 
+    @classmethod
+    def resumed(cls, history: History, seed: int) -> Sampler:
+        sampler = cls(history.space, seed)
+        sound = {row.measurement_id for row in history.sound(history.trials)}
+        for row in history.trials:
+            if (config := history.config(row)) is not None:
+                sampler.tell(
+                    config, history.steady_ms(row) if row.measurement_id in sound else None
+                )
+        return sampler
+
     def tell(self, config: Config, time_ms: float | None) -> None:
         """Learn from a config, which need not be among today's choices. None is a failure."""
         if config in self._space:
@@ -48,12 +62,18 @@ class Sampler:
         chosen = self._take([self._space.default, *self._space.guesses], count)
         if len(self._times_ms) >= _STARTUP_TRIALS and len(chosen) < count:
             chosen += self._take_ranked(count - len(chosen))
+        elif self._space.estimate_ms and len(chosen) < count:
+            pool = [*self._near([self._space.default, *self._space.guesses]), *self._scattered()]
+            chosen += self._take(
+                sorted(self._fresh(pool), key=self._space.estimate_ms), count - len(chosen)
+            )
         return chosen + self._take(self._anything(), count - len(chosen))
 
     def _take_ranked(self, count: int) -> list[Config]:
         drawn = [self._tpe.draw() for _ in range(_TPE_DRAWS)]
-        scattered = [self._space.draw(self._rng) for _ in range(_RANDOM_DRAWS)]
-        pool = list(self._fresh([*drawn, *self._near_the_best(), *scattered]))
+        timed = sorted((time_ms, place) for place, time_ms in enumerate(self._times_ms) if time_ms)
+        best = [self._space.snap(self._configs[place]) for _, place in timed[:_PARENTS]]
+        pool = list(self._fresh([*drawn, *self._near(best), *self._scattered()]))
         if not pool:
             return []
         candidates = [self._space.encode(config) for config in pool]
@@ -64,15 +84,17 @@ class Sampler:
         chosen = self._take(drawn, explore)
         return chosen + self._take(ranked, count - len(chosen))
 
-    def _near_the_best(self) -> Iterator[Config]:
-        timed = [(time_ms, place) for place, time_ms in enumerate(self._times_ms) if time_ms]
-        for _, place in sorted(timed)[:_PARENTS]:
-            parent = self._space.snap(self._configs[place])
+    def _scattered(self) -> list[Config]:
+        return [self._space.draw(self._rng) for _ in range(_RANDOM_DRAWS)]
+
+    def _near(self, parents: Iterable[Config]) -> Iterator[Config]:
+        for parent in parents:
             neighbours = list(self._space.neighbours(parent))
             yield from neighbours
             for _ in range(_MUTANTS if neighbours else 0):
-                knob = self._rng.choice(self._space.knobs)
-                yield {**self._rng.choice(neighbours), knob.name: self._rng.choice(knob.choices)}
+                neighbour = self._rng.choice(neighbours)
+                knob = self._rng.choice(self._space.active(neighbour))
+                yield self._space.change(neighbour, knob, self._rng.choice(knob.choices))
 
     def _anything(self) -> Iterator[Config]:
         """Random configs. When those keep missing, a small space is walked to its end."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fusetune.cuda.program import DeviceProgram
 from fusetune.errors import Problem
 from fusetune.spaces.space import Config, Space
 from fusetune.workload import Argument, Gemm
@@ -13,7 +14,7 @@ from fusetune.workload import Argument, Gemm
 
 @dataclass(frozen=True)
 class Program:
-    """An IRModule with `gemm(a, b, [bias], c)`, and the TVM pipeline that lowers it.
+    """For the CPU: an IRModule with `gemm(a, b, [bias], c)`, and the TVM pipeline that lowers it.
 
     With `packed_b`, that array takes b's place, and `pack_b(b, packed_b)` makes it.
     """
@@ -34,5 +35,5 @@ class Family:
     version: int
     target_kind: str
     space: Callable[[Gemm, Any], Space]
-    lower: Callable[[Gemm, Any, Config], Program]
+    lower: Callable[[Gemm, Any, Config], Program | DeviceProgram]
     declines: Callable[[Gemm, Any], list[Problem]]

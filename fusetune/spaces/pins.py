@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fusetune.errors import Problem, suggest
+from fusetune.errors import Problem
 from fusetune.spaces.space import Config, Knob, Space, distance, show
 
 # How hard to look for one valid config before calling a space empty.
@@ -16,7 +16,7 @@ _SEARCH_LIMIT = 5000
 
 
 def narrow(space: Space, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
-    """The space with each pinned knob held to its value or list of values.
+    """The space with each pinned knob held to its value or list of values. No knob is conditional.
 
     A pinned size need not be among the family's own choices, as long as it is valid.
     """
@@ -24,9 +24,7 @@ def narrow(space: Space, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]
     pinned: dict[str, tuple[Any, ...]] = {}
     problems = []
     for name, given in pins.items():
-        if name not in knobs:
-            problems.append(Problem(name, f"'{name}' is not a knob. {suggest(name, knobs)}"))
-        elif values := _values(knobs[name], given):
+        if values := _values(knobs[name], given):
             pinned[name] = values
         else:
             message = f"{name} can't be {show(given)}. {_expected(knobs[name])}"
@@ -113,5 +111,5 @@ def _refusal(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> list[Proble
                 remedy = f"Nearest valid{which}: {show(value)}."
                 return [Problem(knob.name, f"{problem.message} {remedy}")]
     example = ", ".join(f"{name}: {show(space.default[name])}" for name in pinned)
-    key = problem.key if problem.key in pinned else next(iter(pinned), "family")
+    key = problem.key if problem.key in pinned else next(iter(pinned), problem.key)
     return [Problem(key, f"{problem.message} This is valid: {example}.")]

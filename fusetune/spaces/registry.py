@@ -1,6 +1,13 @@
-"""Every kernel family. The first for a kind of target is its default."""
+"""Every kernel family. Where estimates tie or are missing, the earlier one starts."""
 
 from fusetune.spaces.cpu.space import CPU
+from fusetune.spaces.family import Family
 from fusetune.spaces.mma.space import MMA
+from fusetune.spaces.simt.space import SIMT
+from fusetune.spaces.wgmma.space import WGMMA
 
-FAMILIES = {family.name: family for family in (CPU, MMA)}
+FAMILIES = {family.name: family for family in (CPU, WGMMA, MMA, SIMT)}
+
+
+def families_for(target_kind: str) -> tuple[Family, ...]:
+    return tuple(family for family in FAMILIES.values() if family.target_kind == target_kind)

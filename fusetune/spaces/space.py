@@ -7,7 +7,7 @@ import json
 import math
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusetune.errors import Problem
@@ -49,11 +49,19 @@ def distance(a: Any, b: Any) -> float:
 
 @dataclass(frozen=True)
 class Knob:
-    """One decision. Its values are all sizes, all tuples of sizes, or all labels."""
+    """One decision. Its values are all sizes, all tuples of sizes, or all labels.
+
+    It is part of a config only `when` earlier knobs have these values. Knobs whose conditions
+    exclude each other may share a name.
+    """
 
     name: str
     choices: tuple[Any, ...]
     default: Any
+    when: tuple[tuple[str, Any], ...] = ()
+
+    def applies(self, config: Config) -> bool:
+        return all(config.get(name) == value for name, value in self.when)
 
     @property
     def is_label(self) -> bool:
@@ -95,7 +103,7 @@ class Space:
 
     `problems` gives the rules that a config breaks. `features` gives hardware quantities for the
     cost model. Configs with equal `signature`s are the same program. `guesses` are good places to
-    start, after the knobs' defaults.
+    start, after the knobs' defaults. `estimate_ms` ranks configs until some have been timed.
     """
 
     knobs: tuple[Knob, ...]
@@ -103,45 +111,81 @@ class Space:
     features: Callable[[Config], Mapping[str, float]] = lambda _: {}
     signature: Callable[[Config], Hashable] = config_json
     guesses: tuple[Config, ...] = ()
+    estimate_ms: Callable[[Config], float] | None = None
 
     @property
     def size(self) -> int:
         """The number of configs, valid or not."""
-        return math.prod(len(knob.choices) for knob in self.knobs)
+        return sum(math.prod(len(knob.choices) for knob in branch) for branch in self.branches())
 
     @property
     def default(self) -> Config:
-        return {knob.name: knob.default for knob in self.knobs}
+        return self._fill(lambda knob: knob.default)
 
     def valid(self, config: Config) -> bool:
         return not self.problems(config)
 
+    def active(self, config: Config) -> list[Knob]:
+        return [knob for knob in self.knobs if knob.applies(config)]
+
     def __contains__(self, config: Config) -> bool:
-        return all(config[knob.name] in knob.choices for knob in self.knobs) and self.valid(config)
+        offered = all(config.get(knob.name) in knob.choices for knob in self.active(config))
+        return offered and self.valid(config)
+
+    def _fill(self, choose: Callable[[Knob], Any]) -> Config:
+        config: dict[str, Any] = {}
+        for knob in self.knobs:
+            if knob.applies(config):
+                config[knob.name] = choose(knob)
+        return config
 
     def adopt(self, config: Config) -> Config | None:
         """A stored config in today's knobs. A knob that it lacks takes its default."""
-        adopted = {knob.name: config.get(knob.name, knob.default) for knob in self.knobs}
-        return adopted if all(knob.fits(adopted[knob.name]) for knob in self.knobs) else None
+        adopted = self._fill(lambda knob: config.get(knob.name, knob.default))
+        return adopted if all(k.fits(adopted[k.name]) for k in self.active(adopted)) else None
 
     def snap(self, config: Config) -> Config:
-        return {knob.name: knob.closest(config[knob.name])[0] for knob in self.knobs}
+        return self._fill(
+            lambda k: k.closest(config[k.name])[0] if k.applies(config) else k.default
+        )
+
+    def change(self, config: Config, knob: Knob, value: Any) -> Config:
+        """Knobs that come to apply by the change take their defaults."""
+        return self._fill(
+            lambda k: value if k is knob else config[k.name] if k.applies(config) else k.default
+        )
 
     def draw(self, rng: random.Random) -> Config:
-        return {knob.name: rng.choice(knob.choices) for knob in self.knobs}
+        return self._fill(lambda knob: rng.choice(knob.choices))
 
     def neighbours(self, config: Config) -> Iterator[Config]:
-        for knob in self.knobs:
+        for knob in self.active(config):
             for value in knob.neighbours(config[knob.name]):
-                yield {**config, knob.name: value}
+                yield self.change(config, knob, value)
+
+    def branches(self) -> list[tuple[Knob, ...]]:
+        """The space as plain products: in each, a knob that others depend on has one choice."""
+        parents = {name for knob in self.knobs for name, _ in knob.when}
+
+        def grown(branch: tuple[Knob, ...], knob: Knob) -> list[tuple[Knob, ...]]:
+            if not knob.applies({each.name: each.default for each in branch}):
+                return [branch]
+            if knob.name not in parents:
+                return [(*branch, knob)]
+            return [(*branch, replace(knob, choices=(v,), default=v)) for v in knob.choices]
+
+        found: list[tuple[Knob, ...]] = [()]
+        for knob in self.knobs:
+            found = [longer for branch in found for longer in grown(branch, knob)]
+        return found
 
     def configs(self) -> Iterator[Config]:
-        names = [knob.name for knob in self.knobs]
-        for values in itertools.product(*(knob.choices for knob in self.knobs)):
-            yield dict(zip(names, values, strict=True))
+        for branch in self.branches():
+            for values in itertools.product(*(knob.choices for knob in branch)):
+                yield {knob.name: value for knob, value in zip(branch, values, strict=True)}
 
     def encode(self, config: Config) -> dict[str, float]:
         encoded = dict(self.features(config))
-        for knob in self.knobs:
+        for knob in self.active(config):
             encoded.update(knob.encode(config[knob.name]))
         return encoded

@@ -16,21 +16,22 @@ from fusetune.job import Job
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.reference import checking_bytes
 from fusetune.spaces.family import Family
-from fusetune.spaces.pins import narrow
-from fusetune.spaces.registry import FAMILIES
+from fusetune.spaces.registry import FAMILIES, families_for
+from fusetune.spaces.union import FAMILY, family_space
 from fusetune.spec.document import Document, read_document
 from fusetune.spec.sections import (
     RunnerSection,
     SearchSection,
     TargetSection,
     WorkloadSection,
+    parse_arch,
     read_section,
 )
-from fusetune.target import CudaTarget, Target, compute_capability
+from fusetune.target import OLDEST_CAPABILITY, CudaTarget, Target, compute_capability
 from fusetune.workload import OUT_DTYPES, Gemm
 
 _KEYS = ("workload", "target", "search", "space", "runner", "results")
-_DEFAULT_TRIALS = 64
+DEFAULT_TRIALS = 64
 _DEFAULT_ARCH = "sm_80"
 _MAX_SHAPES = 256
 # The default limit on one call: this much, and the time that a very slow kernel would take.
@@ -56,10 +57,11 @@ def read_plan(
     *,
     needs_device: bool = True,
     kind: str | None = None,
+    arch: str | None = None,
     trials: int | None = None,
     results: Path | None = None,
 ) -> Plan:
-    """`kind`, `trials` and `results` override the spec's."""
+    """`kind`, `arch`, `trials` and `results` override the spec's."""
     document = read_document(path)
     for key in document.data:
         if key not in _KEYS:
@@ -75,18 +77,21 @@ def read_plan(
     if not isinstance(folder, str) or not folder or "\0" in folder:
         document.report(["results"], f"results can't be {folder!r}. Give a folder's path.")
 
-    target, why_target = _target(document, kind, needs_device)
-    family, pins = _family(document, target)
+    target, why_target = _target(document, kind, arch, needs_device)
+    families, pins = _families(document, target)
+    if isinstance(target, CudaTarget) and compute_capability(target.arch) < OLDEST_CAPABILITY:
+        message = f"CUDA 13 needs sm_{OLDEST_CAPABILITY} or later, and this is {target.arch}. "
+        document.report(["target"], message + "Use a newer GPU, or target: cpu.")
     jobs = []
-    if workload and target and family:
+    if workload and target and families:
         gemms = _gemms(document, workload, target)
-        jobs = [_job(document, gemm, target, family, pins, runner) for gemm in gemms]
+        jobs = [_job(document, gemm, target, families, pins, runner) for gemm in gemms]
     document.raise_errors()
 
     assert search
     return Plan(
         jobs=tuple(filter(None, jobs)),
-        trials=trials or search.trials or (math.inf if search.time_budget else _DEFAULT_TRIALS),
+        trials=trials or search.trials or (math.inf if search.time_budget else DEFAULT_TRIALS),
         seconds=search.time_budget or math.inf,
         seed=search.seed,
         results=results or path.parent / os.path.expanduser(folder),  # noqa: PTH111 (never raises)
@@ -94,7 +99,9 @@ def read_plan(
     )
 
 
-def _target(document: Document, kind: str | None, needs_device: bool) -> tuple[Target | None, str]:
+def _target(
+    document: Document, kind: str | None, arch: str | None, needs_device: bool
+) -> tuple[Target | None, str]:
     """The target, and what the user should know about how it was chosen."""
     section = read_section(document, "target", TargetSection)
     if section is None:
@@ -102,12 +109,17 @@ def _target(document: Document, kind: str | None, needs_device: bool) -> tuple[T
     for key, owner in (("threads", "cpu"), ("arch", "cuda")):
         if getattr(section, key) and section.kind not in ("auto", owner):
             document.report(["target", key], f"{key} is only for kind: {owner}. Remove it.")
-    kind = kind or section.kind
+    if arch and kind == "cpu":
+        raise InputError("--arch is only for --target cuda. Remove one of them.")
     try:
-        described = kind == "cuda" and section.arch and not needs_device
+        kind, arch = ("cuda", parse_arch(arch)) if arch else (kind or section.kind, section.arch)
+    except ValueError as error:
+        raise InputError(f"--arch {error}") from None
+    try:
+        described = kind == "cuda" and arch and not needs_device
         gpu = None if kind == "cpu" or described else driver.find_gpu()
         if gpu:
-            return _present_gpu(gpu, section.arch), ""
+            return _present_gpu(gpu, arch), ""
         if kind != "cuda":
             why = "no NVIDIA GPU is visible, so target: auto is the CPU" if kind == "auto" else ""
             return host.host_cpu(section.threads), why
@@ -116,9 +128,11 @@ def _target(document: Document, kind: str | None, needs_device: bool) -> tuple[T
         return None, ""
     if needs_device:
         message = "the target is cuda, but no NVIDIA GPU is visible. Use target: cpu, "
-        document.report(["target"], message + "or `tune check` to build without a device.")
-    why = "" if section.arch else f"no GPU is visible, so arch is {_DEFAULT_ARCH}"
-    return CudaTarget.from_arch(section.arch or _DEFAULT_ARCH), why
+        document.report(
+            ["target"], message + "`tune check` to build without one, or `tune bundle pack`."
+        )
+    why = "" if arch else f"no GPU is visible, so arch is {_DEFAULT_ARCH}"
+    return CudaTarget.from_arch(arch or _DEFAULT_ARCH), why
 
 
 def _present_gpu(gpu: CudaTarget, arch: str | None) -> CudaTarget:
@@ -127,22 +141,23 @@ def _present_gpu(gpu: CudaTarget, arch: str | None) -> CudaTarget:
     return replace(gpu, arch=arch or gpu.arch)
 
 
-def _family(document: Document, target: Target | None) -> tuple[Family | None, dict[str, Any]]:
+def _families(document: Document, target: Target | None) -> tuple[list[Family], dict[str, Any]]:
+    """Those that the spec allows, and its other pins."""
     given = document.data.get("space") or {}
     if not isinstance(given, dict):
         document.report(["space"], f"space can't be {given!r}. Give it knobs and their values.")
         given = {}
     pins = {str(key): value for key, value in given.items()}
-    fitting = [name for name, f in FAMILIES.items() if not target or f.target_kind == target.kind]
-    name = str(pins.pop("family", fitting[0]))
-    if name in fitting:
-        return FAMILIES[name], pins
-    message = f"there is no family '{name}'. {suggest(name, FAMILIES)}"
-    if name in FAMILIES:
-        needed = FAMILIES[name].target_kind
-        message = f"family {name} needs target: {needed}. Set that, or use family: {fitting[0]}."
-    document.report(["space", "family"], message)
-    return None, pins
+    fitting = [f.name for f in (families_for(target.kind) if target else FAMILIES.values())]
+    named = pins.pop(FAMILY, fitting)
+    names = [str(name) for name in (named if isinstance(named, list) and named else [named])]
+    for name in (name for name in names if name not in fitting):
+        message = f"there is no family '{name}'. {suggest(name, FAMILIES)}"
+        if name in FAMILIES:
+            message = f"family {name} needs target: {FAMILIES[name].target_kind}. "
+            message += f"Set that, or use family: {' or '.join(fitting)}."
+        document.report(["space", FAMILY], message)
+    return [FAMILIES[name] for name in fitting if name in names and {*names} <= {*fitting}], pins
 
 
 def _gemms(document: Document, section: WorkloadSection, target: Target) -> list[Gemm]:
@@ -162,34 +177,40 @@ def _job(
     document: Document,
     gemm: Gemm,
     target: Target,
-    family: Family,
+    families: list[Family],
     pins: dict[str, Any],
     runner: RunnerSection,
 ) -> Job | None:
     shortfall = _memory_shortfall(gemm, target)
     if shortfall:
         document.report(["workload"], f"{gemm.name} {shortfall}. Make m, n, k or batch smaller.")
-    problems = gemm.problems() + family.declines(gemm, target)
-    for problem in problems:
-        place = ["target"] if problem.key == "target" else ["workload", problem.key]
-        document.report(place, problem.message)
+    for problem in (problems := gemm.problems()):
+        document.report(["workload", problem.key], problem.message)
     if shortfall or problems:
         return None
-    space, problems = narrow(family.space(gemm, target), pins)
+    space, problems = family_space(families, gemm, target, pins)
     for problem in problems:
         document.report(["space", problem.key], problem.message)
     # A GPU's L2 would hold a mid-sized GEMM whole, as it seldom does between a model's layers.
     cache = runner.cache or ("cold" if target.kind == "cuda" else "warm")
     timeout = runner.timeout or _TIMEOUT_S + round(gemm.flops / _SLOW_FLOPS[target.kind])
-    return Job(Setup(gemm, target, cache), family, space, Limits(runner.build_timeout, timeout))
+    return Job(
+        Setup(gemm, target, cache),
+        families_for(target.kind),
+        space,
+        Limits(runner.build_timeout, timeout),
+    )
 
 
 def _memory_shortfall(gemm: Gemm, target: Target) -> str | None:
     needs = [("memory", checking_bytes(gemm), host.available_memory_bytes())]
     if isinstance(target, CudaTarget):
-        if not target.memory_bytes:
+        if not target.present:
             return None  # it will be built, and not run
-        arrays = sum(each.nbytes for each in (*gemm.inputs, gemm.output))
+        # The inputs and their copies, the output, and what it should be in float64.
+        arrays = (
+            2 * sum(each.nbytes for each in gemm.inputs) + gemm.output.nbytes + 8 * gemm.output.size
+        )
         needs.append(("GPU memory", arrays, target.memory_bytes))
     for what, needed, there in needs:
         if needed > there:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from fusetune.durations import parse_seconds
 from fusetune.errors import suggest
 from fusetune.spec.document import Document
 from fusetune.workload import EPILOGUES, OUT_DTYPES
 
 _LARGEST = 2**31 - 1
-_SECONDS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
-_LONGEST_S = 7 * 24 * 3600
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
@@ -31,14 +29,6 @@ def _whole(value: Any, least: int = 1) -> int:
 def _sizes(value: Any) -> tuple[int, ...]:
     listed = value if isinstance(value, list) and value else [value]
     return tuple(dict.fromkeys(map(_whole, listed)))
-
-
-def _seconds(value: Any) -> float:
-    parts = re.fullmatch(r"([0-9]*\.?[0-9]+) *([a-z]*)", str(value).strip().lower())
-    seconds = float(parts[1]) * _SECONDS.get(parts[2], math.nan) if parts else math.nan
-    if not 0 < seconds <= _LONGEST_S:
-        raise ValueError(f"can't be {value!r}. Give a time up to a week, such as 90s, 10m or 1h.")
-    return seconds
 
 
 def choose(value: Any, known: Iterable[str]) -> str:
@@ -60,7 +50,7 @@ def _epilogue(value: Any) -> tuple[str, ...]:
     return steps
 
 
-def _arch(value: Any) -> str:
+def parse_arch(value: Any) -> str:
     if not re.fullmatch(r"sm_[1-9][0-9]{1,2}[af]?", str(value)):
         raise ValueError(f"can't be {value!r}. Give an architecture such as sm_80 or sm_90a.")
     return str(value)
@@ -68,7 +58,7 @@ def _arch(value: Any) -> str:
 
 Count = Annotated[int, BeforeValidator(_whole)]
 Sizes = Annotated[tuple[int, ...], BeforeValidator(_sizes)]
-Seconds = Annotated[float, BeforeValidator(_seconds)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 TARGET_KINDS = ("auto", "cpu", "cuda")
 
 
@@ -92,7 +82,7 @@ class WorkloadSection(Section):
 class TargetSection(Section):
     kind: Annotated[str, _one_of(*TARGET_KINDS)] = "auto"
     threads: Count | None = None
-    arch: Annotated[str, BeforeValidator(_arch)] | None = None
+    arch: Annotated[str, BeforeValidator(parse_arch)] | None = None
 
 
 class SearchSection(Section):

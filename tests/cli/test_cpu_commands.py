@@ -58,7 +58,7 @@ import sys, fusetune
 from fusetune.cli import app
 app(["--help"], standalone_mode=False)
 assert not {"tvm", "tvm_ffi", "pandas", "optuna", "numpy"} & set(sys.modules)
-import fusetune.tuning, fusetune.cli.running, fusetune.cli.exporting
+import fusetune.tuning, fusetune.search.sampler, fusetune.cli.running, fusetune.cli.exporting
 fusetune.load_results(".")
 assert not {"tvm", "tvm_ffi"} & set(sys.modules)
 """

@@ -13,7 +13,7 @@ from fusetune.results.record import Measurement
 from fusetune.runners import reference
 from fusetune.spaces.cpu.space import CPU
 from fusetune.spaces.space import config_json
-from fusetune.workload import Gemm
+from fusetune.workload import Gemm, numpy_dtype
 from tests.support.commands import ROOT
 from tests.support.jobs import job_for
 
@@ -33,7 +33,10 @@ def plain(nursery, tmp_path_factory):
 
 def case(gemm):
     inputs = reference.random_inputs(gemm, 7)
-    return *inputs, reference.compute(gemm, inputs, "float64")
+    typed = [
+        array.view(numpy_dtype(each.dtype)) for array, each in zip(inputs, gemm.inputs, strict=True)
+    ]
+    return *typed, reference.compute(gemm, inputs, "float64")
 
 
 def test_any_layout_of_the_right_shape_and_type_works(plain):

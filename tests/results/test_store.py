@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 from dataclasses import replace
 
 import pandas as pd
@@ -13,25 +14,29 @@ import pytest
 
 import fusetune
 from fusetune.errors import FusetuneError
+from fusetune.results.parts import SCHEMA
 from fusetune.results.record import Identity, Measurement
 from fusetune.results.store import open_store, read_measurements
 from tests.support.commands import ROOT
 
-IDENTITY = Identity("gemm", "cpu", "warm", "0.27", "cpu", 1)
+IDENTITY = Identity("gemm", "cpu", "warm", "0.27", {"cpu": 1})
+CONFIG = '{"family":"cpu"}'
 WRITER = """
 import itertools, pathlib, sys
 from tests.results.test_store import *
 for batch in itertools.count():
     with open_store(pathlib.Path(sys.argv[1]), "cpu", print) as store:
         for _ in range(4):
-            (row,) = store.add(IDENTITY, [Measurement("{}", time_ms=1.0)])
+            (row,) = store.add(IDENTITY, [Measurement(CONFIG, time_ms=1.0)])
             print(row.measurement_id, flush=True)
 """
 
 
 def fill(folder, count, identity=IDENTITY):
     with open_store(folder, "cpu", print) as store:
-        return [store.add(identity, [Measurement("{}", time_ms=n + 1.0)])[0] for n in range(count)]
+        return [
+            store.add(identity, [Measurement(CONFIG, time_ms=n + 1.0)])[0] for n in range(count)
+        ]
 
 
 def test_rows_come_back_whole_and_apart_by_device(tmp_path):
@@ -76,7 +81,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
             open_store(tmp_path, "cpu", print) as store,
         ):
             while True:
-                offered.append(Measurement("{}", time_ms=1.0))
+                offered.append(Measurement(CONFIG, time_ms=1.0))
                 store.add(IDENTITY, offered[-1:])
         stored = fusetune.load_results(tmp_path).measurement_id
         assert list(stored) == [row.measurement_id for row in offered]
@@ -89,8 +94,8 @@ def test_a_row_that_cannot_be_written_is_shown_and_tried_again(tmp_path):
     with open_store(tmp_path, "cpu", print) as store:
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
         try:
-            with pytest.raises(FusetuneError, match=r"except \{\}: 2.5"):
-                store.add(IDENTITY, [Measurement("{}", time_ms=2.5)])
+            with pytest.raises(FusetuneError, match=r"except \{.*\}: 2.5"):
+                store.add(IDENTITY, [Measurement(CONFIG, time_ms=2.5)])
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(fusetune.load_results(tmp_path).time_ms) == [2.5]
@@ -102,6 +107,17 @@ def test_a_damaged_part_is_named_and_left_alone(tmp_path):
     with pytest.warns(UserWarning, match="part-torn"):
         assert len(fusetune.load_results(tmp_path)) == 2
     assert (tmp_path / "part-torn.parquet").exists()
+
+
+def test_a_flipped_bit_never_becomes_a_wrong_time(tmp_path):
+    rows = fill(tmp_path, 3)
+    path = next(tmp_path.glob("*.parquet"))
+    column = pq.read_metadata(path).row_group(0).column(SCHEMA.names.index("time_ms"))
+    sound, start = path.read_bytes(), column.dictionary_page_offset
+    for at in range(start, start + column.total_compressed_size):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 4]) + sound[at + 1 :])
+        with warnings.catch_warnings(action="ignore"):
+            assert read_measurements(tmp_path, IDENTITY) in ([], rows)
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):

@@ -12,7 +12,9 @@ from tests.support.jobs import job_for
 
 
 def measure(runner, fault, passes=1, yardstick=None):
-    candidate = runner.build({"fault": fault, "passes": passes, "cosmetic": 1}).result()
+    candidate = runner.build(
+        {"family": "faulty", "fault": fault, "passes": passes, "cosmetic": 1}
+    ).result()
     return runner.measure(candidate, yardstick)
 
 
@@ -45,7 +47,7 @@ def test_a_hung_build_is_killed_with_its_children(nursery):
         return [p for p in alive(psutil.Process().children(recursive=True)) if p.name() == "sleep"]
 
     with job_for(limits=Limits(build_s=3, run_s=30)).runner(nursery) as runner:
-        build = runner.build({"fault": "build_hang", "passes": 1})
+        build = runner.build({"family": "faulty", "fault": "build_hang", "passes": 1})
         wait_until(sleepers)
         children = sleepers()
         failed = runner.measure(build.result())
@@ -65,7 +67,7 @@ def test_a_worker_killed_from_outside_blames_no_config(nursery):
 
 def test_a_broken_yardstick_is_not_the_candidates_fault(nursery):
     with job_for().runner(nursery) as runner:
-        broken = runner.build({"fault": "segfault", "passes": 1}).result()
+        broken = runner.build({"family": "faulty", "fault": "segfault", "passes": 1}).result()
         row = measure(runner, "none", yardstick=broken)
         assert row.ok
         assert row.yardstick is None
@@ -73,8 +75,8 @@ def test_a_broken_yardstick_is_not_the_candidates_fault(nursery):
 
 def test_nothing_builds_while_a_cpu_kernel_is_timed(nursery):
     with job_for(limits=Limits(build_s=3, run_s=30)).runner(nursery) as runner:
-        candidate = runner.build({"fault": "none", "passes": 1}).result()
-        slow_build = runner.build({"fault": "build_hang", "passes": 1})
+        candidate = runner.build({"family": "faulty", "fault": "none", "passes": 1}).result()
+        slow_build = runner.build({"family": "faulty", "fault": "build_hang", "passes": 1})
         assert runner.measure(candidate).ok
         assert slow_build.done()
 
@@ -89,7 +91,8 @@ def test_memory_and_files_stay_flat_over_500_builds(nursery):
     with job_for().runner(nursery) as runner:
         for start in range(1, 501, 10):
             builds = [
-                runner.build({"fault": "none", "passes": n}) for n in range(start, start + 10)
+                runner.build({"family": "faulty", "fault": "none", "passes": n})
+                for n in range(start, start + 10)
             ]
             assert all(build.result().program for build in builds)
             peaks.append(resident_mb())

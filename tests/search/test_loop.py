@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from fusetune import tuning
 from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role, Status
 from fusetune.results.store import open_store, read_measurements
 from fusetune.search.loop import Budget
+from fusetune.search.sampler import Sampler
 from fusetune.spaces.space import config_json, parse_config
-from fusetune.tuning import tune_job
 from fusetune.workload import Gemm
 from tests.support.jobs import job_for
 
@@ -27,7 +28,9 @@ def tune(nursery, tmp_path):
         with open_store(tmp_path, "cpu", print) as store:
             store.add(job.identity, planted)
             history = History(job.space, read_measurements(tmp_path, job.identity))
-            tune_job(job, nursery, store, history, Budget(trials, deadline), 0, Unwatched())
+            sampler, budget = Sampler.resumed(history, 0), Budget(trials, deadline)
+            with job.runner(nursery) as runner:
+                tuning.tune(runner, sampler, store, job.identity, history, budget, Unwatched())
         assert read_measurements(tmp_path, job.identity) == history.rows
         return history
 
@@ -74,7 +77,11 @@ def test_configs_with_one_program_are_measured_once(tune):
 
 
 def test_a_lucky_sample_does_not_survive_confirmation(tune):
-    lucky = Measurement(config_json({"fault": "none", "passes": 32}), time_ms=1e-9, program="lucky")
+    lucky = Measurement(
+        config_json({"family": "faulty", "fault": "none", "passes": 32}),
+        time_ms=1e-9,
+        program="lucky",
+    )
     history = tune(job_for(fault="none", passes=[1, 32]), 100, planted=[lucky])
     assert len(history.trials) == 2  # it lacks a knob, and still counts as measured
     assert passes(history.winner()) == 1
@@ -106,7 +113,8 @@ def test_each_shape_cache_mode_and_code_version_has_its_own_rows(tune):
     others = [
         job_for(gemm=Gemm(24, 21, 32), fault="none", passes=1),
         job_for(cache="cold", fault="none", passes=1),
-        replace(job, family=replace(job.family, version=2)),
+        replace(job, families=(replace(job.families[0], version=2),)),
     ]
     for each in [job, *others]:
-        assert len({row.run_id for row in tune(each, 1).rows}) == 1
+        history = tune(each, 1)
+        assert [row.run_id for row in history.trials] == [history.winner().run_id]

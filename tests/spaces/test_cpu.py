@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import tvm
 
-from fusetune import host, runtime
+from fusetune import host
+from fusetune.export import tensors
 from fusetune.runners import reference
 from fusetune.spaces.cpu.space import CPU
 from fusetune.target import VECTOR_UNITS, CpuTarget
-from fusetune.workload import OUT_DTYPES, Gemm, numpy_dtype
+from fusetune.workload import Gemm, numpy_dtype
+from tests.support.cases import random_config, random_gemm
 
 HOST = host.host_cpu(1)
 
@@ -28,7 +30,7 @@ def fenced(argument, content=None):
     raw[:] = 0xFF
     array = raw.view(numpy_dtype(argument.dtype)).reshape(argument.shape)
     if content is not None:
-        array[...] = content
+        array[...] = content.view(array.dtype)
     return array
 
 
@@ -37,40 +39,27 @@ def run(gemm, target, config, inputs):
     program = CPU.lower(gemm, target, config)
     module = tvm.tirx.build(program.module, HOST.tvm_target(), pipeline=program.pipeline)
     a, b, *bias = (
-        runtime.host_tensor(fenced(*pair)) for pair in zip(gemm.inputs, inputs, strict=True)
+        tensors.host_tensor(fenced(*pair)) for pair in zip(gemm.inputs, inputs, strict=True)
     )
     if program.packed_b:
         packed = fenced(program.packed_b)
         module["pack_b"](b, packed)
         b = packed
     c = fenced(gemm.output)
-    module["gemm"](a, b, *bias, runtime.host_tensor(c))
+    module["gemm"](a, b, *bias, tensors.host_tensor(c))
     return c
-
-
-def random_gemm(rng):
-    def size():
-        return rng.choice([1, rng.randint(2, 9), rng.randint(10, 70), rng.choice([16, 64, 131])])
-
-    dtype = rng.choice(["float32", "float32", *OUT_DTYPES])
-    steps = ["bias", "relu"] if dtype == "int8" else ["bias", "relu", "gelu", "silu"]
-    return Gemm(
-        *(size(), size(), size()),
-        batch=rng.choice([1, 1, 2, 3]),
-        dtype=dtype,
-        out_dtype=rng.choice(OUT_DTYPES[dtype]),
-        b_transposed=rng.random() < 0.4,
-        b_constant=rng.random() < 0.4,
-        epilogue=tuple(rng.sample(steps, rng.choice([0, 0, 1, 2]))),
-    )
 
 
 def random_case(seed):
     rng = random.Random(seed)
-    gemm = random_gemm(rng)
+
+    def size():
+        return rng.choice([1, rng.randint(2, 9), rng.randint(10, 70), rng.choice([16, 64, 131])])
+
+    gemm = random_gemm(rng, size(), size(), size())
     target = CpuTarget("any", rng.choice(list(VECTOR_UNITS)), rng.choice([1, 2, 6]))
     space = CPU.space(gemm, target)
-    return gemm, target, space, next(filter(space.valid, iter(lambda: space.draw(rng), None)))
+    return gemm, target, space, random_config(rng, space)
 
 
 @pytest.mark.parametrize("seed", range(120))

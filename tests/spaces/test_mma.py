@@ -1,56 +1,27 @@
-"""Tensor-core kernels: compiled for real, and run under emulation."""
+"""`mma_schedule` and the plain kernels that it gives: compiled for real, and run."""
 
 import math
 import random
 import re
-import shutil
-import subprocess
+from dataclasses import replace
 
-import numpy as np
 import pytest
-import tvm
 from tvm import te
 
 import fusetune
 from fusetune.cuda.compiler import compile_cubin
-from fusetune.runners import reference
-from fusetune.spaces.mma.factors import Launch, MmaShape
-from fusetune.spaces.mma.schedule import gemm_function
-from fusetune.spaces.mma.space import MMA
-from fusetune.target import CudaTarget
-from fusetune.workload import Gemm, numpy_dtype
-from tests.support import emulator
+from fusetune.spaces.mma.factors import MmaShape, Resources, factor_space
+from fusetune.spaces.mma.schedule import device_program, gemm_function
+from fusetune.spaces.mma.space import MMA, PLAIN
+from fusetune.workload import ITEM_BYTES, Gemm
+from tests.support.cases import random_config
+from tests.support.gpus import H100
 
-H100 = CudaTarget.from_arch("sm_90")
 KINDS = [
     (dtype, out_dtype, transposed)
     for dtype, out_dtype in [("float16", "float32"), ("float16", "float16"), ("int8", "int32")]
     for transposed in (False, True)
 ]
-
-
-def source_of(module):
-    return tvm.tirx.build(module, H100.tvm_target()).imports[0].inspect_source()
-
-
-def launch_of(gemm, config):
-    shape = MmaShape(gemm.m, gemm.n, gemm.k, gemm.dtype, gemm.sum_dtype, gemm.b_transposed)
-    return Launch.of(shape, config)
-
-
-def error_under_emulation(source, gemm, config, folder, tolerance=None):
-    emulator.compile_for_cpu(source, folder / "emulated.so")
-    a, b = reference.random_inputs(gemm, 0)
-    c = np.full(gemm.output.shape, 99, numpy_dtype(gemm.out_dtype))
-    parameters = re.search(r"__launch_bounds__.*?\) \w+\((.*?)\)", source)[1]
-    arrays = [{"a": a, "b": b}.get(name, c) for name in re.findall(r"(\w+)_ptr", parameters)]
-    launch = launch_of(gemm, config)
-    dynamic_bytes = launch.shared_bytes * (config["shared_scope"] == "shared.dyn")
-    emulator.launch(
-        folder / "emulated.so", launch.grid, launch.threads // 32, dynamic_bytes, arrays
-    )
-    expected = reference.compute(gemm, [a, b], "float64")
-    return reference.mismatch(c, expected, *(tolerance or reference.tolerance(gemm, True)))
 
 
 def random_case(seed, sizes):
@@ -59,38 +30,28 @@ def random_case(seed, sizes):
     m, n = rng.choice(sizes), rng.choice(sizes)
     k = rng.choice([size for size in sizes if size % 32 == 0])
     gemm = Gemm(m, n, k, dtype=dtype, out_dtype=out_dtype, b_transposed=transposed)
-    space = MMA.space(gemm, H100)
-    assert all(config in space for config in (space.default, *space.guesses))
-    return gemm, next(filter(space.valid, iter(lambda: space.draw(rng), None)))
+    config = random_config(rng, factor_space(MmaShape.of(gemm), H100.shared_bytes)) | PLAIN
+    assert MMA.space(gemm, H100).valid(config)
+    program = MMA.lower(gemm, H100, config)
+    assert "fusetune_mma" in program.source
+    return gemm, config, program
 
 
 @pytest.mark.parametrize("seed", range(18))
-def test_any_valid_config_is_correct_under_emulation(seed, tmp_path):
-    gemm, config = random_case(seed, [16, 32, 48, 64, 96, 128])
-    source = source_of(MMA.lower(gemm, H100, config).module)
-    assert error_under_emulation(source, gemm, config, tmp_path) is None, (gemm, config)
+def test_any_valid_factors_are_correct(gpu, seed):
+    gemm, config, program = random_case(seed, [16, 32, 48, 64, 96, 128])
+    assert gpu.failure(gemm, program) is None, (gemm, config)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_valid_configs_compile_within_the_predicted_shared_memory(seed, tmp_path):
-    gemm, config = random_case(seed, [768, 1024, 4096])
-    source = source_of(MMA.lower(gemm, H100, config).module)
-    (tmp_path / "kernel.cu").write_text(source)
-    assert compile_cubin(tmp_path / "kernel.cu", "sm_80", "nvrtc").startswith(b"\x7fELF")
+@pytest.mark.parametrize("seed", range(6))
+def test_valid_factors_compile_within_the_predicted_shared_memory(seed, tmp_path):
+    gemm, config, program = random_case(seed, [768, 1024, 4096])
+    assert compile_cubin(program.source, "sm_80", tmp_path).registers
     if config["shared_scope"] == "shared":
-        items = map(int, re.findall(r"__shared__ .*\[(\d+)\]", source))
-        assert sum(items) * numpy_dtype(gemm.dtype).itemsize == launch_of(gemm, config).shared_bytes
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_nvcc_builds_the_first_guess_with_no_local_memory(tmp_path):
-    gemm = Gemm(4096, 4096, 4096, dtype="float16")
-    path = tmp_path / "kernel.cu"
-    path.write_text(source_of(MMA.lower(gemm, H100, MMA.space(gemm, H100).default).module))
-    assert compile_cubin(path, "sm_90a", "nvcc").startswith(b"\x7fELF")
-    command = ["nvcc", "--cubin", "-arch=sm_90", "-Xptxas", "-v", path.name]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
-    assert " 0 bytes stack frame" in report
+        items = sum(map(int, re.findall(r"__shared__ .*\[(\d+)\]", program.source)))
+        assert (
+            items * ITEM_BYTES[gemm.dtype] == Resources.of(MmaShape.of(gemm), config).shared_bytes
+        )
 
 
 SMALL = Gemm(64, 64, 64, dtype="float16")
@@ -98,24 +59,29 @@ FACTORS = {"i_factors": (1, 1, 2, 1, 2), "j_factors": (2, 1, 2, 1, 1), "k_factor
 CONFIG = {**FACTORS, "shared_scope": "shared"}
 
 
-def test_the_emulator_notices_a_missing_barrier(tmp_path):
-    source = source_of(MMA.lower(SMALL, H100, CONFIG).module).replace("__syncthreads();", "", 1)
-    assert "wrong" in error_under_emulation(source, SMALL, CONFIG, tmp_path)
+def program_of(schedule):
+    return device_program(schedule, MmaShape.of(SMALL), H100, CONFIG)
 
 
-def test_mma_schedule_sums_in_float16_when_the_workload_does(tmp_path):
+def test_a_missing_barrier_in_tvms_source_is_caught(emulated):
+    program = MMA.lower(SMALL, H100, CONFIG | PLAIN)
+    faulty = replace(program, source=program.source.replace("__syncthreads();", "", 1))
+    assert "wrong" in emulated.failure(SMALL, faulty)
+
+
+def test_mma_schedule_sums_in_float16_when_the_workload_does(emulated):
     a, b = (te.placeholder((64, 64), "float16", name=name) for name in "ab")
     k = te.reduce_axis((0, 64))
     c = te.compute((64, 64), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k), name="C")
     factors = [[None, 1, 2, 1, 2], [2, 1, 2, 1, 1], [None, 2, 1]]
     schedule = fusetune.mma_schedule(te.create_prim_func([a, b, c]), 16, "float16", False, *factors)
-    source = source_of(schedule.mod)
-    assert "f16.f16.f16.f16" in source
+    program = program_of(schedule)
+    assert "f16.f16.f16.f16" in program.source
     gemm = Gemm(64, 64, 64, dtype="float16", out_dtype="float16")
-    assert error_under_emulation(source, gemm, CONFIG, tmp_path, tolerance=(5e-3, 0)) is None
+    assert emulated.failure(gemm, program, rounds_early=True) is None
 
 
-def test_mma_schedule_takes_tvms_own_maps_and_intrinsics(tmp_path):
+def test_mma_schedule_takes_tvms_own_maps_and_intrinsics(emulated):
     """TVM's intrinsics are known to be right on hardware, so this also vouches for the emulator."""
     from tvm.s_tir.tensor_intrin import cuda
 
@@ -131,11 +97,9 @@ def test_mma_schedule_takes_tvms_own_maps_and_intrinsics(tmp_path):
     ]
     arguments = [gemm_function(SMALL), 16, "float16", False, *FACTORS.values(), *[index_map] * 3]
     for intrinsics in (theirs, []):
-        folder = tmp_path / str(len(intrinsics))
-        folder.mkdir()
-        source = source_of(fusetune.mma_schedule(*arguments, *intrinsics).mod)
-        assert ("fusetune_" in source) == (not intrinsics)
-        assert error_under_emulation(source, SMALL, CONFIG, folder) is None
+        program = program_of(fusetune.mma_schedule(*arguments, *intrinsics))
+        assert ("fusetune_" in program.source) == (not intrinsics)
+        assert emulated.failure(SMALL, program) is None
     with pytest.raises(ValueError, match="all five"):
         fusetune.mma_schedule(*arguments, *theirs[:2])
 

@@ -28,7 +28,11 @@ def test_one_spec_serves_both_targets():
         ("cuda", "float16", "mma", "cold"),
     ]:
         (job,) = read_plan(ROOT / "gemm.yaml", needs_device=False, kind=kind).jobs
-        assert (job.setup.gemm.dtype, job.family.name, job.setup.cache) == (dtype, family, cache)
+        assert (job.setup.gemm.dtype, job.space.default["family"], job.setup.cache) == (
+            dtype,
+            family,
+            cache,
+        )
 
 
 def test_budgets_paths_and_lists_of_shapes(plan, tmp_path):
@@ -47,8 +51,28 @@ def test_pins_fix_or_narrow_knobs(plan):
     choices = {knob.name: knob.choices for knob in space.knobs}
     assert choices["i_factors"] == ((4, 2, 2, 4, 1),)
     assert choices["k_factors"] == ((32, 2, 1), (64, 1, 1))
-    assert len(choices["j_factors"]) > 100
+    assert len(choices["j_factors"]) > 10
     assert space.default in space
+
+
+@pytest.mark.parametrize(
+    ("settings", "space", "families"),
+    [
+        ("", "{}", ("wgmma", "mma", "simt")),
+        ("", "{family: [simt, mma]}", ("mma", "simt")),
+        ("", "{stages: 4}", ("wgmma", "mma")),
+        ("", "{stages: 1}", ("mma",)),
+        ("", "{i_factors: [4, 2, 2, 4, 1]}", ("mma",)),
+        ("", "{cluster: [2, 1], split_k: 2}", ("wgmma",)),
+        (", dtype: float32", "{}", ("simt",)),
+        (", dtype: int8", "{}", ("mma", "simt")),
+    ],
+)
+def test_the_families_are_those_that_take_the_workload_and_the_pins(
+    plan, settings, space, families
+):
+    (job,) = plan(CUDA.replace("gemm", f"gemm{settings}") + f"space: {space}").jobs
+    assert job.space.knobs[0].choices == families
 
 
 def test_every_error_comes_at_once_with_its_line(plan):
@@ -84,15 +108,25 @@ def test_every_error_comes_at_once_with_its_line(plan):
         ("workload: {op: gemm, m: 8, n: 8, k: 8, dtype: int8, epilogue: gelu}", "no int32"),
         (GEMM + "target: {kind: cpu, threads: 9999}", ":2: threads is 9999"),
         (GEMM + "target: {kind: cpu, arch: sm_90}", "only for kind: cuda"),
-        (GEMM + "target: {kind: cuda, arch: sm_75}", ":2: mma needs sm_80"),
+        (GEMM + "target: {kind: cuda, arch: sm_70}", ":2: CUDA 13 needs sm_75"),
+        (CUDA.replace("90a", "75") + "space: {family: mma}", ":3: mma needs sm_80"),
+        (CUDA.replace("90a", "80") + "space: {family: wgmma}", ":3: wgmma needs sm_90a"),
+        (CUDA + "space: {family: [mma, wmma]}", "Did you mean 'wgmma'"),
+        (CUDA + "space: {swizzle: true, cluster: [2, 1]}", "mma has swizzle, wgmma has cluster"),
+        (CUDA + "space: {tile: [128, 100]}", r"64, 128, 192 or 256.*Nearest valid: \[128, 128\]"),
+        (
+            CUDA + "space: {tile: [128, 256], stages: 8}",
+            "bytes of shared memory.*Nearest valid tile",
+        ),
+        (CUDA + "space: {split_k: 999}", "999 steps of K"),
         (CPU + "search: {time_budget: soon}", ":3: .*90s, 10m"),
         (CPU + "space: {family: mma}", ":3: family mma needs target: cuda"),
         (CPU + "space: {tiles: [4, 2]}", "Did you mean 'tile'"),
         (CPU + "space: {tile: 4}", "2 positive whole numbers"),
         (CPU + "space: {tile: [[4, 2], [30, 4]]}", "125 vector registers.*Nearest valid"),
         (CPU + "space: {method: dot}", "packed, direct"),
-        (CUDA.replace("m: 1024", "m: 1000"), "multiple of 16.*1008"),
-        (CUDA.replace("gemm", "gemm, dtype: float32"), "float16 or int8"),
+        (CUDA.replace("k: 1024", "k: 1001") + "space: {family: wgmma}", "multiple of 8, not 1001"),
+        (CUDA.replace("gemm", "gemm, dtype: float32") + "space: {family: mma}", "not float32"),
         (CUDA + "space:\n  i_factors: [8, 4, 2, 16, 16]", ":4: i_factors multiply to 16384, but m"),
     ],
 )

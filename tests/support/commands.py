@@ -19,7 +19,7 @@ class Project:
     def __init__(self, folder, **environment):
         self.folder = folder
         self.scratch = folder / "scratch"
-        self.scratch.mkdir()
+        self.scratch.mkdir(exist_ok=True)
         self.environment = {**os.environ, "TMPDIR": str(self.scratch), "PYTHONPATH": str(ROOT)}
         self.environment |= environment
         self.environment.pop("UV_RUN_RECURSION_DEPTH", None)
@@ -27,9 +27,11 @@ class Project:
     def write(self, spec):
         (self.folder / "spec.yaml").write_text(spec)
 
-    def start(self, *words, program=("-m", "tests.support.faulty"), **environment):
+    def start(
+        self, *words, python=sys.executable, program=("-m", "tests.support.faulty"), **environment
+    ):
         return subprocess.Popen(
-            [sys.executable, *program, *words],
+            [python, *program, *words],
             cwd=self.folder,
             env=self.environment | environment,
             stdout=subprocess.PIPE,

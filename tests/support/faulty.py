@@ -1,6 +1,6 @@
 """A kernel family with planted faults, built by TVM like any other.
 
-As a script it is the `tune` command with this family added.
+As a script it is the `tune` command with this family added for the specs that name it.
 """
 
 import ctypes
@@ -99,5 +99,7 @@ if __name__ == "__main__":
     from fusetune.spaces.registry import FAMILIES
     from tests.support import faulty
 
-    FAMILIES["faulty"] = faulty.FAULTY
+    # Registered, it would join the search of a spec that names no family.
+    if any("faulty" in path.read_text() for path in Path().glob("spec.yaml")):
+        FAMILIES["faulty"] = faulty.FAULTY
     main()

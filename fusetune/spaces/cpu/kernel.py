@@ -19,9 +19,9 @@ from tvm.script.ir_builder import tirx as T
 
 from fusetune.spaces.cpu.packing import Block, pack_block
 from fusetune.spaces.cpu.tile import Lookahead, Operands, Rows, dot_tile, outer_tile
-from fusetune.spaces.cpu.tiling import CACHE_LINE_BYTES, Tiling, ceil_div, round_up
+from fusetune.spaces.cpu.tiling import CACHE_LINE_BYTES, Tiling
 from fusetune.spaces.cpu.vector import Expr, Memory, branch, index, let, loop, smaller
-from fusetune.workload import Argument
+from fusetune.workload import Argument, ceil_div, round_up
 
 Span = tuple[Expr, Expr]
 

@@ -6,11 +6,11 @@ import math
 from functools import partial
 
 from fusetune.errors import Problem
-from fusetune.spaces.cpu.tiling import Tiling, ceil_div
+from fusetune.spaces.cpu.tiling import Tiling
 from fusetune.spaces.family import Family, Program
 from fusetune.spaces.space import Config, Knob, Space
 from fusetune.target import CpuTarget
-from fusetune.workload import Gemm
+from fusetune.workload import Gemm, ceil_div
 
 _K_BLOCKS = (4, 6, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
 _N_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)

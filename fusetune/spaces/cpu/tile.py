@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from fusetune.spaces.cpu.activations import activate
 from fusetune.spaces.cpu.packing import Block
-from fusetune.spaces.cpu.tiling import CACHE_LINE_BYTES, Tiling, ceil_div
+from fusetune.spaces.cpu.tiling import CACHE_LINE_BYTES, Tiling
 from fusetune.spaces.cpu.vector import Expr, Memory, branch, lane_sum, let, loop, splat
+from fusetune.workload import ceil_div
 
 
 @dataclass(frozen=True)

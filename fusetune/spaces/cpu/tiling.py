@@ -6,17 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fusetune.workload import Argument, Gemm, numpy_dtype
+from fusetune.workload import ITEM_BYTES, Argument, Gemm, ceil_div, round_up
 
 CACHE_LINE_BYTES = 64
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -97,7 +89,7 @@ class Tiling:
 
     @property
     def item_bytes(self) -> int:
-        return numpy_dtype(self.gemm.dtype).itemsize
+        return ITEM_BYTES[self.gemm.dtype]
 
     @property
     def packed_b(self) -> Argument | None:

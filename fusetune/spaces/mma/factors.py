@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from fusetune.errors import Problem
-from fusetune.spaces.space import Config
+from fusetune.spaces.gpu.model import MAX_THREADS, WARP_SIZE, exceeded, register_limit
+from fusetune.spaces.space import Config, Knob, Space
 from fusetune.target import STATIC_SHARED_BYTES
-from fusetune.workload import numpy_dtype
+from fusetune.workload import ITEM_BYTES, Gemm
 
 FRAGMENT = 16  # rows and columns of C that one warp multiplies at a time
-WARP_SIZE = 32
+STEP_BYTES = 32  # of K, in one mma instruction
 VECTOR_BYTES = 16
-MAX_THREADS = 1024
 MAX_GRID_Y = 65535
-REGISTER_FILE = 65536
 MAX_SUM_REGISTERS = 128
-MAX_THREAD_REGISTERS = 255
 # Addresses, loop counters and values on their way to shared memory.
 SPARE_REGISTERS = 32
 SCOPES = ("shared", "shared.dyn")
@@ -38,14 +36,17 @@ class MmaShape:
     sum_dtype: str
     b_transposed: bool
 
+    @classmethod
+    def of(cls, gemm: Gemm) -> MmaShape:
+        return cls(gemm.m, gemm.n, gemm.k, gemm.dtype, gemm.sum_dtype, gemm.b_transposed)
+
     @property
     def item_bytes(self) -> int:
-        return numpy_dtype(self.dtype).itemsize
+        return ITEM_BYTES[self.dtype]
 
     @property
     def k_inner(self) -> int:
-        """One mma instruction takes 32 bytes of K."""
-        return 32 // self.item_bytes
+        return STEP_BYTES // self.item_bytes
 
     @property
     def axes(self) -> dict[str, tuple[str, int, int, int]]:
@@ -58,25 +59,21 @@ class MmaShape:
 
 
 @dataclass(frozen=True)
-class Launch:
-    """The resources that a config takes.
+class Resources:
+    """What `mma_schedule` takes of a GPU.
 
     i and j factors are: grid x, grid y, warps, and two levels of fragments in a warp.
     k factors are: loads of shared memory, loads of registers, and mma steps for each of those.
     """
 
-    block_m: int
-    block_n: int
-    block_k: int
     grid: tuple[int, int]
     threads: int
-    warp_fragments: tuple[int, int]
     shared_bytes: int
     sum_registers: int
     operand_registers: int
 
     @classmethod
-    def of(cls, shape: MmaShape, config: Config) -> Launch:
+    def of(cls, shape: MmaShape, config: Config) -> Resources:
         i, j, k = config["i_factors"], config["j_factors"], config["k_factors"]
         block_m, block_n = FRAGMENT * math.prod(i[2:]), FRAGMENT * math.prod(j[2:])
         block_k = shape.k_inner * k[1] * k[2]
@@ -84,14 +81,10 @@ class Launch:
         b_rows, b_columns = (block_n, block_k) if shape.b_transposed else (block_k, block_n)
         items = block_m * _padded(block_k, shape) + b_rows * _padded(b_columns, shape)
         return cls(
-            block_m,
-            block_n,
-            block_k,
             grid=(i[0] * j[0], i[1] * j[1]),
             threads=WARP_SIZE * i[2] * j[2],
-            warp_fragments=(down, across),
             shared_bytes=items * shape.item_bytes,
-            sum_registers=2 * numpy_dtype(shape.sum_dtype).itemsize * down * across,
+            sum_registers=2 * ITEM_BYTES[shape.sum_dtype] * down * across,
             operand_registers=4 * (down + across),
         )
 
@@ -130,22 +123,22 @@ def factor_problems(shape: MmaShape, dynamic_shared_bytes: int, config: Config) 
     ]
     if found:
         return found
-    launch = Launch.of(shape, config)
-    scope, threads = config["shared_scope"], launch.threads
+    needs = Resources.of(shape, config)
+    scope, threads = config["shared_scope"], needs.threads
     shared_limit = STATIC_SHARED_BYTES if scope == "shared" else dynamic_shared_bytes
-    register_limit = min(MAX_THREAD_REGISTERS, REGISTER_FILE // threads)
     limits = [
         ("i_factors", "threads in a block (32·i2·j2)", threads, MAX_THREADS),
-        ("i_factors", "blocks along grid y (i1·j1)", launch.grid[1], MAX_GRID_Y),
-        ("k_factors", f"bytes of {scope} memory", launch.shared_bytes, shared_limit),
-        ("i_factors", "accumulator registers a thread", launch.sum_registers, MAX_SUM_REGISTERS),
-        ("i_factors", f"registers in each of {threads} threads", launch.registers, register_limit),
+        ("i_factors", "blocks along grid y (i1·j1)", needs.grid[1], MAX_GRID_Y),
+        ("k_factors", f"bytes of {scope} memory", needs.shared_bytes, shared_limit),
+        ("i_factors", "accumulator registers a thread", needs.sum_registers, MAX_SUM_REGISTERS),
+        (
+            "i_factors",
+            f"registers in each of {threads} threads",
+            needs.registers,
+            register_limit(threads),
+        ),
     ]
-    return [
-        Problem(knob, f"the factors need {needed} {what}, and the limit is {limit}.")
-        for knob, what, needed, limit in limits
-        if needed > limit
-    ]
+    return exceeded(limits)
 
 
 @cache
@@ -156,3 +149,15 @@ def factorisations(extent: int, parts: int) -> tuple[tuple[int, ...], ...]:
     small = [d for d in range(1, math.isqrt(extent) + 1) if extent % d == 0]
     divisors = sorted({*small, *(extent // d for d in small)})
     return tuple((*rest, d) for d in divisors for rest in factorisations(extent // d, parts - 1))
+
+
+def factor_space(shape: MmaShape, dynamic_shared_bytes: int) -> Space:
+    """All that `mma_schedule` can be given, less the factors that are far too large."""
+    choices: dict[str, tuple[object, ...]] = {}
+    for knob, (_, size, step, parts) in shape.axes.items():
+        every = factorisations(size // step, parts)
+        choices[knob] = tuple(f for f in every if f[-2] * f[-1] <= 16 and f[2] <= 16)
+    choices["shared_scope"] = SCOPES
+    # The first of each is the smallest block, which is always valid.
+    knobs = tuple(Knob(name, values, values[0]) for name, values in choices.items())
+    return Space(knobs, partial(factor_problems, shape, dynamic_shared_bytes))

@@ -17,9 +17,10 @@ from tvm.s_tir import TensorIntrin
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from fusetune.spaces.gpu.model import WARP_SIZE
 from fusetune.spaces.mma import instructions
-from fusetune.spaces.mma.factors import FRAGMENT, WARP_SIZE, MmaShape
-from fusetune.workload import numpy_dtype
+from fusetune.spaces.mma.factors import FRAGMENT, MmaShape
+from fusetune.workload import ITEM_BYTES
 
 IndexMap = Callable[[Any, Any], Sequence[Any]]  # (row, column) -> (*fragment, lane, slot)
 Layout = Callable[[Any, Any], tuple[Any, Any]]  # (row, column) -> (lane, slot)
@@ -81,7 +82,7 @@ def default_intrinsics(shape: MmaShape, out_dtype: str, shared_scope: str) -> In
 def _define(
     dtype: str, sum_dtype: str, out_dtype: str, b_transposed: bool, shared_scope: str
 ) -> Intrinsics:
-    run = 4 // numpy_dtype(dtype).itemsize
+    run = 4 // ITEM_BYTES[dtype]
     k_inner = 8 * run
     layout_a, layout_c = _row_layout(run), _row_layout(2)
     # Only the load and the multiply see B's registers, so its layout is a label that the two share.

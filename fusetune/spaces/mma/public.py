@@ -10,16 +10,15 @@ from typing import Any
 import tvm
 
 from fusetune.errors import InputError
-from fusetune.spaces.mma.factors import MmaShape, shape_problems
+from fusetune.spaces.mma.factors import MmaShape, factor_space, shape_problems
 from fusetune.spaces.mma.intrinsics import IndexMap, default_intrinsics
 from fusetune.spaces.mma.schedule import schedule_gemm
-from fusetune.spaces.mma.space import factor_space
 from fusetune.spaces.pins import narrow
 from fusetune.target import CudaTarget
 
 _SUM_DTYPES = {"float16": ("float32", "float16"), "int8": ("int32",)}
 # No target is known when scheduling, so dynamic shared memory is held to the most any GPU has.
-_ROOMIEST = CudaTarget.from_arch("sm_90")
+_MOST_SHARED_BYTES = CudaTarget.from_arch("sm_90").shared_bytes
 
 
 def mma_schedule(
@@ -59,7 +58,7 @@ def mma_schedule(
         pins[knob] = [max(1, size // step // known) if f is None else int(f) for f in given[knob]]
     problems = shape_problems(shape)
     if not problems:
-        space, problems = narrow(factor_space(shape, _ROOMIEST), pins)
+        space, problems = narrow(factor_space(shape, _MOST_SHARED_BYTES), pins)
     if problems:
         raise InputError("\n".join(problem.message for problem in problems))
 

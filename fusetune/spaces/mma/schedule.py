@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import te
 
-from fusetune.spaces.mma.factors import FRAGMENT, VECTOR_BYTES, WARP_SIZE, MmaShape, row_padding
+from fusetune.cuda.program import DeviceProgram, Launch
+from fusetune.spaces.gpu.model import WARP_SIZE
+from fusetune.spaces.mma.factors import FRAGMENT, VECTOR_BYTES, MmaShape, Resources, row_padding
 from fusetune.spaces.mma.intrinsics import IndexMap, Intrinsics, default_intrinsics
 from fusetune.spaces.space import Config
+from fusetune.target import CudaTarget
 from fusetune.workload import Gemm
 
 
@@ -19,6 +23,25 @@ class _Loops:
     warp: Any
     shared_step: Any
     register_step: Any
+
+
+def plain_program(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    shape = MmaShape.of(gemm)
+    return device_program(schedule_gemm(gemm_function(gemm), shape, config), shape, target, config)
+
+
+def device_program(
+    schedule: Any, shape: MmaShape, target: CudaTarget, config: Config
+) -> DeviceProgram:
+    """The CUDA that TVM generates for a schedule whose inputs are named a and b."""
+    source = tvm.tirx.build(schedule.mod, target.tvm_target()).imports[0].inspect_source()
+    # TVM sorts a kernel's parameters by name.
+    ((kernel, parameters),) = set(re.findall(r"__launch_bounds__\(\d+\) (\w+)\((.*?)\)", source))
+    names = [name if name in ("a", "b") else "c" for name in re.findall(r"(\w+)_ptr", parameters)]
+    needs = Resources.of(shape, config)
+    block = (WARP_SIZE, needs.threads // WARP_SIZE)
+    dynamic_bytes = needs.shared_bytes * (config["shared_scope"] == "shared.dyn")
+    return DeviceProgram(source, (Launch(kernel, tuple(names), needs.grid, block, dynamic_bytes),))
 
 
 def gemm_function(gemm: Gemm) -> Any:

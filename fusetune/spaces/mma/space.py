@@ -1,147 +1,146 @@
-"""The mma family's knobs, features and first guesses."""
+"""The mma family: `mma_schedule`'s factors, and the knobs of the pipelined kernel."""
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 
+from fusetune.cuda.program import DeviceProgram
 from fusetune.errors import Problem
-from fusetune.spaces.family import Family, Program
+from fusetune.spaces.family import Family
+from fusetune.spaces.gpu import model
+from fusetune.spaces.gpu.model import Blocking
+from fusetune.spaces.mma import pipelined
 from fusetune.spaces.mma.factors import (
-    FRAGMENT,
-    REGISTER_FILE,
+    MAX_SUM_REGISTERS,
     SCOPES,
-    WARP_SIZE,
-    Launch,
     MmaShape,
+    Resources,
     factor_problems,
-    factorisations,
-    shape_problems,
 )
-from fusetune.spaces.space import Config, Knob, Space
+from fusetune.spaces.space import Config, Space, config_json
 from fusetune.target import STATIC_SHARED_BYTES, CudaTarget, compute_capability
-from fusetune.workload import Gemm
+from fusetune.workload import Gemm, ceil_div
 
-_GUESSES = 4
-_MAX_WARPS_ALONG = 8
-_MAX_FRAGMENTS_ALONG = 8
-_MAX_K_STEPS = 16
-_MAX_RESIDENT_THREADS = 2048
+# With these, the factors go to `mma_schedule` itself, if it can take the workload.
+PLAIN = {"stages": 1, "swizzle": False, "raster": 1, "split_k": 1}
+_WARPS, _FRAGMENTS, _STEPS = (1, 2, 4), (1, 2, 3, 4, 8), (1, 2, 4, 8)
+_MAX_STEPS = 16
 
 
-def factor_space(shape: MmaShape, target: CudaTarget) -> Space:
-    def tiles(size: int) -> tuple[tuple[int, ...], ...]:
-        kept = [
-            f
-            for f in factorisations(size // FRAGMENT, 5)
-            if f[2] <= _MAX_WARPS_ALONG and f[3] * f[4] <= _MAX_FRAGMENTS_ALONG
-        ]
-        # In order of block size, so that nearby choices are alike.
-        return tuple(sorted(kept, key=lambda f: (math.prod(f[2:]), f[2:], f)))
-
-    steps = [f for f in factorisations(shape.k // shape.k_inner, 3) if f[1] * f[2] <= _MAX_K_STEPS]
-    choices: dict[str, tuple[object, ...]] = {
-        "i_factors": tiles(shape.m),
-        "j_factors": tiles(shape.n),
-        "k_factors": tuple(sorted(steps, reverse=True)),
-        "shared_scope": SCOPES,
-    }
-    first, *guesses = _guesses(shape, target)
-    return Space(
-        tuple(Knob(name, values, first[name]) for name, values in choices.items()),
-        problems=partial(factor_problems, shape, target.shared_bytes),
-        features=partial(_features, shape, target),
-        guesses=tuple(guesses),
+def is_plain(gemm: Gemm, config: Config) -> bool:
+    return (
+        PLAIN.items() <= config.items()
+        and gemm.dtype != "bfloat16"
+        and gemm.batch == 1
+        and not gemm.epilogue
+        and max(each.size for each in (*gemm.inputs, gemm.output)) < 2**31  # TVM's indices
+        and all(
+            step * math.prod(config[knob]) == size
+            for knob, (_, size, step, _) in MmaShape.of(gemm).axes.items()
+        )
     )
-
-
-def _features(shape: MmaShape, target: CudaTarget, config: Config) -> dict[str, float]:
-    launch = Launch.of(shape, config)
-    down, across = launch.warp_fragments
-    blocks = math.prod(launch.grid)
-    resident = min(
-        target.shared_bytes // launch.shared_bytes,
-        REGISTER_FILE // (launch.registers * launch.threads),
-        _MAX_RESIDENT_THREADS // launch.threads,
-    )
-    rounds = math.ceil(blocks / target.multiprocessors)
-    return {
-        "block_m": launch.block_m,
-        "block_n": launch.block_n,
-        "block_k": launch.block_k,
-        "threads": launch.threads,
-        "shared_bytes": launch.shared_bytes,
-        "registers": launch.registers,
-        "resident_warps": max(1, min(resident, rounds)) * launch.threads / WARP_SIZE,
-        "busy_share": blocks / (rounds * target.multiprocessors),
-        "global_loads_per_mma": FRAGMENT / launch.block_m + FRAGMENT / launch.block_n,
-        "shared_loads_per_mma": 1 / down + 1 / across,
-    }
-
-
-def _guesses(shape: MmaShape, target: CudaTarget) -> list[Config]:
-    """The block shapes that a rough model of traffic and occupancy likes best."""
-
-    def tiles(size: int) -> list[tuple[int, ...]]:
-        return [
-            (blocks, 1, warps, 1, fragments)
-            for blocks, warps, fragments in factorisations(size // FRAGMENT, 3)
-            if warps <= 4 and fragments <= 4
-        ]
-
-    def cost(config: Config) -> float:
-        f = _features(shape, target, config)
-        traffic = 1 + 4 * f["global_loads_per_mma"] + f["shared_loads_per_mma"]
-        # With no pipeline, only other warps and deeper blocks hide the wait for memory.
-        stalls = 1 + 8 / f["resident_warps"] + shape.k_inner / f["block_k"]
-        return traffic * stalls / f["busy_share"]
-
-    k_steps = shape.k // shape.k_inner
-    depths = [(k_steps // steps, steps, 1) for steps in (1, 2, 3, 4) if k_steps % steps == 0]
-    configs: list[Config] = []
-    for i, j, k in itertools.product(tiles(shape.m), tiles(shape.n), depths):
-        config: Config = {"i_factors": i, "j_factors": j, "k_factors": k, "shared_scope": "shared"}
-        if Launch.of(shape, config).shared_bytes > STATIC_SHARED_BYTES:
-            config = {**config, "shared_scope": "shared.dyn"}
-        if not factor_problems(shape, target.shared_bytes, config):
-            configs.append(config)
-    return sorted(configs, key=cost)[:_GUESSES]
-
-
-def _shape(gemm: Gemm) -> MmaShape:
-    return MmaShape(gemm.m, gemm.n, gemm.k, gemm.dtype, gemm.sum_dtype, gemm.b_transposed)
 
 
 def _space(gemm: Gemm, target: CudaTarget) -> Space:
-    return factor_space(_shape(gemm), target)
+    down, across, deep = (
+        ceil_div(size, step) for _, size, step, _ in MmaShape.of(gemm).axes.values()
+    )
+
+    def tiles(extent: int) -> tuple[tuple[int, ...], ...]:
+        """In order of block size, so that nearby choices are alike."""
+        sizes = sorted((warps * each, warps, each) for warps in _WARPS for each in _FRAGMENTS)
+        return tuple(
+            (ceil_div(extent, size), 1, warps, 1, each)
+            for size, warps, each in sizes
+            if size < 2 * extent and size <= 16
+        )
+
+    depths = tuple((ceil_div(deep, steps), steps, 1) for steps in _STEPS if steps < 2 * deep)
+    choices = {
+        "i_factors": tiles(down),
+        "j_factors": tiles(across),
+        "k_factors": depths,
+        "shared_scope": SCOPES[::-1],
+        "stages": (1, 2, 3, 4, 5, 6),
+        "swizzle": (True, False),
+        **model.tile_order_choices(gemm, target),
+    }
+    return model.modelled_space(
+        gemm,
+        target,
+        choices,
+        partial(_blocking, gemm, target),
+        partial(_problems, gemm, target),
+        partial(_signature, gemm, target),
+        likely={
+            "k_factors": depths[:3][-1:],
+            "shared_scope": ["shared.dyn"],
+            "stages": [3],
+            "swizzle": [True],
+        },
+    )
 
 
-def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> Program:
-    from fusetune.spaces.mma.schedule import gemm_function, schedule_gemm
+def _blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
+    blocking = pipelined.blocking(gemm, target, config)
+    if not is_plain(gemm, config):
+        return blocking
+    plain = Resources.of(MmaShape.of(gemm), config)
+    return replace(blocking, shared_bytes=plain.shared_bytes, registers=plain.registers)
 
-    schedule = schedule_gemm(gemm_function(gemm), _shape(gemm), config)
-    return Program(schedule.mod, "s_tir")
+
+def _signature(gemm: Gemm, target: CudaTarget, config: Config) -> Hashable:
+    if is_plain(gemm, config):
+        return config_json({**config, "shared_scope": None})
+    return *pipelined.constants(config).values(), pipelined.blocking(gemm, target, config)
+
+
+def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
+    shape = MmaShape.of(gemm)
+    if is_plain(gemm, config):
+        return factor_problems(shape, target.shared_bytes, config)
+    found = []
+    for knob, (name, size, step, _) in shape.axes.items():
+        outer = 1 if knob == "k_factors" else 2
+        factors, extent = config[knob], ceil_div(size, step)
+        # The last block may hang over the edge, but none may be missing or wholly outside.
+        if math.prod(factors[:outer]) != ceil_div(extent, math.prod(factors[outer:])):
+            message = f"{knob} multiply to {math.prod(factors)}, but {name} / {step} is {extent}."
+            found.append(Problem(knob, message))
+    sizes = pipelined.constants(config)
+    limit = STATIC_SHARED_BYTES if config["shared_scope"] == "shared" else target.shared_bytes
+    limits = [
+        (
+            "i_factors",
+            "accumulator registers a thread",
+            8 * sizes["DOWN"] * sizes["ACROSS"],
+            MAX_SUM_REGISTERS,
+        ),
+        ("k_factors", "unrolled mma steps (k1·k2)", sizes["MMA_STEPS"], _MAX_STEPS),
+    ]
+    blocking = pipelined.blocking(gemm, target, config)
+    return found or model.exceeded(limits) + model.problems(
+        gemm, blocking, limit, "i_factors", "k_factors"
+    )
+
+
+def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    if not is_plain(gemm, config):
+        return pipelined.lower(gemm, target, config)
+    from fusetune.spaces.mma.schedule import plain_program
+
+    return plain_program(gemm, target, config)
 
 
 def _declines(gemm: Gemm, target: CudaTarget) -> list[Problem]:
     found = []
-    elsewhere = "or use target: cpu."
     if compute_capability(target.arch) < 80:
-        message = f"mma needs sm_80 or later, and this is {target.arch}. Use a newer GPU, "
-        found.append(Problem("target", message + elsewhere))
-    if gemm.dtype in ("float16", "int8"):
-        found += shape_problems(_shape(gemm))
-    else:
-        message = f"mma takes float16 or int8, not {gemm.dtype}. Change dtype, {elsewhere}"
-        found.append(Problem("dtype", message))
-    if gemm.batch > 1:
-        found.append(Problem("batch", f"mma has no batch. Remove it, {elsewhere}"))
-    if gemm.epilogue:
-        found.append(Problem("epilogue", f"mma has no epilogues. Remove them, {elsewhere}"))
-    if max(argument.size for argument in (*gemm.inputs, gemm.output)) >= 2**31:
-        message = "mma indexes in 32 bits, and an array has 2^31 elements or more. Split the GEMM."
-        found.append(Problem("m", message))
+        found.append(Problem("target", f"mma needs sm_80 or later, and this is {target.arch}."))
+    if gemm.dtype == "float32":
+        found.append(Problem("dtype", "mma takes float16, bfloat16 or int8, not float32."))
     return found
 
 

@@ -1,0 +1,65 @@
+"""Write a bundle's file: a zip application, which `python` runs as it is."""
+
+from __future__ import annotations
+
+import importlib.util
+import lzma
+import os
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from fusetune import native
+from fusetune.bundle import bootstrap
+
+# Pure Python, so they run on whichever version the host has.
+_CARRIED_PACKAGES = ("fusetune", "threadpoolctl")
+_CARRIED_SUFFIXES = (".py", ".cu", ".cuh")
+_RUNTIME = {"tvm_ffi": "tvm_ffi", "tvm": "tvm_runtime"}
+# Candidates are much alike, so they are compressed as one stream. Higher presets gain little.
+_XZ_PRESET = 3
+
+
+def write_archive(staging: Path, kind: str, out: Path) -> None:
+    """`out` appears whole or not at all."""
+    hidden = out.with_name(f".{out.name}.{os.getpid()}.tmp")
+    try:
+        with zipfile.ZipFile(hidden, "w") as outer:
+            outer.writestr("__main__.py", Path(bootstrap.__file__).read_text())
+            with (
+                outer.open(bootstrap.PAYLOAD, "w", force_zip64=True) as stream,
+                lzma.open(stream, "w", preset=_XZ_PRESET) as compressed,
+                tarfile.open(fileobj=compressed, mode="w|", dereference=True) as inner,
+            ):
+                for name, path in (*_code(), *_files(staging, staging)):
+                    inner.add(path, name, filter=_anonymous)
+                for package, library in _RUNTIME.items() if kind == "cpu" else ():
+                    path = native.library_path(package, library)
+                    inner.add(path, f"{package}/lib/{path.name}", filter=_anonymous)
+                    inner.addfile(tarfile.TarInfo(f"{package}/__init__.py"))
+        hidden.replace(out)
+    finally:
+        hidden.unlink(missing_ok=True)
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
+    return member
+
+
+def _files(folder: Path, root: Path) -> list[tuple[str, Path]]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return [(path.relative_to(root).as_posix(), path) for path in paths]
+
+
+def _code() -> Iterator[tuple[str, Path]]:
+    for package in _CARRIED_PACKAGES:
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.origin
+        origin = Path(spec.origin)
+        if spec.submodule_search_locations is None:
+            yield origin.name, origin
+        else:
+            files = _files(origin.parent, origin.parents[1])
+            yield from (each for each in files if each[1].suffix in _CARRIED_SUFFIXES)

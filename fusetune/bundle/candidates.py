@@ -1,0 +1,46 @@
+"""A candidate's way into a bundle and out of it. Both run in a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from fusetune.bundle.contents import read_contents
+from fusetune.cuda.program import DeviceProgram
+from fusetune.results.record import Status
+from fusetune.runners.cubins import build_cubin
+from fusetune.runners.protocol import CandidateError, Library
+from fusetune.spaces.family import Family
+from fusetune.spaces.space import Config, config_json
+from fusetune.target import CudaTarget, Target
+from fusetune.workload import Gemm
+
+_contents = cache(read_contents)
+
+
+def prepare(
+    families: Sequence[Family], gemm: Gemm, target: Target, config: Config, folder: Path, _: bool
+) -> Library:
+    """Do all that needs TVM. CUDA source stays source, which is small, and the host compiles it."""
+    from fusetune.runners import build
+
+    if target.kind == "cpu":
+        return build.build(families, gemm, target, config, folder, sources=False)
+    program = build.lower(families, gemm, target, config)
+    assert isinstance(program, DeviceProgram)
+    (folder / "kernel.json").write_text(program.to_json())
+    return Library(folder / "kernel.json", program.digest, None)
+
+
+def unpack(
+    root: Path, batch: int, target: Target, config: Config, folder: Path, _: bool
+) -> Library:
+    packed = _contents(root).batches[batch].candidates[config_json(config)]
+    if packed.file is None:
+        raise CandidateError(Status(packed.status or Status.BUILD_ERROR), packed.error)
+    if isinstance(target, CudaTarget):
+        return build_cubin(
+            DeviceProgram.from_json((root / packed.file).read_text()), target, folder
+        )
+    return Library(root / packed.file, packed.digest, packed.packed_b)

@@ -1,0 +1,116 @@
+"""Choose the next candidates for each job, and pack them."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from fusetune import host
+from fusetune.bundle.archive import write_archive
+from fusetune.bundle.contents import KNOWN_FOLDER, Batch, Contents, Packed
+from fusetune.errors import InputError
+from fusetune.job import Job
+from fusetune.results.history import History
+from fusetune.results.parts import read_parts, write_part
+from fusetune.results.store import as_row, read_measurements
+from fusetune.runners.builder import Builder
+from fusetune.runners.protocol import Candidate, CandidateError, Recipe
+from fusetune.runners.workers import Nursery
+from fusetune.search.loop import finalists_of
+from fusetune.search.sampler import Sampler
+from fusetune.spaces.space import config_json
+from fusetune.target import CudaTarget
+
+_ASKED_AT_ONCE = 32
+
+
+def with_measured_gpu(job: Job, results: Path) -> Job:
+    """With no GPU here, the job for the GPU of this architecture that was measured last."""
+    target = job.setup.target
+    if not isinstance(target, CudaTarget) or target.present:
+        return job
+    before, after = target.name.split(target.model)
+    for device in reversed(read_parts(results)["device"].to_pylist()):
+        if device.startswith(before) and device.endswith(after):
+            measured = replace(target, model=device[len(before) : -len(after)])
+            return replace(job, setup=replace(job.setup, target=measured))
+    return job
+
+
+def pack(
+    jobs: Sequence[Job],
+    nursery: Nursery,
+    results: Path,
+    out: Path,
+    count: int,
+    seed: int,
+    seconds: float | None,
+    report: Callable[[Job, int, int], None],
+) -> None:
+    """`report` hears, for each job, how many new candidates there are after how many trials."""
+    identity, kind = jobs[0].identity, jobs[0].setup.target.kind
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=nursery.scratch) as name:
+            staging, batches = Path(name), []
+            for job in jobs:
+                history = History(job.space, read_measurements(results, job.identity))
+                batch, fresh = _batch(job, nursery, history, staging, count, seed)
+                batches.append(batch)
+                report(job, fresh, len(history.trials))
+            versions = dict(identity.family_versions)
+            Contents(kind, identity.tvm_version, versions, seconds, tuple(batches)).write(staging)
+            write_archive(staging, kind, out)
+    except OSError as error:
+        raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
+
+
+def _batch(
+    job: Job, nursery: Nursery, history: History, staging: Path, count: int, seed: int
+) -> tuple[Batch, int]:
+    """The finalists so far go along, with their rows, to be confirmed beside the new ones."""
+    finalists = finalists_of(history)
+    programs = {row.program for row in finalists} | {row.yardstick for row in finalists}
+    if known := [
+        as_row(job.identity, row) for row in history.rows if row.program in programs - {None}
+    ]:
+        (staging / KNOWN_FOLDER).mkdir(exist_ok=True)
+        write_part(staging / KNOWN_FOLDER, known)
+
+    gemm, target = job.setup.gemm, job.setup.target
+    recipe = Recipe("fusetune.bundle.candidates:prepare", (job.families, gemm, target))
+    folder = staging / "candidates" / gemm.slug
+    folder.mkdir(parents=True)
+    candidates: dict[str, Packed] = {}
+
+    def add(candidate: Candidate) -> None:
+        built = candidate.outcome
+        if isinstance(built, CandidateError):
+            packed = Packed(status=built.status, error=built.message)
+        else:
+            copy = folder / f"{len(candidates):06d}{built.path.suffix}"
+            shutil.copyfile(built.path, copy)
+            packed = Packed(copy.relative_to(staging).as_posix(), built.digest, built.packed_b)
+        candidates[config_json(candidate.config)] = packed
+
+    with closing(Builder(nursery, recipe, job.limits.build_s, host.usable_threads())) as builder:
+        for build in [
+            builder.submit(config) for config in filter(None, map(history.config, finalists))
+        ]:
+            add(build.result())
+        sampler, seen, fresh = (
+            Sampler.resumed(history, seed),
+            {row.program for row in history.trials},
+            0,
+        )
+        while configs := sampler.ask(min(_ASKED_AT_ONCE, count - fresh)):
+            for candidate in [build.result() for build in [*map(builder.submit, configs)]]:
+                if candidate.program is None or candidate.program not in seen:
+                    seen.add(candidate.program)
+                    add(candidate)
+                    fresh += 1
+    return Batch(job.setup, job.limits, candidates), fresh

@@ -1,0 +1,238 @@
+"""Run a bundle on its host. Nothing here may need more than numpy, pyarrow and what it carries."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import math
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from fusetune import host
+from fusetune.bundle.contents import KNOWN_FOLDER, Contents, read_contents
+from fusetune.cuda import driver
+from fusetune.cuda.compiler import find_compiler
+from fusetune.durations import parse_seconds
+from fusetune.errors import FusetuneError, InputError
+from fusetune.results.history import History
+from fusetune.results.record import Identity, Role
+from fusetune.results.store import Store, open_store, read_measurements
+from fusetune.runners.local import LocalRunner
+from fusetune.runners.protocol import Recipe
+from fusetune.runners.workers import Nursery
+from fusetune.search.loop import Budget
+from fusetune.spaces.space import Config, Space, config_json, parse_config
+from fusetune.target import CudaTarget, Target, compute_capability
+from fusetune.tuning import tune
+
+_PROGRESS_EVERY_S = 5.0
+_CLOSING_S = 1.0  # of the time limit, kept for unpacking and for merging the results
+
+_say = partial(print, file=sys.stderr, flush=True)
+
+
+class _OutOfTime(KeyboardInterrupt):
+    """The time limit has come, whatever is under way."""
+
+
+@dataclass(frozen=True)
+class _ListedSpace(Space):
+    """Just the configs that were packed."""
+
+    listed: frozenset[str] = frozenset()
+
+    def adopt(self, config: Config) -> Config | None:
+        return config if config_json(config) in self.listed else None
+
+
+class _InOrder:
+    """Proposes what was packed, in that order."""
+
+    def __init__(self, configs: Iterable[str]) -> None:
+        self._configs = map(parse_config, configs)
+
+    def ask(self, count: int) -> list[Config]:
+        return list(itertools.islice(self._configs, count))
+
+    def tell(self, config: Config, time_ms: float | None) -> None:
+        """The order was fixed when the bundle was packed."""
+
+
+@dataclass
+class _Progress:
+    workload: str
+    history: History
+    listed: frozenset[str]
+    printed_at: float = field(default=-math.inf)
+
+    def searching(self) -> None:
+        if time.monotonic() - self.printed_at >= _PROGRESS_EVERY_S:
+            self.printed_at = time.monotonic()
+            _say(self.line())
+
+    def confirming(self) -> None:
+        _say(f"{self.workload}: confirming the finalists")
+
+    def line(self) -> str:
+        history = self.history
+        done = len(self.listed & {row.config for row in history.trials})
+        failed = ", ".join(
+            f"{count} {status}" for status, count in history.failures().most_common()
+        )
+        parts = [
+            f"{self.workload}: {done}/{len(self.listed)} measured",
+            f"failed: {failed or 'none'}",
+        ]
+        if (best := history.winner()) and best.time_ms:
+            parts.append(f"best {best.time_ms:.4g} ms")
+            baseline = history.baseline(best.run_id) if best.role == Role.CONFIRM else None
+            if baseline and baseline.time_ms:
+                library = parse_config(baseline.config)["library"]
+                parts.append(f"{baseline.time_ms / best.time_ms:.2f}× {library}")
+        return " | ".join(parts)
+
+
+def run_bundle(archive: str, root: str) -> int:
+    started = time.monotonic()
+    contents = read_contents(Path(root))
+    options = _options(archive, contents)
+    deadline = started + (options.time_limit or math.inf) - _CLOSING_S
+    begun: list[_Progress] = []
+    status = 0
+    try:
+        target = _this_machine(contents.batches[0].setup.target)
+        _say(f"device: {target.name}")
+        waiting = partial(_say, f"Waiting for another run in {options.results} to finish.")
+        with (
+            contextlib.closing(Nursery("fusetune.bundle.candidates")) as nursery,
+            contextlib.ExitStack() as stack,  # closes the store, once the alarm is off
+            _alarm_at(deadline),
+        ):
+            store = stack.enter_context(open_store(options.results, target.kind, waiting))
+            for index in range(len(contents.batches)):
+                now = time.monotonic()
+                budget = Budget(deadline=now + (deadline - now) / (len(contents.batches) - index))
+                _run_batch(Path(root), contents, index, target, nursery, store, budget, begun)
+    except _OutOfTime:
+        _say("The time limit is up. The same command carries on from here.")
+    except KeyboardInterrupt:
+        _say("Interrupted. The same command carries on from here.")
+        status = 130
+    except FusetuneError as error:
+        _say(error)
+        status = 2 if isinstance(error, InputError) else 1
+    for progress in begun:
+        print(progress.line())
+        if status == 0 and progress.history.trials and not progress.history.winner():
+            _say(f"No correct candidate. The last failure: {progress.history.rows[-1].error}")
+            status = 1
+    if begun:
+        print(f"next, where it was packed: tune bundle import {shlex.quote(str(options.results))}")
+    return status
+
+
+def _options(archive: str, contents: Contents) -> argparse.Namespace:
+    def seconds(text: str) -> float:
+        try:
+            return parse_seconds(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    parser = argparse.ArgumentParser(
+        f"python {archive}", description="Check and time this bundle's kernels."
+    )
+    parser.add_argument(
+        "--results",
+        type=Path,
+        default=Path(f"{Path(archive).stem}-results"),
+        metavar="DIR",
+        help="where measurements are written, and resumed from (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--time-limit",
+        type=seconds,
+        default=contents.seconds,
+        metavar="TIME",
+        help="such as 90s or 10m",
+    )
+    return parser.parse_args()
+
+
+@contextlib.contextmanager
+def _alarm_at(deadline: float) -> Iterator[None]:
+    """The search ends well before this, unless a build or a kernel hangs."""
+
+    def ring(*_: object) -> None:
+        raise _OutOfTime
+
+    signal.signal(signal.SIGALRM, ring)
+    if deadline < math.inf:
+        signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.01))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _this_machine(packed: Target) -> Target:
+    """The device that the measurements will belong to, if it can run what was packed."""
+    if not isinstance(packed, CudaTarget):
+        if packed.unit.machine != host.machine() or host.missing_features(packed.isa):
+            raise InputError(
+                f"This bundle is for {packed.isa}, which this processor lacks. "
+                "Pack it on one like this."
+            )
+        return replace(host.host_cpu(packed.threads), isa=packed.isa)
+    gpu = driver.find_gpu()
+    if gpu is None:
+        raise InputError(f"This bundle is for an {packed.arch} NVIDIA GPU, and none is visible.")
+    if compute_capability(gpu.arch) != compute_capability(packed.arch):
+        raise InputError(
+            f"This bundle is for {packed.arch}, and the {gpu.model} is {gpu.arch}. "
+            f"Pack it with --arch {gpu.arch}."
+        )
+    try:
+        find_compiler(headers=False)
+    except InputError:
+        raise InputError(
+            "No CUDA compiler was found. Put nvcc on the PATH, or set CUDA_HOME."
+        ) from None
+    return gpu
+
+
+def _run_batch(
+    root: Path,
+    contents: Contents,
+    index: int,
+    target: Target,
+    nursery: Nursery,
+    store: Store,
+    budget: Budget,
+    begun: list[_Progress],
+) -> None:
+    batch = contents.batches[index]
+    setup, listed = replace(batch.setup, target=target), frozenset(batch.candidates)
+    identity = Identity(
+        setup.gemm.name, target.name, setup.cache, contents.tvm_version, contents.family_versions
+    )
+    rows = {
+        row.measurement_id: row
+        for folder in (root / KNOWN_FOLDER, store.folder)
+        for row in read_measurements(folder, identity)
+    }
+    history = History(
+        _ListedSpace((), listed=listed), sorted(rows.values(), key=lambda row: row.created_at)
+    )
+    measured = {row.config for row in history.trials}
+    proposer = _InOrder(config for config in batch.candidates if config not in measured)
+    begun.append(_Progress(setup.gemm.name, history, listed))
+    recipe = Recipe("fusetune.bundle.candidates:unpack", (root, index, target))
+    with contextlib.closing(LocalRunner(nursery, recipe, setup, batch.limits)) as runner:
+        tune(runner, proposer, store, identity, history, budget, begun[-1])

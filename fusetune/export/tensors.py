@@ -1,0 +1,59 @@
+"""Libraries and tensors for a caller's arrays, through TVM's runtime and never its compiler."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from fusetune import native
+from fusetune.workload import Array, numpy_dtype
+
+_BFLOAT16 = numpy_dtype("bfloat16")
+
+
+@cache
+def _function(name: str) -> Any:
+    native.start("cpu")
+    return tvm_ffi.get_global_func(name)
+
+
+def load_library(path: Path, kind: str) -> Any:
+    native.start(kind)
+    return tvm_ffi.load_module(str(path), keep_module_alive=False)
+
+
+def view(tensor: Any, shape: Sequence[int], dtype: str) -> Any:
+    create = _function("runtime.TVMTensorCreateView")
+    return create(tensor, tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), 0)
+
+
+def host_tensor(array: Array) -> Any:
+    """A contiguous array in a form that a kernel takes, with no copy."""
+    if not array.flags.writeable:  # DLPack, as TVM asks for it, can't say read-only
+        memory: Any = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+        memory.owner = array
+        array = np.ndarray(array.shape, array.dtype, memory)
+    if array.dtype == _BFLOAT16:  # numpy's DLPack doesn't know this type
+        return view(tvm_ffi.from_dlpack(array.view(np.uint16)), array.shape, "bfloat16")
+    return array
+
+
+def gpu_empty(shape: Sequence[int], dtype: str, index: int = 0) -> Any:
+    allocate, device = _function("runtime.TVMTensorAllocWithScope"), tvm_ffi.device("cuda", index)
+    return allocate(tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), device, None)
+
+
+def upload(array: Array, tensor: Any) -> None:
+    copy = _function("runtime.TVMTensorCopyFromBytes")
+    copy(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
+
+
+def download(tensor: Any, array: Array) -> None:
+    copy = _function("runtime.TVMTensorCopyToBytes")
+    copy(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)

@@ -1,0 +1,21 @@
+"""Compile a device program, and refuse one that isn't worth timing. Runs in a worker."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from fusetune.cuda.compiler import compile_cubin
+from fusetune.cuda.program import DeviceProgram
+from fusetune.results.record import Status
+from fusetune.runners.protocol import CandidateError, Library
+from fusetune.target import CudaTarget
+
+
+def build_cubin(program: DeviceProgram, target: CudaTarget, folder: Path) -> Library:
+    """Write kernel.cu, kernel.cubin and, for its launches, kernel.json."""
+    cubin = compile_cubin(program.source, target.build_arch, folder)
+    if cubin.local_bytes:
+        message = f"a thread needs {cubin.local_bytes} bytes of local memory, so it wasn't timed"
+        raise CandidateError(Status.LOCAL_MEMORY, message)
+    cubin.path.with_suffix(".json").write_text(program.to_json())
+    return Library(cubin.path, program.digest, None)

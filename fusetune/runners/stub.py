@@ -1,0 +1,98 @@
+"""Wrap a cubin as a TVM library: a host function that checks its arguments and launches."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from fusetune.cuda.program import TENSOR_MAP_OPTIONS, WORKSPACE, DeviceProgram, Launch, TensorMap
+from fusetune.target import CudaTarget
+from fusetune.workload import Gemm
+
+_AXES = ("blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.y")
+_DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
+_HANDLE = struct.pack("<BBH", 3, 64, 1)  # a DLDataType
+_ALIGNMENT_BYTES = 16  # of the widest load
+
+
+def _tags(launch: Launch) -> list[str]:
+    return [*_AXES, *[_DYNAMIC_SHARED] * bool(launch.shared_bytes)]
+
+
+def host_module(gemm: Gemm, target: CudaTarget, program: DeviceProgram) -> Any:
+    """`gemm(a, b, [bias], c)`. TVM's pool keeps its workspace between calls."""
+
+    def sizes(values: Iterable[int]) -> list[Any]:
+        return [tirx.const(value, "int64") for value in values]
+
+    def operand(argument: str | TensorMap) -> Any:
+        if isinstance(argument, str):
+            return arrays[argument].data
+        encoded = T.Bind(tirx.tvm_stack_alloca("tensormap", 1))
+        layout = sizes([*argument.sizes, *argument.strides_bytes, *argument.box, 1, 1, 1])
+        data = arrays[argument.array].data
+        name = "runtime.cuTensorMapEncodeTiled"
+        T.evaluate(
+            tirx.call_packed(name, encoded, argument.dtype, 3, data, *layout, *TENSOR_MAP_OPTIONS)
+        )
+        return encoded
+
+    with IRBuilder() as builder, T.prim_func():
+        T.func_attr({"global_symbol": "gemm", "tirx.noalias": True})
+        arrays = {
+            each.name: T.arg(
+                each.name,
+                T.buffer(sizes(each.shape), each.dtype, align=_ALIGNMENT_BYTES, layout=None),
+            )
+            for each in (*gemm.inputs, gemm.output)
+        }
+        if workspace := program.workspace:
+            arrays[WORKSPACE] = T.alloc_buffer(sizes(workspace.shape), workspace.dtype, layout=None)
+        for launch in program.launches:
+            extents = [*launch.grid_on(target.multiprocessors), *launch.block, launch.shared_bytes]
+            operands = [*map(operand, launch.arguments), *extents[: len(_tags(launch))]]
+            T.evaluate(tirx.call_ffi_kernel(launch.kernel, *operands, launch_params=_tags(launch)))
+    return tvm.IRModule({"gemm": builder.get()})
+
+
+def write_imports(program: DeviceProgram, cubin: Path) -> Path:
+    """An assembly file that embeds the cubin where TVM's runtime looks for device code.
+
+    Without a driver TVM itself can only embed source, which would need a compiler wherever the
+    library is loaded. So this follows its serialisation of a library with one CUDA import.
+    """
+
+    def sized(content: bytes | str) -> bytes:
+        return struct.pack("<Q", len(content)) + (
+            content.encode() if isinstance(content, str) else content
+        )
+
+    def listed(items: Iterable[bytes]) -> bytes:
+        return struct.pack("<Q", len(every := list(items))) + b"".join(every)
+
+    def numbers(*values: int, form: str = "<Q") -> bytes:
+        return listed(struct.pack(form, value) for value in values)
+
+    def entry(launch: Launch) -> bytes:
+        is_map = numbers(*(isinstance(each, TensorMap) for each in launch.arguments), form="<i")
+        types, tags = listed([_HANDLE] * len(launch.arguments)), listed(map(sized, _tags(launch)))
+        return 2 * sized(launch.kernel) + types + tags + is_map
+
+    module = sized("cubin") + listed(map(entry, program.launches)) + sized(cubin.read_bytes())
+    import_tree = numbers(0, 1, 1) + numbers(1)
+    blob = cubin.with_name("imports.bin")
+    blob.write_bytes(sized(import_tree + sized("_lib") + sized("cuda") + sized(module)))
+    symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
+    assembly = blob.with_suffix(".s")
+    assembly.write_text(
+        f'.section .rodata\n.balign 64\n.globl {symbol}\n{symbol}:\n.incbin "{blob.name}"\n'
+        '.section .note.GNU-stack,"",%progbits\n'
+    )
+    return assembly

@@ -1,0 +1,98 @@
+"""Put a kernel's source together: its constants, the shared headers and its template."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from fusetune.cuda.program import WORKSPACE, DeviceProgram, Launch
+from fusetune.spaces.gpu.model import Blocking
+from fusetune.workload import ITEM_BYTES, Argument, Gemm, ceil_div
+
+KERNEL = "multiply_tiles"
+C_TYPES = {
+    "float32": "float",
+    "float16": "Half",
+    "bfloat16": "BFloat",
+    "int8": "signed char",
+    "int32": "int",
+}
+PTX_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "s8", "int32": "s32"}
+_FINISH_THREADS = 256
+
+
+def template(name: str) -> str:
+    return (Path(__file__).parents[1] / name).read_text()
+
+
+def registers(first: int, count: int) -> str:
+    """A vector operand of inline PTX."""
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
+
+
+def stored_dtype(gemm: Gemm, split_k: int) -> str:
+    return gemm.out_dtype if split_k == 1 else gemm.sum_dtype
+
+
+def arrays(gemm: Gemm, split_k: int) -> tuple[str, str, str, str]:
+    """A main kernel's arguments. With no bias, `a` fills its place and isn't read."""
+    return "a", "b", "bias" if "bias" in gemm.epilogue else "a", "c" if split_k == 1 else WORKSPACE
+
+
+def assemble(
+    gemm: Gemm, blocking: Blocking, launch: Launch, constants: Mapping[str, int], *parts: str
+) -> DeviceProgram:
+    split_k = blocking.split_k
+    constants = {"RASTER": blocking.raster, "SHARED_BYTES": blocking.shared_bytes, **constants}
+    source = "\n".join([_frame(gemm, split_k, constants), *parts])
+    if split_k == 1:
+        return DeviceProgram(source, (launch,))
+    workspace = Argument(WORKSPACE, (split_k * gemm.output.size,), gemm.sum_dtype)
+    launches = (launch, _finish(gemm, WORKSPACE))
+    return DeviceProgram(f"{source}\n{template('gpu/finish.cu')}", launches, workspace)
+
+
+def epilogue_program(gemm: Gemm) -> DeviceProgram:
+    """The epilogue alone, in place, to follow a library's plain GEMM."""
+    source = f"{_frame(gemm, 1, {'RASTER': 1})}\n{template('gpu/finish.cu')}"
+    return DeviceProgram(source, (_finish(gemm, "c"),))
+
+
+def _finish(gemm: Gemm, planes: str) -> Launch:
+    run = math.gcd(16 // ITEM_BYTES[gemm.out_dtype], gemm.n)
+    blocks = ceil_div(gemm.output.size, run * _FINISH_THREADS)
+    return Launch("finish", (planes, arrays(gemm, 1)[2], "c"), (blocks, 1), (_FINISH_THREADS, 1))
+
+
+def _frame(gemm: Gemm, split_k: int, constants: Mapping[str, int]) -> str:
+    types = {
+        "Item": gemm.dtype,
+        "Sum": gemm.sum_dtype,
+        "Out": gemm.out_dtype,
+        "Stored": stored_dtype(gemm, split_k),
+    }
+    values = {
+        "M": gemm.m,
+        "N": gemm.n,
+        "K": gemm.k,
+        "BATCH": gemm.batch,
+        "SPLIT_K": split_k,
+        "B_TRANSPOSED": gemm.b_transposed,
+        "HAS_BIAS": "bias" in gemm.epilogue,
+        "FINISH_THREADS": _FINISH_THREADS,
+        **constants,
+    }
+    epilogue = "x"
+    for step in gemm.epilogue:
+        epilogue = f"{epilogue} + bias" if step == "bias" else f"{step}({epilogue})"
+    return "\n".join(
+        [
+            f"// {gemm.name}",
+            template("gpu/common.cuh"),
+            *(f"using {name} = {C_TYPES[dtype]};" for name, dtype in types.items()),
+            *(f"constexpr unsigned {name} = {value:d};" for name, value in values.items()),
+            f"#define EPILOGUE(x, bias) ({epilogue})\n",
+            template("gpu/gemm.cuh"),
+        ]
+    )

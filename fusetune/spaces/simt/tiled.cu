@@ -1,0 +1,101 @@
+// Ordinary multiply-adds on tiles in shared memory. A thread sums ROWS × COLUMNS outputs, and holds
+// its part of the next tiles in registers while it works on these.
+constexpr unsigned THREADS = THREADS_DOWN * THREADS_ACROSS;
+constexpr unsigned BLOCK_M = THREADS_DOWN * ROWS, BLOCK_N = THREADS_ACROSS * COLUMNS;
+
+// A strip of A or of B, WIDTH of its EXTENT wide, of which a thread multiplies OWNED lines.
+// In shared memory it is [DEPTH][WIDTH], whichever way the matrix lies.
+template <unsigned WIDTH, unsigned EXTENT, unsigned OWNED, bool ALONG_K> struct Strip {
+  static constexpr unsigned PITCH = (WIDTH + 7) / 4 * 4, SIZE = DEPTH * PITCH;
+  static constexpr unsigned LENGTH = ALONG_K ? DEPTH : WIDTH, RUN = gcd(4, LENGTH);
+  static constexpr unsigned RUNS = WIDTH * DEPTH / RUN, TURNS = ceil_div(RUNS, THREADS);
+  // A thread's lines come in groups of up to four, so that a warp's reads meet no bank conflict.
+  static constexpr unsigned GROUP = gcd(4, OWNED);
+  Sum held[TURNS][RUN];
+
+  static DEVICE unsigned line(unsigned thread, unsigned i) { return i * (WIDTH / OWNED) + thread * GROUP; }
+
+  DEVICE void fetch(const Item* matrix, unsigned first, unsigned k) {
+#pragma unroll
+    for (unsigned turn = 0; turn < TURNS; ++turn) {
+      const unsigned at = (turn * THREADS + threadIdx.x) * RUN;
+      if (RUNS % THREADS && at >= WIDTH * DEPTH) break;
+      if constexpr (ALONG_K) load_run<RUN, EXTENT, K>(held[turn], matrix, first + at / LENGTH, k + at % LENGTH);
+      else load_run<RUN, K, EXTENT>(held[turn], matrix, k + at / LENGTH, first + at % LENGTH);
+    }
+  }
+
+  DEVICE void stash(Sum* tile) const {
+#pragma unroll
+    for (unsigned turn = 0; turn < TURNS; ++turn) {
+      const unsigned at = (turn * THREADS + threadIdx.x) * RUN;
+      if (RUNS % THREADS && at >= WIDTH * DEPTH) break;
+      Pack<Sum, RUN> run;
+#pragma unroll
+      for (unsigned i = 0; i < RUN; ++i) {
+        run.at[i] = held[turn][i];
+        if constexpr (ALONG_K) tile[(at % LENGTH + i) * PITCH + at / LENGTH] = run.at[i];
+      }
+      if constexpr (!ALONG_K) *(Pack<Sum, RUN>*)(tile + at / LENGTH * PITCH + at % LENGTH) = run;
+    }
+  }
+
+  static DEVICE void read(Sum (&values)[OWNED], const Sum* tile, unsigned thread, unsigned k) {
+#pragma unroll
+    for (unsigned start = 0; start < OWNED; start += GROUP) {
+      const Pack<Sum, GROUP> group = *(const Pack<Sum, GROUP>*)(tile + k * PITCH + line(thread, start));
+#pragma unroll
+      for (unsigned i = 0; i < GROUP; ++i) values[start + i] = group.at[i];
+    }
+  }
+};
+
+using StripA = Strip<BLOCK_M, M, ROWS, true>;
+using StripB = Strip<BLOCK_N, N, COLUMNS, B_TRANSPOSED>;
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out* __restrict__ bias, Stored* __restrict__ c) {
+  extern __shared__ __align__(16) unsigned char shared[];
+  constexpr unsigned STAGE = StripA::SIZE + StripB::SIZE;
+  static_assert(2 * STAGE * sizeof(Sum) <= SHARED_BYTES);
+  const Work work = Tiles<BLOCK_M, BLOCK_N, DEPTH>::locate(blockIdx.x);
+  const unsigned down = threadIdx.x / THREADS_ACROSS, across = threadIdx.x % THREADS_ACROSS;
+  a += (Size)work.batch * M * K;
+  b += (Size)work.batch * K * N;
+
+  StripA strip_a;
+  StripB strip_b;
+  const auto fetch = [&](unsigned step) {
+    strip_a.fetch(a, work.row, work.first_k + step * DEPTH);
+    strip_b.fetch(b, work.column, work.first_k + step * DEPTH);
+  };
+  Sum sums[ROWS][COLUMNS] = {};
+  fetch(0);
+#pragma unroll 1
+  for (unsigned step = 0; step < work.steps; ++step) {
+    // Two stages in turn need one barrier a step.
+    Sum* tile_a = (Sum*)shared + step % 2 * STAGE;
+    Sum* tile_b = tile_a + StripA::SIZE;
+    strip_a.stash(tile_a);
+    strip_b.stash(tile_b);
+    __syncthreads();
+    if (step + 1 < work.steps) fetch(step + 1);
+#pragma unroll
+    for (unsigned k = 0; k < DEPTH; ++k) {
+      Sum from_a[ROWS], from_b[COLUMNS];
+      StripA::read(from_a, tile_a, down, k);
+      StripB::read(from_b, tile_b, across, k);
+#pragma unroll
+      for (unsigned i = 0; i < ROWS; ++i)
+#pragma unroll
+        for (unsigned j = 0; j < COLUMNS; ++j) sums[i][j] += from_a[i] * from_b[j];
+    }
+  }
+#pragma unroll
+  for (unsigned i = 0; i < ROWS; ++i) {
+    const unsigned row = work.row + StripA::line(down, i - i % StripA::GROUP) + i % StripA::GROUP;
+#pragma unroll
+    for (unsigned j = 0; j < COLUMNS; j += StripB::GROUP)
+      store_run<StripB::GROUP>(c + (Size)work.plane * M * N, sums[i] + j, bias, row, work.column + StripB::line(across, j));
+  }
+}

@@ -1,0 +1,81 @@
+"""One space over several families, in which the family is the first knob."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusetune.errors import Problem, suggest
+from fusetune.spaces.family import Family
+from fusetune.spaces.pins import narrow
+from fusetune.spaces.space import Config, Knob, Space, show
+from fusetune.target import Target
+from fusetune.workload import Gemm
+
+FAMILY = "family"
+# Another family's later guesses are tried first only if the estimate puts them this close.
+_WORTH_A_TRIAL = 1.5
+
+
+def family_space(
+    families: Sequence[Family], gemm: Gemm, target: Target, pins: Mapping[str, Any]
+) -> tuple[Space, list[Problem]]:
+    """The space of those families that take the workload and can honour every pin.
+
+    A problem's key is a knob. With no family left, they are those of the likeliest one.
+    """
+    declined = {family.name: family.declines(gemm, target) for family in families}
+    spaces = {f.name: f.space(gemm, target) for f in families if not declined[f.name]}
+    if not spaces:
+        remedy = "Remove family, and those that can take it are searched."
+        return Space(()), [
+            Problem(FAMILY, f"{problem.message} {remedy}")
+            for problems in declined.values()
+            for problem in problems
+        ]
+    knobs = {name: {knob.name for knob in space.knobs} for name, space in spaces.items()}
+    known = sorted(set().union(*knobs.values()))
+    unknown = [
+        Problem(pin, f"'{pin}' is not a knob of {' or '.join(spaces)}. {suggest(pin, known)}")
+        for pin in pins
+        if pin not in known
+    ]
+    pins = {pin: value for pin, value in pins.items() if pin in known}
+    narrowed = {name: narrow(spaces[name], pins) for name in spaces if pins.keys() <= knobs[name]}
+    if not narrowed:
+        owners = (f"{' or '.join(n for n in spaces if pin in knobs[n])} has {pin}" for pin in pins)
+        message = (
+            f"no one family has all of these knobs: {', '.join(owners)}. Keep to one family's."
+        )
+        return Space(()), [*unknown, Problem(next(iter(pins)), message)]
+    if kept := {name: space for name, (space, problems) in narrowed.items() if not problems}:
+        return _union(kept), unknown
+    return Space(()), unknown + min((problems for _, problems in narrowed.values()), key=len)
+
+
+def _union(spaces: Mapping[str, Space]) -> Space:
+    def problems(config: Config) -> list[Problem]:
+        if config[FAMILY] not in spaces:
+            return [Problem(FAMILY, f"{show(config[FAMILY])} is not among the families searched.")]
+        return spaces[config[FAMILY]].problems(config)
+
+    def estimate_ms(config: Config) -> float:
+        estimate = spaces[config[FAMILY]].estimate_ms
+        return estimate(config) if estimate else 0.0
+
+    firsts = [{FAMILY: name, **space.default} for name, space in spaces.items()]
+    later = [{FAMILY: name, **guess} for name, space in spaces.items() for guess in space.guesses]
+    start = min(firsts, key=estimate_ms)
+    close = [guess for guess in later if estimate_ms(guess) <= _WORTH_A_TRIAL * estimate_ms(start)]
+    knobs = [Knob(FAMILY, tuple(spaces), start[FAMILY])]
+    for name, space in spaces.items():
+        knobs += [replace(knob, when=((FAMILY, name), *knob.when)) for knob in space.knobs]
+    return Space(
+        tuple(knobs),
+        problems,
+        features=lambda config: spaces[config[FAMILY]].features(config),
+        signature=lambda config: (config[FAMILY], spaces[config[FAMILY]].signature(config)),
+        guesses=tuple(sorted([*firsts, *close], key=estimate_ms)),
+        estimate_ms=estimate_ms if all(space.estimate_ms for space in spaces.values()) else None,
+    )

@@ -1,0 +1,169 @@
+"""Compile CUDA source for the CPU, with each instruction of its inline PTX as a call of its model.
+
+The stand-in driver runs this on a module's image. For a cubin, the source is the one that lies
+beside a copy of it, under $TMPDIR or the working folder.
+"""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+# By opcode. {0}, {1} and so on are its operands, and the named fields are parts of the opcode.
+_TENSOR = r"cp\.async\.bulk\.tensor\.3d\."
+_TENSOR_LOAD = _TENSOR + r"shared::cluster\.global\.mbarrier::complete_tx::bytes"
+_MODELS = {
+    r"\.reg": "bool {1}",
+    r"setp\.ne\.b32": "{0} = {1} != {2}",
+    r"selp\.u32": "{0} = {3} ? {1} : {2}",
+    r"cvt\.f32\.f16": "{0} = to_float(f16, {1})",
+    r"cvt\.rn\.f16\.f32": "{0} = from_float(f16, {1})",
+    r"cvt\.rn\.(?P<t>b?f16)x2\.f32": "{0} = from_float({t}, {1}) << 16 | from_float({t}, {2})",
+    r"ex2\.approx\.ftz\.f32": "{0} = __builtin_exp2f({1})",
+    r"rcp\.approx\.ftz\.f32": "{0} = 1 / {1}",
+    r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16": "ldmatrix(false, {0}, {1})",
+    r"ldmatrix\.sync\.aligned\.m8n8\.x4\.trans\.shared\.b16": "ldmatrix(true, {0}, {1})",
+    r"mma\.sync\.aligned\.m16n8k(?P<k>\d+)\.row\.col\.(?P<s>\w+)\.(?P<t>\w+)\.(?P=t)\.(?P=s)": (
+        "mma({s}, {t}, {k}, {0}, {1}, {2}, {3})"
+    ),
+    r"prefetch\.global\.L1": "*(const volatile char*){0}",
+    r"cp\.async\.c[ag]\.shared\.global": "cp_async({0}, {1}, {2}, {3})",
+    r"cp\.async\.commit_group": "commit(copies)",
+    r"cp\.async\.wait_group": "wait(copies, {0})",
+    r"mbarrier\.init\.shared::cta\.b64": "mbarrier_init({0}, {1})",
+    r"mbarrier\.arrive\.shared::cta\.b64": "mbarrier_arrive({1}, 0, false)",
+    r"mbarrier\.arrive\.shared::cluster\.b64": "mbarrier_arrive({1}, 0, true)",
+    r"mbarrier\.arrive\.expect_tx\.shared::cta\.b64": "mbarrier_arrive({1}, {2}, false)",
+    r"mbarrier\.try_wait\.parity\.shared::cta\.b64": "{0} = mbarrier_try_wait({1}, {2})",
+    r"mapa\.shared::cluster\.u32": "{0} = mapa({1}, {2})",
+    r"fence\.mbarrier_init\.release\.cluster|barrier\.cluster\.arrive": "",
+    r"barrier\.cluster\.wait": "cluster_wait()",
+    r"fence\.proxy\.async\.shared::cta": "fence_proxy()",
+    _TENSOR_LOAD: "tensor_load({0}, {1}, {2}, -1)",
+    _TENSOR_LOAD + r"\.multicast::cluster": "tensor_load({0}, {1}, {2}, {3})",
+    _TENSOR + r"global\.shared::cta\.bulk_group": "tensor_store({0}, {1})",
+    r"cp\.async\.bulk\.commit_group": "commit(stores)",
+    r"cp\.async\.bulk\.wait_group\.read": "wait(stores, {0})",
+    r"wgmma\.fence\.sync\.aligned": "wgmma_fence()",
+    r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k16\.f32\.(?P<t>\w+)\.(?P=t)": (
+        "wgmma({t}, {n}, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7})"
+    ),
+    r"wgmma\.commit_group\.sync\.aligned": "commit(products)",
+    r"wgmma\.wait_group\.sync\.aligned": "wait(products, {0})",
+}
+_ASM = re.compile(r'(?:asm(?: volatile)?|__asm__ __volatile__)\(((?:\s*"[^"]*")+)(.*?)\);', re.S)
+_TVM_TYPES = """
+using half = _Float16; using uchar = unsigned char; using uint = unsigned;
+using int8_t = signed char;
+struct alignas(4) half2 { half x, y; }; struct alignas(8) float2 { float x, y; };
+struct alignas(8) int2 { int x, y; }; struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+#define make_half2(...) half2{__VA_ARGS__}
+#define make_float2(...) float2{__VA_ARGS__}
+#define make_int2(...) int2{__VA_ARGS__}
+"""
+_CALLER = """
+template <unsigned...> struct Places {};
+template <class... T, unsigned... I>
+void call(void (*kernel)(T...), void** arguments, Places<I...>) {
+  kernel(*(T*)arguments[I]...);
+}
+template <class... T> void call(void (*kernel)(T...), void** arguments) {
+  call(kernel, arguments, Places<__integer_pack(unsigned(sizeof...(T)))...>());
+}
+"""
+
+
+def _asm_as_calls(statement):
+    text = "".join(re.findall(r'"([^"]*)"', statement[1])).replace("\\n", " ").strip()
+    bound = re.split(r'"[=+]?[rflhn]"', statement[2].removesuffix('"memory"'))[1:]
+    values = [value.rstrip(" \n,:") for value in bound]
+
+    def operand(word):
+        word = re.sub(r"[\[\]{}]", "", word) if word[0] == "[" else word
+        return re.sub(r"%(\d+)", lambda n: "&" * (word[0] == "{") + values[int(n[1])], word)
+
+    calls = []
+    for instruction in filter(None, map(str.strip, re.sub(r"^\{|\}$", "", text).split(";"))):
+        opcode, rest = re.fullmatch(r"([\w.:]+)(.*)", instruction).groups()
+        operands = map(operand, re.findall(r"\[.*?\]|\{.*?\}|[^\s,]+", rest))
+        ((parts, model),) = [(m, v) for k, v in _MODELS.items() if (m := re.fullmatch(k, opcode))]
+        calls.append(model.format(*operands, **parts.groupdict()))
+    return "{ using namespace ptx; " + "".join(f"{call}; " for call in calls) + "}"
+
+
+def translate(source):
+    if "#include" in source:  # TVM's, whose preamble is for NVIDIA's compilers
+        start = re.search(
+            r'__forceinline__ __device__ void fusetune_|extern "C" __global__', source
+        )
+        source = _TVM_TYPES + source[start.start() :]
+    code = _ASM.sub(_asm_as_calls, source)
+    code = re.sub(
+        r"extern __shared__ .* (\w+)\[\];", r"auto* \1 = emulator::dynamic_shared();", code
+    )
+    code = re.sub(
+        r"__shared__ \w+\(\d+\) ([\w ]+) (\w+)\[(\w+)\];",
+        r"auto* \2 = (\1*)emulator::static_shared(\3 * sizeof(\1));",
+        code,
+    )
+    code += _CALLER
+    cluster = re.search(r"__cluster_dims__\((\d+)", code)
+    found = re.findall(
+        r"__global__ void (\w+ )?(?:__launch_bounds__\(([^,)]*).*?\)\s+)?(\w+)\(", code
+    )
+    kernels = {
+        name: (bool(clustered and cluster), bound)
+        for clustered, bound, name in found
+        if name != "name"
+    }
+    kernels |= dict.fromkeys(re.findall(r"^COMPARE\((\w+)", code, re.M), (False, ""))
+    for name, (clustered, bound) in kernels.items():
+        body = f"[](void** arguments) {{ call({name}, arguments); }}"
+        limits = f"{cluster[1] if clustered else 1}, {bound or 1024}"
+        code += f"emulator::Kernel emulated_{name} = {{{body}, {limits}}};\n"
+    return code
+
+
+def _source_of(image):
+    if not image.startswith(b"\x7fELF"):
+        return image.decode()
+    for folder in (os.environ.get("TMPDIR", "."), "."):
+        for parent, _, names in os.walk(folder):
+            with contextlib.suppress(OSError):  # builds come and go
+                if "kernel.cubin" in names and Path(parent, "kernel.cubin").read_bytes().startswith(
+                    image
+                ):
+                    return Path(parent, "kernel.cu").read_text()
+    sys.exit("The cubin's source was not found.")
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    # A misaligned load or store is a fault on a GPU, so it is a trap here.
+    flags = [
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-w",
+        "-fno-gnu-unique",
+        "-fsanitize=alignment,bounds",
+    ]
+    flags += [
+        "-fsanitize-undefined-trap-on-error",
+        "-include",
+        Path(__file__).with_name("device.h"),
+    ]
+    command = [
+        "g++",
+        *flags,
+        "-xc++",
+        "-",
+        "-xnone",
+        path.with_name("libcudart.so.13"),
+        "-o",
+        f"{path}.so",
+    ]
+    subprocess.run(command, input=translate(_source_of(path.read_bytes())).encode(), check=True)

@@ -1,0 +1,54 @@
+"""Put a device program through the runner's own check, on the emulator or on a real GPU."""
+
+import itertools
+import os
+from dataclasses import replace
+from unittest import mock
+
+from fusetune.cuda.compiler import compile_cubin
+from fusetune.cuda.driver import find_gpu
+from fusetune.runners.bench import Bench
+from fusetune.runners.protocol import CandidateError, Library, Setup
+from fusetune.runners.workers import Nursery, Worker, WorkerError
+from fusetune.target import CudaTarget
+
+REAL_GPU = find_gpu()
+H100 = CudaTarget.from_arch("sm_90a")
+
+
+def check_twice(setup, kernel, rounds_early):
+    """Runs in a worker."""
+    bench = Bench(setup)
+    call = bench.device.bind(kernel, bench.buffers)
+    for _ in range(2):
+        bench.check_call(call, ours=not rounds_early)
+
+
+class Gpu:
+    def __init__(self, stand_in=None):
+        # With few multiprocessors, a persistent block takes several tiles even of a small shape.
+        self.target = replace(H100 if stand_in else REAL_GPU, multiprocessors=2)
+        self._emulated = bool(stand_in)
+        with mock.patch.dict(os.environ, stand_in or {}):
+            self._nursery = Nursery("fusetune.runners.cubins")
+        self._worker, self._names = Worker(self._nursery), itertools.count()
+
+    def close(self):
+        self._nursery.close()
+
+    def failure(self, gemm, program, rounds_early=False):
+        """What is wrong with the program, or None. The emulator runs it in both of its orders."""
+        folder = self._nursery.scratch / str(next(self._names))
+        folder.mkdir()
+        (folder / "kernel.json").write_text(program.to_json())
+        if self._emulated:
+            (folder / "kernel.cubin").write_text(program.source)
+        else:
+            compile_cubin(program.source, self.target.build_arch, folder)
+        kernel = Library(folder / "kernel.cubin", program.digest, None)
+        setup = Setup(gemm, self.target, "warm")
+        try:
+            self._worker.call(f"{__name__}:check_twice", setup, kernel, rounds_early, limit_s=120)
+        except (CandidateError, WorkerError) as error:
+            return str(error)
+        return None
