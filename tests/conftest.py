@@ -1,3 +1,4 @@
+import signal
 from contextlib import closing
 
 import pytest
@@ -6,6 +7,9 @@ from fusetune.runners.workers import Nursery
 from tests.support import emulator
 from tests.support.commands import Project
 from tests.support.gpus import REAL_GPU, Gpu
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

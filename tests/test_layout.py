@@ -29,5 +29,5 @@ def test_the_spec_pages_example_is_valid(tmp_path):
 
 
 def test_the_mma_schedule_example_runs(capsys):
-    exec(blocks("docs/kernels.md", "python")[0], {})
+    exec(blocks("docs/cuda.md", "python")[0], {})
     assert "mma.sync" in capsys.readouterr().out

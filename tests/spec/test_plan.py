@@ -124,7 +124,7 @@ def test_every_error_comes_at_once_with_its_line(plan):
         (CPU + "space: {tiles: [4, 2]}", "Did you mean 'tile'"),
         (CPU + "space: {tile: 4}", "2 positive whole numbers"),
         (CPU + "space: {tile: [[4, 2], [30, 4]]}", "125 vector registers.*Nearest valid"),
-        (CPU + "space: {method: dot}", "packed, direct"),
+        (CPU + "space: {method: dot}", "packed, direct, fused"),
         (CUDA.replace("k: 1024", "k: 1001") + "space: {family: wgmma}", "multiple of 8, not 1001"),
         (CUDA.replace("gemm", "gemm, dtype: float32") + "space: {family: mma}", "not float32"),
         (CUDA + "space:\n  i_factors: [8, 4, 2, 16, 16]", ":4: i_factors multiply to 16384, but m"),

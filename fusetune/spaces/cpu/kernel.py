@@ -94,16 +94,26 @@ def _thread(tiling: Tiling, arrays: Operands, thread: Expr) -> None:
         end = let(smaller(first + tiling.block_panels, end_panel))
         with loop(0, tiling.k_blocks) as k_block:
             block = Block(tiling, batch, k_block, first, end)
-            if packs:
+            start, stop = row_tiles
+            if tiling.packs_in_tile:
+                packing = replace(tile_arrays, unpacked_b=arrays.b)
+                _rows_of_tiles(block, arrays, packing, start, (start, smaller(start + 1, stop)))
+            elif packs:
                 pack_block(block, arrays.b, tile_arrays.b)
-            with loop(*row_tiles) as row_tile:
-                ahead = _lookahead(block, arrays.b, row_tile - row_tiles[0])
-                emit = partial(_row_of_tiles, block, arrays.a, tile_arrays, ahead)
-                tall = partial(emit, row_tile * tiling.rows, tiling.rows)
-                short_first = row_tile * (tiling.rows - 1) + tiling.tall_tiles
-                short = partial(emit, short_first, tiling.rows - 1)
-                all_tall = tiling.tall_tiles == tiling.row_tiles
-                branch(all_tall or row_tile < tiling.tall_tiles, tall, short)
+            _rows_of_tiles(block, arrays, tile_arrays, start, (start + tiling.packs_in_tile, stop))
+
+
+def _rows_of_tiles(
+    block: Block, arrays: Operands, tile_arrays: Operands, threads_first: Expr, span: Span
+) -> None:
+    tiling = block.tiling
+    with loop(*span) as row_tile:
+        ahead = _lookahead(block, arrays.b, row_tile - threads_first)
+        emit = partial(_row_of_tiles, block, arrays.a, tile_arrays, ahead)
+        tall = partial(emit, row_tile * tiling.rows, tiling.rows)
+        short = partial(emit, row_tile * (tiling.rows - 1) + tiling.tall_tiles, tiling.rows - 1)
+        all_tall = tiling.tall_tiles == tiling.row_tiles
+        branch(all_tall or row_tile < tiling.tall_tiles, tall, short)
 
 
 def _row_of_tiles(

@@ -6,7 +6,7 @@ import math
 from functools import partial
 
 from fusetune.errors import Problem
-from fusetune.spaces.cpu.tiling import Tiling
+from fusetune.spaces.cpu.tiling import PACKING, Tiling
 from fusetune.spaces.family import Family, Program
 from fusetune.spaces.space import Config, Knob, Space
 from fusetune.target import CpuTarget
@@ -21,12 +21,14 @@ _MAX_TILE_WIDTH = 8
 _SUMS_IN_FLIGHT = 8
 # With at most this many rows, streaming B from memory costs as much as the arithmetic.
 _FEW_ROWS = 32
+# With at most this many, a separate pass to pack B is a share of the time worth saving.
+_SOME_ROWS = 384
 
 
 def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
     methods = ["packed"]
     if not gemm.b_transposed:
-        methods.append("direct")
+        methods += ["direct"] if gemm.b_constant else ["direct", "fused"]
     if gemm.b_transposed or gemm.n == 1:
         methods.append("dot")
     choices: dict[str, tuple[object, ...]] = {
@@ -133,8 +135,8 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
             "k_block": k_block,
             "n_block": max(1, target.l2_bytes * 3 // 8 // (4 * depth)),
             "unroll": 2 if method == "dot" else 4,
-            "copy_a": gemm.dtype != "float32" and method == "packed",
-            "prefetch": method == "packed",
+            "copy_a": gemm.dtype != "float32" and method in PACKING,
+            "prefetch": method in PACKING,
             "split": min(splits, key=partial(_split_cost, gemm, lanes, tile)),
             **changes,
         }
@@ -149,8 +151,11 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
             # A few rows of B at a time, read end to end, suit the hardware's prefetcher.
             narrow = min(_tiles(gemm, target, "direct"), key=lambda t: (-t[0], abs(t[1] - 2)))
             in_place += [guess("direct", k_block, tile=narrow) for k_block in (8, 4)]
-    if gemm.m <= _FEW_ROWS and not (gemm.b_constant or gemm.b_transposed):
-        deep = [guess("packed", 32, n_block=1024), guess("packed", 64, 1), *deep]
+    if "fused" in methods and gemm.m <= _FEW_ROWS:
+        shallow = [guess(method, 32, n_block=1024) for method in ("fused", "packed")]
+        deep = [*shallow, guess("fused", 64, 1), *deep]
+    elif "fused" in methods and gemm.m <= _SOME_ROWS:
+        deep += [guess("fused", 1024), guess("fused", 384, 1), guess("direct", 384, 1)]
     reuses_b = gemm.m > 4 and gemm.n > 1 and 4 * gemm.k * gemm.n > target.l1_bytes
     return deep + in_place if reuses_b else in_place + deep
 

@@ -20,6 +20,7 @@ class Operands:
     b: Memory
     bias: Memory | None
     c: Memory
+    unpacked_b: Memory | None = None  # if given, the tile reads this, and fills `b` as it goes
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,20 @@ def outer_tile(
     )
     c_start = let(_c_offset(block, rows, panel))
 
+    def b_vector_at(k: Expr, row_at: Expr, column: int) -> Expr:
+        if arrays.unpacked_b is None:
+            return let(arrays.b.load(row_at + column, None if packed else width - column))
+        source = block.b_offset(k, panel * tiling.columns + column)
+        vector = let(arrays.unpacked_b.load(source, width - column))
+        arrays.b.store(row_at + column, vector)
+        return vector
+
     def steps(k: Expr, count: int) -> None:
         a_at, b_at = let(rows.a_start + k * tiling.k_stride), let(b_start + k * b_stride)
         if ahead:
             ahead(panel, k, count)
         for step in range(count):
-            b_row = [
-                let(arrays.b.load(b_at + (step * b_stride + at), None if packed else width - at))
-                for at in starts
-            ]
+            b_row = [b_vector_at(k + step, b_at + step * b_stride, at) for at in starts]
             for row in range(rows.count):
                 a_value = arrays.a.scalar(a_at + (row * rows.a_stride + step * tiling.k_stride))
                 a_vector = let(splat(a_value, sums.dtype, lanes))

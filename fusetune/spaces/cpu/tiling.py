@@ -9,6 +9,7 @@ from typing import Any
 from fusetune.workload import ITEM_BYTES, Argument, Gemm, ceil_div, round_up
 
 CACHE_LINE_BYTES = 64
+PACKING = ("packed", "fused")  # the methods that copy B into panels
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,14 @@ class Tiling:
     unroll: int
     copy_a: bool
     prefetch: bool
+    packs_in_tile: bool
     split: tuple[int, int, int]  # threads over the batch, the rows and the columns
 
     @classmethod
     def fit(cls, gemm: Gemm, lanes: int, config: Mapping[str, Any]) -> Tiling:
         rows, width = config["tile"]
         dot = config["method"] == "dot"
+        packs = config["method"] in PACKING
         columns = min(width, gemm.n) if dot else min(width * lanes, round_up(gemm.n, lanes))
         # Even blocks of K, each a whole number of unrolled steps and of transposed squares.
         step = max(config["unroll"], lanes if gemm.b_transposed else 1)
@@ -46,13 +49,14 @@ class Tiling:
         return cls(
             gemm=gemm,
             lanes=lanes,
-            method=config["method"],
+            method="packed" if packs else config["method"],
             rows=ceil_div(gemm.m, ceil_div(gemm.m, rows)),
             columns=columns,
             depth=min(depth, gemm.k),
             block_panels=ceil_div(thread_panels, blocks),
             unroll=config["unroll"],
-            copy_a=config["copy_a"] and config["method"] == "packed",
+            copy_a=config["copy_a"] and packs,
+            packs_in_tile=config["method"] == "fused",
             prefetch=config["prefetch"],
             split=tuple(config["split"]),
         )
