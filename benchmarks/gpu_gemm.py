@@ -16,6 +16,7 @@ import sys
 import tarfile
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # on a host where fusetune can't be installed
 
+from fusetune import host
 from fusetune.bundle.bootstrap import PAYLOAD
 from fusetune.bundle.contents import FILE_NAME
 from fusetune.cuda.driver import find_gpu
@@ -49,6 +51,7 @@ SHAPES = (
     "4096x4096x4096+bias+gelu",
 )
 PEERS = ("cuBLAS", "Triton")
+_HANG_S = 3  # so that one hang doesn't use up a bundle's time
 
 
 def parse_gemm(text: str) -> Gemm:
@@ -58,71 +61,55 @@ def parse_gemm(text: str) -> Gemm:
 
 
 def spaces(gemm: Gemm) -> dict[str, dict[str, Any]]:
-    """What each contender may search. The plain schedule gets every factor that it can take."""
+    """What each contender may search. The plain schedule also gets both levels within a warp."""
+
+    def sensible(f: tuple[int, ...]) -> bool:
+        return len(f) == 3 or (f[1] == 1 and f[2] <= 4 and f[3] * f[4] <= 8)
+
     found: dict[str, dict[str, Any]] = {"all": {}, "mma": {"family": "mma"}}
     if not gemm.epilogue:
-        exact = factor_space(MmaShape.of(gemm), 0).knobs[:3]
-        factors = {
-            knob.name: [
-                f
-                for f in knob.choices
-                if len(f) == 3 or (f[1] == 1 and f[2] <= 4 and f[3] * f[4] <= 8)
-            ]
-            for knob in exact
-        }
+        knobs = factor_space(MmaShape.of(gemm), 0).knobs[:3]
+        factors = {knob.name: [*filter(sensible, knob.choices)] for knob in knobs}
         found["plain"] = {"family": "mma", **PLAIN, **factors}
     return found
 
 
-def pack(folder: Path, shape: str, arch: str, candidates: int) -> None:
+def pack(folder: Path, arch: str, candidates: int, shape: str) -> None:
     gemm = parse_gemm(shape)
-    workload = {
-        "op": "gemm",
-        **{key: getattr(gemm, key) for key in ("m", "n", "k", "dtype", "out_dtype", "epilogue")},
-    }
+    keys = ("m", "n", "k", "dtype", "out_dtype", "epilogue")
+    workload = {"op": "gemm", **{key: getattr(gemm, key) for key in keys}}
     for name, space in spaces(gemm).items():
         spec = folder / f"{shape}-{name}.yaml"
-        spec.write_text(
-            json.dumps({"workload": workload, "space": space, "results": f"results/{name}"})
-        )
-        options = [
-            "--arch",
-            arch,
-            "--candidates",
-            str(candidates),
-            "--out",
-            spec.with_suffix(".pyz"),
-        ]
-        subprocess.run(
-            [Path(sys.executable).with_name("tune"), "bundle", "pack", spec, *options],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+        content = {"workload": workload, "space": space, "results": f"results/{name}"}
+        spec.write_text(json.dumps({**content, "runner": {"timeout": _HANG_S}}))
+        command = [Path(sys.executable).with_name("tune"), "bundle", "pack", spec, "--arch", arch]
+        command += ["--candidates", str(candidates), "--out", spec.with_suffix(".pyz")]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
-def tuned_program(folder: Path, shape: str, name: str, seconds: float) -> tuple[str, DeviceProgram]:
-    """Run one bundle, and take its confirmed winner out of it."""
+def tuned_program(folder: Path, shape: str, name: str, seconds: float) -> DeviceProgram | None:
+    """Run one bundle, and take its winner out of it."""
     bundle, results = folder / f"{shape}-{name}.pyz", folder / "results" / name
-    limit = ["--time-limit", f"{seconds:.0f}s"]
-    subprocess.run(
-        [sys.executable, bundle, "--results", results, *limit], check=True, stdout=sys.stderr
-    )
+    options = ["--results", results, "--time-limit", f"{seconds:.0f}s"]
+    subprocess.run([sys.executable, bundle, *options], stdout=sys.stderr)
     with (
         zipfile.ZipFile(bundle) as outer,
         tarfile.open(fileobj=outer.open(PAYLOAD), mode="r|xz") as inner,
     ):
-        files = {each.name: inner.extractfile(each).read() for each in inner}  # type: ignore[union-attr]
-    packed = json.loads(files[FILE_NAME])["batches"][0]["candidates"]
-    workload = parse_gemm(shape).name
-    rows = [
-        r
-        for r in read_parts(results).to_pylist()
-        if r["workload"] == workload and r["config"] in packed and r["time_ms"]
-    ]
+        files = {each.name: inner.extractfile(each).read() for each in inner}
+    packed, workload = (
+        json.loads(files[FILE_NAME])["batches"][0]["candidates"],
+        parse_gemm(shape).name,
+    )
+    rows = [row for row in read_parts(results).to_pylist() if row["workload"] == workload]
+    rows = [row for row in rows if row["config"] in packed and row["time_ms"]]
+    if not rows:
+        return None
     # If time ran out before the confirmation, the best trial stands in.
     confirmed = [r for r in rows if r["role"] == "confirm" and r["run_id"] == rows[-1]["run_id"]]
     config = min(confirmed or rows, key=lambda row: row["time_ms"])["config"]
-    return config, DeviceProgram.from_json(files[packed[config]["file"]].decode())
+    print(f"{shape}, {name}: {config}", file=sys.stderr)
+    return DeviceProgram.from_json(files[packed[config]["file"]].decode())
 
 
 def best_triton(bench: Bench, gpu: CudaTarget) -> tuple[str, Callable[[], Any]]:
@@ -134,12 +121,15 @@ def best_triton(bench: Bench, gpu: CudaTarget) -> tuple[str, Callable[[], Any]]:
         for name, each in bench.buffers.items()
     }
     calls = triton_gemm.candidates(*map(arrays.get, ("a", "b", "bias", "c")), gpu.multiprocessors)
+    with ThreadPoolExecutor() as pool:  # a first call compiles. One that fails shows again below.
+        for call in calls.values():
+            pool.submit(call)
     times_ms = {}
     for name, call in calls.items():
         with contextlib.suppress(triton.OutOfResources):
             bench.check_call(call, ours=False)
             times_ms[name] = statistics.median(
-                bench.device.time_ms(call, 4, cold=True) for _ in range(5)
+                bench.device.time_ms(call, 4, True) for _ in range(5)
             )
     name = min(times_ms, key=times_ms.__getitem__)
     return name, calls[name]
@@ -151,12 +141,12 @@ def race(
     """Each contender's ms: checked on the same arrays, and timed in turn from a cold cache."""
     gemm = parse_gemm(shape)
     programs = {name: tuned_program(folder, shape, name, seconds) for name in spaces(gemm)}
-    bench, calls = Bench(Setup(gemm, gpu, "cold")), {}
-    for name, (config, program) in programs.items():
-        print(f"{shape}, {name}: {config}", file=sys.stderr)
-        calls[name] = bench.device.bind_program(
-            Module.compile(program.source, gpu), program, bench.buffers
-        )  # type: ignore[attr-defined]
+    bench = Bench(Setup(gemm, gpu, "cold"))
+    calls = {
+        name: bench.device.bind_program(Module.compile(each.source, gpu), each, bench.buffers)
+        for name, each in programs.items()
+        if each
+    }
     if baseline := find_baseline(gemm, gpu, bench.device, bench.buffers):
         calls["cuBLAS"] = baseline.call
     if importlib.util.find_spec("triton"):
@@ -168,7 +158,7 @@ def race(
     for name, call in calls.items():
         bench.check_call(call, ours=name not in PEERS)
     samplers = [partial(bench.device.time_ms, call, 4, True) for call in calls.values()]
-    timings = summarise(take_turns(samplers, math.inf, rounds // 5 or 1))
+    timings = summarise(take_turns(samplers, 1.0, rounds))
     return {name: timing.time_ms for name, timing in zip(calls, timings, strict=True)}
 
 
@@ -189,8 +179,9 @@ def main() -> None:
         sys.exit("No GPU is visible. To pack for another machine: --only pack --arch sm_90")
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.only != "run":
-        for shape in options.shapes:
-            pack(options.folder, shape, options.arch or gpu.arch, options.candidates)
+        packer = partial(pack, options.folder, options.arch or gpu.arch, options.candidates)
+        with ThreadPoolExecutor(host.usable_threads()) as pool:
+            list(pool.map(packer, options.shapes))
     if options.only == "pack":
         return
 
@@ -208,10 +199,11 @@ def main() -> None:
         times_ms = race(
             options.folder, shape, gpu, options.seconds * weight / total, options.rounds
         )
-        cells = [shape, f"{parse_gemm(shape).flops / times_ms['all'] / 1e9:.1f}"]
+        cells = [shape, f"{parse_gemm(shape).flops / times_ms.get('all', math.nan) / 1e9:.1f}"]
         for name, (ours, peer) in pairs.items():
-            ratios[name] += [times_ms[peer] / times_ms[ours]] if peer in times_ms else []
-            cells.append(f"{ratios[name][-1]:.3f}" if peer in times_ms else "not run")
+            both = {ours, peer} <= times_ms.keys()
+            ratios[name] += [times_ms[peer] / times_ms[ours]] if both else []
+            cells.append(f"{ratios[name][-1]:.3f}" if both else "not run")
         print(f"| {' | '.join(cells)} |", flush=True)
     means = (
         f"{np.exp(np.log(each).mean()):.3f}" if each else "not run" for each in ratios.values()

@@ -26,6 +26,7 @@ class Packed:
     packed_b: Argument | None = None
     status: str | None = None
     error: str = ""
+    needs_headers: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 from fusetune import host
 from fusetune.bundle.archive import write_archive
 from fusetune.bundle.contents import KNOWN_FOLDER, Batch, Contents, Packed
+from fusetune.cuda.compiler import needs_headers
 from fusetune.errors import InputError
 from fusetune.job import Job
 from fusetune.results.history import History
@@ -95,6 +96,8 @@ def _batch(
             copy = folder / f"{len(candidates):06d}{built.path.suffix}"
             shutil.copyfile(built.path, copy)
             packed = Packed(copy.relative_to(staging).as_posix(), built.digest, built.packed_b)
+            if target.kind == "cuda":
+                packed = replace(packed, needs_headers=needs_headers(copy.read_text()))
         candidates[config_json(candidate.config)] = packed
 
     with closing(Builder(nursery, recipe, job.limits.build_s, host.usable_threads())) as builder:

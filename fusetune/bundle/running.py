@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import math
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -16,9 +17,10 @@ from functools import partial
 from pathlib import Path
 
 from fusetune import host
-from fusetune.bundle.contents import KNOWN_FOLDER, Contents, read_contents
+from fusetune.bundle.contents import KNOWN_FOLDER, Batch, Contents, read_contents
 from fusetune.cuda import driver
 from fusetune.cuda.compiler import find_compiler
+from fusetune.cuda.libraries import header_folder
 from fusetune.durations import parse_seconds
 from fusetune.errors import FusetuneError, InputError
 from fusetune.results.history import History
@@ -207,6 +209,15 @@ def _this_machine(packed: Target) -> Target:
     return gpu
 
 
+def _buildable(batch: Batch) -> frozenset[str]:
+    """What this host lacks is no config's fault, so nothing is recorded of those left out."""
+    left_out = {config for config, packed in batch.candidates.items() if packed.needs_headers}
+    if not left_out or header_folder() or shutil.which("nvcc"):
+        return frozenset(batch.candidates)
+    _say(f"Left out {len(left_out)} candidates that need CUDA's headers. Set CUDA_HOME for them.")
+    return frozenset(batch.candidates.keys() - left_out)
+
+
 def _run_batch(
     root: Path,
     contents: Contents,
@@ -218,7 +229,7 @@ def _run_batch(
     begun: list[_Progress],
 ) -> None:
     batch = contents.batches[index]
-    setup, listed = replace(batch.setup, target=target), frozenset(batch.candidates)
+    setup, listed = replace(batch.setup, target=target), _buildable(batch)
     identity = Identity(
         setup.gemm.name, target.name, setup.cache, contents.tvm_version, contents.family_versions
     )
@@ -230,8 +241,8 @@ def _run_batch(
     history = History(
         _ListedSpace((), listed=listed), sorted(rows.values(), key=lambda row: row.created_at)
     )
-    measured = {row.config for row in history.trials}
-    proposer = _InOrder(config for config in batch.candidates if config not in measured)
+    waiting = listed - {row.config for row in history.trials}
+    proposer = _InOrder(config for config in batch.candidates if config in waiting)
     begun.append(_Progress(setup.gemm.name, history, listed))
     recipe = Recipe("fusetune.bundle.candidates:unpack", (root, index, target))
     with contextlib.closing(LocalRunner(nursery, recipe, setup, batch.limits)) as runner:

@@ -41,8 +41,13 @@ def _nvrtc_library() -> ctypes.CDLL | None:
     return open_library("libnvrtc.so.13") or open_library("libnvrtc.so.12")
 
 
+def needs_headers(source: str) -> bool:
+    """Only the source that TVM generates does."""
+    return "#include" in source
+
+
 def find_compiler(headers: bool = True) -> str:
-    """'nvrtc' or 'nvcc'. Only the source that TVM generates needs CUDA's headers."""
+    """'nvrtc' or 'nvcc'."""
     if _nvrtc_library() and (not headers or header_folder()):
         return "nvrtc"
     if shutil.which("nvcc"):
@@ -54,7 +59,7 @@ def compile_cubin(source: str, arch: str, folder: Path, compiler: str | None = N
     """Write kernel.cu and kernel.cubin into `folder`."""
     path, cubin = folder / "kernel.cu", folder / "kernel.cubin"
     path.write_text(source)
-    compiler = compiler or find_compiler(headers="#include" in source)
+    compiler = compiler or find_compiler(needs_headers(source))
     return Cubin(cubin, (_nvrtc if compiler == "nvrtc" else _nvcc)(path, cubin, arch))
 
 

@@ -93,6 +93,23 @@ def test_cuda_is_packed_with_no_gpu_and_compiled_on_the_host(project, gpu_projec
     assert set(project.results("confirm").program) < set(measured(project).program)
 
 
+def test_a_host_with_no_headers_leaves_out_what_needs_them(gpu_project, bare_python):
+    plain = "{family: mma, stages: [1, 2], swizzle: false, raster: 1, split_k: 1, "
+    plain += "i_factors: [1, 1, 1, 1, 1], j_factors: [1, 1, 1, 1, 1], k_factors: [1, 1, 1]}"
+    gpu_project.write(f"workload: {{op: gemm, m: 16, n: 16, k: 16}}\nspace: {plain}")
+    pack(gpu_project, 2)
+    toolkit, tools = gpu_project.folder / "toolkit", gpu_project.folder / "bin"
+    toolkit.mkdir()
+    (toolkit / "lib").symlink_to(header_folder().with_name("lib"))
+    tools.mkdir()
+    for name in ("g++", "as", "ld"):
+        (tools / name).symlink_to(shutil.which(name))
+    environment = {"PYTHONPATH": "", "PATH": str(tools), "CUDA_HOME": str(toolkit)}
+    run = gpu_project.start("spec.pyz", python=bare_python, program=(), **environment)
+    assert "Left out 1 candidates" in gpu_project.finish(run)[1]
+    assert list(measured(gpu_project).status) == ["ok"]
+
+
 def test_3000_cuda_candidates_fit_in_20_mib_with_no_pickle(project):
     project.write("workload: {op: gemm, m: 4096, n: 4096, k: 4096}")
     pack(project, 3000, "--arch", "sm_90")

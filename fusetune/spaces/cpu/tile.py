@@ -185,5 +185,9 @@ def _epilogue(
         if name == "bias" and arrays.bias:
             value = value + arrays.bias.load(first_column + column, width - column)
         else:
-            value = activate(name, value, tiling.gemm.sum_dtype, tiling.lanes)
+            # Through memory: TVM's simplifier expands every use of a bound value, and with two
+            # activations nested that takes it over ten seconds.
+            held = Memory.stack(tiling.lanes, tiling.gemm.sum_dtype, tiling.lanes)
+            held.store(0, value)
+            value = activate(name, held.load(0), tiling.gemm.sum_dtype, tiling.lanes)
     return value

@@ -10,7 +10,7 @@ constexpr bool INTERLEAVED = sizeof(Item) == 1 && !B_TRANSPOSED;
 template <unsigned BYTES> DEVICE void copy_async(void* to, const void* from, bool inside) {
   const unsigned address = shared_address(to), taken = inside ? BYTES : 0;
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(address), "l"(from), "r"(taken) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(address), "l"(from), "r"(taken) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" :: "r"(address), "l"(from), "n"(BYTES), "r"(taken) : "memory");
 }

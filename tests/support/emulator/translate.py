@@ -29,7 +29,7 @@ _MODELS = {
         "mma({s}, {t}, {k}, {0}, {1}, {2}, {3})"
     ),
     r"prefetch\.global\.L1": "*(const volatile char*){0}",
-    r"cp\.async\.c[ag]\.shared\.global": "cp_async({0}, {1}, {2}, {3})",
+    r"cp\.async\.c[ag]\.shared\.global(\.L2::128B)?": "cp_async({0}, {1}, {2}, {3})",
     r"cp\.async\.commit_group": "commit(copies)",
     r"cp\.async\.wait_group": "wait(copies, {0})",
     r"mbarrier\.init\.shared::cta\.b64": "mbarrier_init({0}, {1})",
