@@ -26,5 +26,6 @@ class Problem:
 def suggest(word: str, known: Iterable[str]) -> str:
     """The remedy for an unknown word: the likely one, or all of them."""
     names = list(known)
-    close = difflib.get_close_matches(word.lower(), names, n=1)
+    meant = "cuda" if word.lower() == "gpu" else word.lower()  # by spelling, that would be cpu
+    close = difflib.get_close_matches(meant, names, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(names)}."

@@ -76,11 +76,9 @@ def _model() -> str:
 
 
 def host_cpu(threads: int | None = None) -> CpuTarget:
-    usable = usable_threads()
-    if threads and threads > usable:
-        raise InputError(f"threads is {threads}, but {usable} can run here. Use at most {usable}.")
+    threads = threads or usable_threads()
     for isa, unit in VECTOR_UNITS.items():
         if unit.machine == machine() and not missing_features(isa):
             caches = {f"l{level}_bytes": size for level, size in cache_bytes().items() if level < 3}
-            return CpuTarget(_model(), isa, threads or usable, **caches)
+            return CpuTarget(_model(), isa, threads, **caches)
     raise InputError(f"this {machine()} processor has none of: {', '.join(VECTOR_UNITS)}.")

@@ -82,7 +82,12 @@ _CHIPS = {
     100: Chip(227, 2048, 148, 126, 1.9, 3800, 128, 1300, 4096),  # B200
     120: Chip(99, 1536, 170, 96, 2.4, 700, 128, 512, 512),  # RTX 5090
 }
-OLDEST_CAPABILITY = min(_CHIPS)  # that CUDA 13 compiles for
+# What CUDA 13 compiles for.
+OLDEST_CAPABILITY = 75
+ARCHS = (
+    *("sm_75", "sm_80", "sm_86", "sm_87", "sm_88", "sm_89", "sm_90", "sm_90a"),
+    *(f"sm_{number}{suffix}" for number in (100, 103, 110, 120, 121) for suffix in ("", "a", "f")),
+)
 STATIC_SHARED_BYTES = 48 * 1024
 
 

@@ -1,4 +1,7 @@
-"""A bundle's `__main__.py`: unpack the archive to a scratch folder, and run the fusetune in it."""
+"""A bundle's `__main__.py`: unpack the archive to a scratch folder, and run the fusetune in it.
+
+It keeps to the syntax of Python 3.6, so that an old host can say what it lacks.
+"""
 
 import importlib.util
 import signal
@@ -18,7 +21,8 @@ def _refuse(message: str) -> int:
 def main(archive: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036 (the host's Python, not ours)
         return _refuse("This bundle needs Python 3.11 or later.")
-    if missing := [name for name in ("numpy", "pyarrow") if not importlib.util.find_spec(name)]:
+    missing = [name for name in ("numpy", "pyarrow") if not importlib.util.find_spec(name)]
+    if missing:
         return _refuse(f"This bundle needs {' and '.join(missing)}, which {sys.executable} lacks.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # how a batch queue ends a job
     with tempfile.TemporaryDirectory(prefix="fusetune-bundle-") as root:

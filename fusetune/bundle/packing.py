@@ -24,17 +24,14 @@ from fusetune.runners.workers import Nursery
 from fusetune.search.loop import finalists_of
 from fusetune.search.sampler import Sampler
 from fusetune.spaces.space import config_json
-from fusetune.target import CudaTarget
 
 _ASKED_AT_ONCE = 32
 
 
-def with_measured_gpu(job: Job, results: Path) -> Job:
-    """With no GPU here, the job for the GPU of this architecture that was measured last."""
+def for_last_host(job: Job, results: Path) -> Job:
+    """The job for the device that was measured last, of those that differ only in their model."""
     target = job.setup.target
-    if not isinstance(target, CudaTarget) or target.present:
-        return job
-    before, after = target.name.split(target.model)
+    before, after = replace(target, model="\0").name.split("\0")
     for device in reversed(read_parts(results)["device"].to_pylist()):
         if device.startswith(before) and device.endswith(after):
             measured = replace(target, model=device[len(before) : -len(after)])

@@ -191,6 +191,11 @@ def _this_machine(packed: Target) -> Target:
                 f"This bundle is for {packed.isa}, which this processor lacks. "
                 "Pack it on one like this."
             )
+        if packed.threads > (usable := host.usable_threads()):
+            raise InputError(
+                f"This bundle is for {packed.threads} threads, and {usable} can run here. Give it "
+                f"more processors, or pack it with target: {{kind: cpu, threads: {usable}}}."
+            )
         return replace(host.host_cpu(packed.threads), isa=packed.isa)
     gpu = driver.find_gpu()
     if gpu is None:

@@ -27,6 +27,10 @@ class Kind(StrEnum):
 
 Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML spec, such as gemm.yaml.")]
 Target = Annotated[Kind | None, typer.Option(help="Use this in place of the spec's target.")]
+Arch = Annotated[
+    str | None,
+    typer.Option(metavar="SM", help="A GPU's architecture, such as sm_90. Implies --target cuda."),
+]
 Results = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of measurements.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -54,12 +58,13 @@ def check(
         Path | None, typer.Option(metavar="DIR", help="Write the source and the binary here.")
     ] = None,
     target: Target = None,
+    arch: Arch = None,
     as_json: Json = False,
 ) -> None:
     """Validate a spec, describe its space and build its starting config. Needs no device."""
     from fusetune.cli.checking import check_spec
 
-    check_spec(spec, emit, target, as_json)
+    check_spec(spec, emit, target, arch, as_json)
 
 
 @app.command()
@@ -101,10 +106,7 @@ def pack(
         ),
     ] = None,
     target: Target = None,
-    arch: Annotated[
-        str | None,
-        typer.Option(metavar="SM", help="The host's GPU, such as sm_90. Implies --target cuda."),
-    ] = None,
+    arch: Arch = None,
     results: Results = None,
 ) -> None:
     """Write one archive with the next candidates, and the means to check and time them."""

@@ -51,9 +51,9 @@ def pack_spec(
 
     print(f"device: {text.device_line(plan)}", file=sys.stderr)
     with closing(Nursery()) as nursery:
-        from fusetune.bundle.packing import pack, with_measured_gpu
+        from fusetune.bundle.packing import for_last_host, pack
 
-        jobs = [with_measured_gpu(job, plan.results) for job in plan.jobs]
+        jobs = [for_last_host(job, plan.results) for job in plan.jobs]
         seconds = plan.seconds if plan.seconds < math.inf else None
         pack(jobs, nursery, plan.results, out, count, plan.seed, seconds, report)
     print(f"wrote {out}, {out.stat().st_size / 2**20:.1f} MiB")
@@ -74,7 +74,7 @@ def import_results(sources: list[Path], results: Path) -> None:
     for title, rows in groups.items():
         trials = [row for row in rows if row["role"] == Role.SEARCH]
         failed = Counter(str(row["status"]) for row in trials if row["status"] != Status.OK)
-        lines = [("trials", f"{len(trials)}, failed: {text.counts(failed) or 'none'}")]
+        lines = [("new trials", f"{len(trials)}, failed: {text.counts(failed) or 'none'}")]
         print(text.table(title, lines + _confirmed(rows)))
     print(
         f"{len(merged.added)} measurements were added to {results}, "
@@ -82,6 +82,7 @@ def import_results(sources: list[Path], results: Path) -> None:
     )
     if merged.damaged:
         raise InputError("\n".join([*merged.damaged, "Copy that again, and repeat the import."]))
+    print("next: pack again for more, or `tune export` on a machine with that device")
 
 
 def _confirmed(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
@@ -96,4 +97,4 @@ def _confirmed(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
     for baseline in (row for row in latest if row["role"] == Role.BASELINE):
         library = parse_config(baseline["config"])["library"]
         lines.append(("speed", f"{baseline['time_ms'] / winner['time_ms']:.2f}× {library}"))
-    return [*lines, ("config", text.as_pins(parse_config(winner["config"])))]
+    return [*lines, ("config", text.as_pins({"family": None, **parse_config(winner["config"])}))]

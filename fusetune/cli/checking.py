@@ -10,6 +10,7 @@ from typing import Any
 
 from fusetune.cli import text
 from fusetune.errors import FusetuneError, InputError
+from fusetune.export.manifest import FILE_NAME
 from fusetune.job import Job
 from fusetune.requirements import require
 from fusetune.runners.protocol import CandidateError
@@ -21,8 +22,12 @@ from fusetune.spec.plan import read_plan
 _LONGEST_LIST = 80
 
 
-def check_spec(spec: Path, emit: Path | None, kind: str | None, as_json: bool) -> None:
-    plan = read_plan(spec, needs_device=False, kind=kind)
+def check_spec(
+    spec: Path, emit: Path | None, kind: str | None, arch: str | None, as_json: bool
+) -> None:
+    plan = read_plan(spec, needs_device=False, kind=kind, arch=arch)
+    if emit and (emit / FILE_NAME).exists():
+        raise InputError(f"{emit} holds an export, which this would spoil. Give another --emit.")
     require(plan.target.kind, to_run=False)
     with closing(Nursery()) as nursery:
         several = len(plan.jobs) > 1

@@ -20,12 +20,14 @@ def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -
     require(plan.target.kind, to_run=True)
     winners = []
     for job in plan.jobs:
-        winner = History(job.space, read_measurements(plan.results, job.identity)).winner()
-        if winner is None:
+        history = History(job.space, read_measurements(plan.results, job.identity))
+        if (winner := history.winner()) is None:
+            outside = " It has some outside that space, which pinning their knobs would offer."
             raise FusetuneError(
                 f"{plan.results} has no correct candidate in this spec's space for "
-                f"{job.setup.gemm.name} on {plan.target.name}. "
-                f"Run `{text.command('run', spec, kind, results)}` first."
+                f"{job.setup.gemm.name} on {plan.target.name}."
+                + outside * bool(history.sound(history.trials))
+                + f" Run `{text.command('run', spec, kind, results)}` first."
             )
         winners.append((job, winner))
     with closing(Nursery()) as nursery:

@@ -57,9 +57,12 @@ class Progress:
 
     def _show(self, doing: str) -> None:
         history, limit = self._history, self._budget.trials
-        parts = [f"trial {len(history.trials)}" + (f"/{limit}" if limit < math.inf else "")]
-        if (ranked := history.ranked()) and ranked[0].time_ms:
-            parts.append(f"best {text.milliseconds(ranked[0].time_ms)}")
+        parts = [
+            f"trial {len(history.trials)}"
+            + (f"/{limit}" if len(history.trials) <= limit < math.inf else "")
+        ]
+        if (ranked := history.ranked()) and (best_ms := history.steady_ms(ranked[0])):
+            parts.append(f"best {text.milliseconds(best_ms)}")
         parts.append(f"failed: {text.counts(history.failures()) or 'none'}")
         line = " | ".join(filter(None, [*parts, doing]))
         if self._plain:

@@ -13,6 +13,7 @@ from fusetune.spaces.space import Config, Knob, Space, distance, show
 
 # How hard to look for one valid config before calling a space empty.
 _SEARCH_LIMIT = 5000
+_LARGEST_EDIT = 256
 
 
 def narrow(space: Space, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
@@ -30,9 +31,18 @@ def narrow(space: Space, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]
             message = f"{name} can't be {show(given)}. {_expected(knobs[name])}"
             problems.append(Problem(name, message))
 
-    for name, values in pinned.items():
-        for value in values:
-            problems += _refusal(space, {name: (value,)})
+    hopeless = [
+        (name, value)
+        for name, values in pinned.items()
+        for value in values
+        if not find_valid(_hold(space, {name: (value,)}))
+    ]
+    # Each is explained beside the pins that are sound, so that the figures are the user's own.
+    sound = _hold(space, {name: pinned[name] for name in pinned.keys() - dict(hopeless)})
+    for name, value in hopeless:
+        for problem in _refusal(sound, {name: (value,)}):
+            which = f"with {name}: {show(value)}, " * (not problem.message.startswith(name))
+            problems.append(replace(problem, message=which + problem.message))
     if not problems:  # each value works alone, so look at them together
         problems = _refusal(space, pinned)
     if problems:
@@ -94,6 +104,18 @@ def _expected(knob: Knob) -> str:
     return f"Give {kind}, such as {show(knob.default)}, or a list of such choices."
 
 
+def _alternatives(knob: Knob, value: Any) -> list[Any]:
+    """The choices, and `value` with one number made smaller, nearest first."""
+    edits: list[Any] = []
+    if isinstance(value, tuple):
+        for place, part in enumerate(value):
+            smaller = range(1, min(part, _LARGEST_EDIT))
+            edits += [(*value[:place], each, *value[place + 1 :]) for each in smaller]
+    elif not knob.is_label:
+        edits = [*range(1, min(value, _LARGEST_EDIT))]
+    return replace(knob, choices=(*knob.choices, *edits)).closest(value)
+
+
 def _refusal(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> list[Problem]:
     """Nothing if some config honours the pins. Else the broken rule and the nearest way out."""
     held = _hold(space, pinned)
@@ -105,9 +127,9 @@ def _refusal(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> list[Proble
     for knob in sorted(space.knobs, key=lambda knob: knob.name != problem.key):
         if knob.name not in pinned:
             continue
-        for value in knob.closest(held.default[knob.name]):
+        for value in _alternatives(knob, held.default[knob.name]):
             if space.valid({**held.default, knob.name: value}):
-                which = "" if knob.name == problem.key else f" {knob.name}"
+                which = "" if problem.message.startswith(knob.name) else f" {knob.name}"
                 remedy = f"Nearest valid{which}: {show(value)}."
                 return [Problem(knob.name, f"{problem.message} {remedy}")]
     example = ", ".join(f"{name}: {show(space.default[name])}" for name in pinned)

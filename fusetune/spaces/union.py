@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,6 +51,9 @@ def family_space(
         )
         return Space(()), [*unknown, Problem(next(iter(pins)), message)]
     if kept := {name: space for name, (space, problems) in narrowed.items() if not problems}:
+        for name, (_, problems) in narrowed.items():
+            if problems:
+                warnings.warn(f"Family {name} is left out: {problems[0].message}", stacklevel=2)
         return _union(kept), unknown
     return Space(()), unknown + min((problems for _, problems in narrowed.values()), key=len)
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fusetune import host
-from fusetune.cuda import driver
-from fusetune.errors import InputError, suggest
+from fusetune.errors import suggest
 from fusetune.job import Job
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.reference import checking_bytes
@@ -22,17 +21,16 @@ from fusetune.spec.document import Document, read_document
 from fusetune.spec.sections import (
     RunnerSection,
     SearchSection,
-    TargetSection,
     WorkloadSection,
-    parse_arch,
     read_section,
 )
-from fusetune.target import OLDEST_CAPABILITY, CudaTarget, Target, compute_capability
+from fusetune.spec.targets import read_target
+from fusetune.target import CudaTarget, Target
 from fusetune.workload import OUT_DTYPES, Gemm
 
 _KEYS = ("workload", "target", "search", "space", "runner", "results")
 DEFAULT_TRIALS = 64
-_DEFAULT_ARCH = "sm_80"
+_LARGEST_GPU_BYTES = 512e9  # more than any has, for when there is no device to ask
 _MAX_SHAPES = 256
 # The default limit on one call: this much, and the time that a very slow kernel would take.
 _TIMEOUT_S, _SLOW_FLOPS = 10, {"cpu": 2e9, "cuda": 2e11}
@@ -77,15 +75,14 @@ def read_plan(
     if not isinstance(folder, str) or not folder or "\0" in folder:
         document.report(["results"], f"results can't be {folder!r}. Give a folder's path.")
 
-    target, why_target = _target(document, kind, arch, needs_device)
+    target, why_target = read_target(document, kind, arch, needs_device)
     families, pins = _families(document, target)
-    if isinstance(target, CudaTarget) and compute_capability(target.arch) < OLDEST_CAPABILITY:
-        message = f"CUDA 13 needs sm_{OLDEST_CAPABILITY} or later, and this is {target.arch}. "
-        document.report(["target"], message + "Use a newer GPU, or target: cpu.")
     jobs = []
     if workload and target and families:
         gemms = _gemms(document, workload, target)
-        jobs = [_job(document, gemm, target, families, pins, runner) for gemm in gemms]
+        jobs = [
+            _job(document, gemm, target, families, pins, runner, len(gemms) > 1) for gemm in gemms
+        ]
     document.raise_errors()
 
     assert search
@@ -97,48 +94,6 @@ def read_plan(
         results=results or path.parent / os.path.expanduser(folder),  # noqa: PTH111 (never raises)
         why_target=why_target,
     )
-
-
-def _target(
-    document: Document, kind: str | None, arch: str | None, needs_device: bool
-) -> tuple[Target | None, str]:
-    """The target, and what the user should know about how it was chosen."""
-    section = read_section(document, "target", TargetSection)
-    if section is None:
-        return None, ""
-    for key, owner in (("threads", "cpu"), ("arch", "cuda")):
-        if getattr(section, key) and section.kind not in ("auto", owner):
-            document.report(["target", key], f"{key} is only for kind: {owner}. Remove it.")
-    if arch and kind == "cpu":
-        raise InputError("--arch is only for --target cuda. Remove one of them.")
-    try:
-        kind, arch = ("cuda", parse_arch(arch)) if arch else (kind or section.kind, section.arch)
-    except ValueError as error:
-        raise InputError(f"--arch {error}") from None
-    try:
-        described = kind == "cuda" and arch and not needs_device
-        gpu = None if kind == "cpu" or described else driver.find_gpu()
-        if gpu:
-            return _present_gpu(gpu, arch), ""
-        if kind != "cuda":
-            why = "no NVIDIA GPU is visible, so target: auto is the CPU" if kind == "auto" else ""
-            return host.host_cpu(section.threads), why
-    except InputError as error:
-        document.report(["target"], str(error))
-        return None, ""
-    if needs_device:
-        message = "the target is cuda, but no NVIDIA GPU is visible. Use target: cpu, "
-        document.report(
-            ["target"], message + "`tune check` to build without one, or `tune bundle pack`."
-        )
-    why = "" if arch else f"no GPU is visible, so arch is {_DEFAULT_ARCH}"
-    return CudaTarget.from_arch(arch or _DEFAULT_ARCH), why
-
-
-def _present_gpu(gpu: CudaTarget, arch: str | None) -> CudaTarget:
-    if arch and compute_capability(arch) != compute_capability(gpu.arch):
-        raise InputError(f"arch is {arch}, but the {gpu.model} is {gpu.arch}. Remove arch.")
-    return replace(gpu, arch=arch or gpu.arch)
 
 
 def _families(document: Document, target: Target | None) -> tuple[list[Family], dict[str, Any]]:
@@ -180,6 +135,7 @@ def _job(
     families: list[Family],
     pins: dict[str, Any],
     runner: RunnerSection,
+    several: bool,
 ) -> Job | None:
     shortfall = _memory_shortfall(gemm, target)
     if shortfall:
@@ -190,7 +146,7 @@ def _job(
         return None
     space, problems = family_space(families, gemm, target, pins)
     for problem in problems:
-        document.report(["space", problem.key], problem.message)
+        document.report(["space", problem.key], problem.message + f" (In {gemm.name}.)" * several)
     # A GPU's L2 would hold a mid-sized GEMM whole, as it seldom does between a model's layers.
     cache = runner.cache or ("cold" if target.kind == "cuda" else "warm")
     timeout = runner.timeout or _TIMEOUT_S + round(gemm.flops / _SLOW_FLOPS[target.kind])
@@ -202,11 +158,12 @@ def _job(
     )
 
 
-def _memory_shortfall(gemm: Gemm, target: Target) -> str | None:
+def _memory_shortfall(gemm: Gemm, target: Target) -> str:
     needs = [("memory", checking_bytes(gemm), host.available_memory_bytes())]
     if isinstance(target, CudaTarget):
         if not target.present:
-            return None  # it will be built, and not run
+            total = sum(each.nbytes for each in (*gemm.inputs, gemm.output))
+            return f"needs {total / 1e9:,.0f} GB, which no GPU has" * (total > _LARGEST_GPU_BYTES)
         # The inputs and their copies, the output, and what it should be in float64.
         arrays = (
             2 * sum(each.nbytes for each in gemm.inputs) + gemm.output.nbytes + 8 * gemm.output.size
@@ -217,4 +174,4 @@ def _memory_shortfall(gemm: Gemm, target: Target) -> str | None:
             return (
                 f"needs {needed / 1e9:,.1f} GB of {what} to check, and there is {there / 1e9:.1f}"
             )
-    return None
+    return ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
@@ -12,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from fusetune.durations import parse_seconds
 from fusetune.errors import suggest
 from fusetune.spec.document import Document
+from fusetune.target import ARCHS
 from fusetune.workload import EPILOGUES, OUT_DTYPES
 
 _LARGEST = 2**31 - 1
@@ -51,8 +51,9 @@ def _epilogue(value: Any) -> tuple[str, ...]:
 
 
 def parse_arch(value: Any) -> str:
-    if not re.fullmatch(r"sm_[1-9][0-9]{1,2}[af]?", str(value)):
-        raise ValueError(f"can't be {value!r}. Give an architecture such as sm_80 or sm_90a.")
+    if str(value) not in ARCHS:
+        known = ", ".join(arch for arch in ARCHS if arch[-1].isdigit() or arch == "sm_90a")
+        raise ValueError(f"can't be {value!r}. CUDA 13 builds for: {known}.")
     return str(value)
 
 
@@ -80,7 +81,7 @@ class WorkloadSection(Section):
 
 
 class TargetSection(Section):
-    kind: Annotated[str, _one_of(*TARGET_KINDS)] = "auto"
+    kind: Annotated[str, _one_of(*TARGET_KINDS)] | None = None
     threads: Count | None = None
     arch: Annotated[str, BeforeValidator(parse_arch)] | None = None
 

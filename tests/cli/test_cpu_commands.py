@@ -48,6 +48,7 @@ def test_run_export_and_load_in_a_new_process(project):
         assert expected in out
     assert len(project.results()) == 10
     project.tune(*out.split("next: tune ")[1].split(), **hidden)
+    assert "holds an export" in project.tune("check", "spec.yaml", "--emit", "out", status=2)[1]
     assert project.python(NEW_PROCESS).strip() == "2"
     assert not list(project.scratch.iterdir())
 

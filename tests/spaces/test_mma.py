@@ -125,6 +125,17 @@ def test_invalid_factors_are_refused_with_the_rule_and_factors_that_work(i, j, k
     fusetune.mma_schedule(workload, 16, "float16", False, **factors)
 
 
+def test_mma_schedule_refuses_a_wrong_layout_and_malformed_factors():
+    workload = gemm_function(SMALL)
+    with pytest.raises(ValueError, match="b_transposed=True"):
+        fusetune.mma_schedule(workload, 16, "float16", True, **FACTORS)
+    for factors in ([None, None, 1, 1, 1], [2, 2]):
+        with pytest.raises(ValueError, match="5 numbers, of which one may be None"):
+            fusetune.mma_schedule(
+                workload, 16, "float16", False, **FACTORS | {"i_factors": factors}
+            )
+
+
 @pytest.mark.parametrize(
     ("workload", "k_inner", "dtype", "message"),
     [

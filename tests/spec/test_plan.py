@@ -61,7 +61,6 @@ def test_pins_fix_or_narrow_knobs(plan):
         ("", "{}", ("wgmma", "mma", "simt")),
         ("", "{family: [simt, mma]}", ("mma", "simt")),
         ("", "{stages: 4}", ("wgmma", "mma")),
-        ("", "{stages: 1}", ("mma",)),
         ("", "{i_factors: [4, 2, 2, 4, 1]}", ("mma",)),
         ("", "{cluster: [2, 1], split_k: 2}", ("wgmma",)),
         (", dtype: float32", "{}", ("simt",)),
@@ -73,6 +72,18 @@ def test_the_families_are_those_that_take_the_workload_and_the_pins(
 ):
     (job,) = plan(CUDA.replace("gemm", f"gemm{settings}") + f"space: {space}").jobs
     assert job.space.knobs[0].choices == families
+
+
+def test_a_family_that_a_pin_rules_out_is_named(plan):
+    with pytest.warns(UserWarning, match="wgmma is left out: .*at least 2 stages"):
+        assert plan(CUDA + "space: {stages: 1}").jobs[0].space.knobs[0].choices == ("mma",)
+
+
+def test_a_target_elsewhere_can_be_described(plan, tmp_path):
+    assert plan(GEMM + "target: {arch: sm_86}").target.name == "cuda (no device) sm_86"
+    assert plan(GEMM + "target: {kind: cpu, threads: 1000}").target.threads == 1000
+    with pytest.raises(InputError, match="can run here"):
+        read_plan(tmp_path / "s.yaml")
 
 
 def test_every_error_comes_at_once_with_its_line(plan):
@@ -108,15 +119,29 @@ def test_every_error_comes_at_once_with_its_line(plan):
         ("workload: {op: gemm, m: 8, n: 8, k: 8, dtype: int8, epilogue: gelu}", "no int32"),
         (GEMM + "target: {kind: cpu, threads: 9999}", ":2: threads is 9999"),
         (GEMM + "target: {kind: cpu, arch: sm_90}", "only for kind: cuda"),
-        (GEMM + "target: {kind: cuda, arch: sm_70}", ":2: CUDA 13 needs sm_75"),
+        (GEMM + "target: {kind: cuda, arch: sm_70}", ":2: .*CUDA 13 builds for: sm_75"),
+        (GEMM + "target: {arch: sm_80a}", "CUDA 13 builds for"),
+        (GEMM + "target: gpu", "Did you mean 'cuda'"),
+        (CUDA.replace("1024", "1e7"), ":1: .*which no GPU has"),
+        (CPU + "space: {unroll: 17}", "Nearest valid: 16"),
+        (CUDA + "space: {tile: [256, 256], consumers: 1}", "with tile: .*each of 160 threads"),
+        (CUDA + "space: {family: wgmma, stages: [3, 99]}", "with stages: 99, .*bytes of shared"),
+        (CUDA.replace("m: 1024", "m: [16, 64]") + "space: {i_factors: [2, 1, 2, 1, 1]}", "m=16"),
+        (
+            CUDA + "space: {i_factors: [4, 8, 2, 4, 1]}",
+            r"Nearest valid: \[(4|1), (2|8), 2, (1|4), 1\]",
+        ),
         (CUDA.replace("90a", "75") + "space: {family: mma}", ":3: mma needs sm_80"),
         (CUDA.replace("90a", "80") + "space: {family: wgmma}", ":3: wgmma needs sm_90a"),
         (CUDA + "space: {family: [mma, wmma]}", "Did you mean 'wgmma'"),
         (CUDA + "space: {swizzle: true, cluster: [2, 1]}", "mma has swizzle, wgmma has cluster"),
-        (CUDA + "space: {tile: [128, 100]}", r"64, 128, 192 or 256.*Nearest valid: \[128, 128\]"),
+        (
+            CUDA + "space: {tile: [128, 100]}",
+            r"64, 128, 192 or 256.*Nearest valid tile: \[128, 128\]",
+        ),
         (
             CUDA + "space: {tile: [128, 256], stages: 8}",
-            "bytes of shared memory.*Nearest valid tile",
+            "bytes of shared memory.*Nearest valid stages: 4",
         ),
         (CUDA + "space: {split_k: 999}", "999 steps of K"),
         (CPU + "search: {time_budget: soon}", ":3: .*90s, 10m"),

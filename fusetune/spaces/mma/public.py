@@ -53,7 +53,9 @@ def mma_schedule(
         raise InputError(f"k_inner must be {shape.k_inner} for {in_dtype}, not {k_inner}.")
     given = {"i_factors": i_factors, "j_factors": j_factors, "k_factors": k_factors}
     pins: dict[str, Any] = {"shared_scope": shared_scope}
-    for knob, (_, size, step, _) in shape.axes.items():
+    for knob, (_, size, step, count) in shape.axes.items():
+        if len(given[knob]) != count or list(given[knob]).count(None) > 1:
+            raise InputError(f"{knob} must be {count} numbers, of which one may be None.")
         known = math.prod(int(factor) for factor in given[knob] if factor)
         pins[knob] = [max(1, size // step // known) if f is None else int(f) for f in given[knob]]
     problems = shape_problems(shape)
@@ -76,7 +78,13 @@ def mma_schedule(
     if mma_intrin:
         changes["register_scope"] = "warp"  # where intrinsics in TVM's style keep fragments
     defaults = default_intrinsics(shape, str(workload.params[-1].dtype), shared_scope)
-    return schedule_gemm(workload, shape, space.default, replace(defaults, **changes))
+    try:
+        return schedule_gemm(workload, shape, space.default, replace(defaults, **changes))
+    except tvm.s_tir.ScheduleError as error:
+        raise InputError(
+            f'Block "C" is not the product that b_transposed={b_transposed}, the index maps and '
+            "the intrinsics describe."
+        ) from error
 
 
 def _shape_of(workload: Any, dtype: str, b_transposed: bool) -> MmaShape:
