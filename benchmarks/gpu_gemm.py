@@ -50,6 +50,7 @@ SHAPES = (
     "128x4096x14336",
     "4096x4096x4096+bias+gelu",
 )
+_TUNE = (sys.executable, "-c", "from fusetune.cli import main; main()")
 PEERS = ("cuBLAS", "Triton")
 _HANG_S = 3  # so that one hang doesn't use up a bundle's time
 
@@ -82,7 +83,7 @@ def pack(folder: Path, arch: str, candidates: int, shape: str) -> None:
         spec = folder / f"{shape}-{name}.yaml"
         content = {"workload": workload, "space": space, "results": f"results/{name}"}
         spec.write_text(json.dumps({**content, "runner": {"timeout": _HANG_S}}))
-        command = [Path(sys.executable).with_name("tune"), "bundle", "pack", spec, "--arch", arch]
+        command = [*_TUNE, "bundle", "pack", spec, "--arch", arch]
         command += ["--candidates", str(candidates), "--out", spec.with_suffix(".pyz")]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 

@@ -12,9 +12,10 @@ python -c 'import sys; from fusetune.cuda.driver import find_gpu; sys.exit(not f
   { echo "No NVIDIA GPU is visible." >&2; exit 2; }
 has_tvm() { python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("tvm"))'; }
 needs_tvm() { has_tvm || { echo "Not run: this step needs TVM."; return 1; }; }
-kernel_tests=(python -m pytest -q tests/spaces/test_cuda_kernels.py -k real)
+real_tests=(python -m pytest -q -o addopts=--import-mode=importlib -k real) # in one process
+kernel_tests=("${real_tests[@]}" tests/spaces/test_cuda_kernels.py)
 
-step_tests() { "${kernel_tests[@]}" && if has_tvm; then python -m pytest -q tests/cli -k real; fi; }
+step_tests() { "${kernel_tests[@]}" && if has_tvm; then "${real_tests[@]}" tests/spaces/test_mma.py tests/cli; fi; }
 step_speed() {
   if has_tvm; then python benchmarks/gpu_gemm.py "$folder"; else python benchmarks/gpu_gemm.py "$folder" --only run; fi
 }

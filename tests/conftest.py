@@ -36,13 +36,13 @@ def gpu_project(tmp_path, stand_in):
     return project
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def emulated(stand_in):
     with closing(Gpu(stand_in)) as gpu:
         yield gpu
 
 
-@pytest.fixture(scope="session", params=["emulated", *["real"] * bool(REAL_GPU)])
+@pytest.fixture(scope="module", params=["emulated", *["real"] * bool(REAL_GPU)])
 def gpu(request):
     """The emulator, and this machine's GPU too if it has one."""
     if request.param == "emulated":

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import math
 import shlex
-import shutil
 import signal
 import sys
 import time
@@ -16,11 +15,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from fusetune import host
-from fusetune.bundle.contents import KNOWN_FOLDER, Batch, Contents, read_contents
-from fusetune.cuda import driver
-from fusetune.cuda.compiler import find_compiler
-from fusetune.cuda.libraries import header_folder
+from fusetune.bundle.contents import KNOWN_FOLDER, Contents, read_contents
+from fusetune.bundle.suitability import this_machine, unbuildable
 from fusetune.durations import parse_seconds
 from fusetune.errors import FusetuneError, InputError
 from fusetune.results.history import History
@@ -31,7 +27,7 @@ from fusetune.runners.protocol import Recipe
 from fusetune.runners.workers import Nursery
 from fusetune.search.loop import Budget
 from fusetune.spaces.space import Config, Space, config_json, parse_config
-from fusetune.target import CudaTarget, Target, compute_capability
+from fusetune.target import Target
 from fusetune.tuning import tune
 
 _PROGRESS_EVERY_S = 5.0
@@ -109,7 +105,7 @@ def run_bundle(archive: str, root: str) -> int:
     begun: list[_Progress] = []
     status = 0
     try:
-        target = _this_machine(contents.batches[0].setup.target)
+        target = this_machine(contents.batches[0].setup.target)
         _say(f"device: {target.name}")
         waiting = partial(_say, f"Waiting for another run in {options.results} to finish.")
         with (
@@ -183,46 +179,6 @@ def _alarm_at(deadline: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _this_machine(packed: Target) -> Target:
-    """The device that the measurements will belong to, if it can run what was packed."""
-    if not isinstance(packed, CudaTarget):
-        if packed.unit.machine != host.machine() or host.missing_features(packed.isa):
-            raise InputError(
-                f"This bundle is for {packed.isa}, which this processor lacks. "
-                "Pack it on one like this."
-            )
-        if packed.threads > (usable := host.usable_threads()):
-            raise InputError(
-                f"This bundle is for {packed.threads} threads, and {usable} can run here. Give it "
-                f"more processors, or pack it with target: {{kind: cpu, threads: {usable}}}."
-            )
-        return replace(host.host_cpu(packed.threads), isa=packed.isa)
-    gpu = driver.find_gpu()
-    if gpu is None:
-        raise InputError(f"This bundle is for an {packed.arch} NVIDIA GPU, and none is visible.")
-    if compute_capability(gpu.arch) != compute_capability(packed.arch):
-        raise InputError(
-            f"This bundle is for {packed.arch}, and the {gpu.model} is {gpu.arch}. "
-            f"Pack it with --arch {gpu.arch}."
-        )
-    try:
-        find_compiler(headers=False)
-    except InputError:
-        raise InputError(
-            "No CUDA compiler was found. Put nvcc on the PATH, or set CUDA_HOME."
-        ) from None
-    return gpu
-
-
-def _buildable(batch: Batch) -> frozenset[str]:
-    """What this host lacks is no config's fault, so nothing is recorded of those left out."""
-    left_out = {config for config, packed in batch.candidates.items() if packed.needs_headers}
-    if not left_out or header_folder() or shutil.which("nvcc"):
-        return frozenset(batch.candidates)
-    _say(f"Left out {len(left_out)} candidates that need CUDA's headers. Set CUDA_HOME for them.")
-    return frozenset(batch.candidates.keys() - left_out)
-
-
 def _run_batch(
     root: Path,
     contents: Contents,
@@ -234,7 +190,9 @@ def _run_batch(
     begun: list[_Progress],
 ) -> None:
     batch = contents.batches[index]
-    setup, listed = replace(batch.setup, target=target), _buildable(batch)
+    if left_out := unbuildable(batch):  # no config's fault, so nothing is recorded of them
+        _say(f"Left out {len(left_out)} candidates that need CUDA's headers. Set CUDA_HOME.")
+    setup, listed = replace(batch.setup, target=target), frozenset(batch.candidates) - left_out
     identity = Identity(
         setup.gemm.name, target.name, setup.cache, contents.tvm_version, contents.family_versions
     )

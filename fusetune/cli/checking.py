@@ -13,6 +13,7 @@ from fusetune.errors import FusetuneError, InputError
 from fusetune.export.manifest import FILE_NAME
 from fusetune.job import Job
 from fusetune.requirements import require
+from fusetune.results.record import Status
 from fusetune.runners.protocol import CandidateError
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.space import show
@@ -42,9 +43,12 @@ def check_spec(
 
 
 def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
-    start = job.space.default
     with job.runner(nursery) as runner:
-        candidate = runner.build(start, sources=emit is not None).result()
+        # As in a run, a guess that turns out to need local memory gives way to the next.
+        for start in filter(job.space.valid, (job.space.default, *job.space.guesses)):
+            candidate = runner.build(start, sources=emit is not None).result()
+            if getattr(candidate.outcome, "status", None) != Status.LOCAL_MEMORY:
+                break
     if isinstance(candidate.outcome, CandidateError):
         raise FusetuneError(f"{text.as_pins(start)} doesn't build: {candidate.outcome.message}")
     built = candidate.outcome.path.parent

@@ -17,9 +17,13 @@ def install_hint(extra: str) -> str:
 
 
 def _roots() -> list[Path]:
-    """Folders laid out like a CUDA toolkit. CUDA 13's wheels all install into one."""
+    """Folders laid out like a CUDA toolkit. CUDA 13's wheels all install into one.
+
+    CUDA 12's have one each, and serve a bundle's host.
+    """
     nvidia = importlib.util.find_spec("nvidia")
-    wheels = [Path(root, "cu13") for root in (nvidia and nvidia.submodule_search_locations) or []]
+    places = (nvidia and nvidia.submodule_search_locations) or []
+    wheels = [Path(place, name) for place in places for name in ("cu13", "cuda_nvrtc", "cublas")]
     named = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
     nvcc = shutil.which("nvcc")
     around_nvcc = [Path(nvcc).resolve().parents[1]] if nvcc else []
