@@ -58,7 +58,7 @@ def find_compiler(headers: bool = True) -> str:
 def compile_cubin(source: str, arch: str, folder: Path, compiler: str | None = None) -> Cubin:
     """Write kernel.cu and kernel.cubin into `folder`."""
     path, cubin = folder / "kernel.cu", folder / "kernel.cubin"
-    path.write_text(source)
+    path.write_text(source, "utf-8")
     compiler = compiler or find_compiler(needs_headers(source))
     return Cubin(cubin, (_nvrtc if compiler == "nvrtc" else _nvcc)(path, cubin, arch))
 

@@ -26,7 +26,9 @@ class Gpu:
         driver.use_primary_context()
         self._target = target
         self._stopwatch = driver.Stopwatch(max(4 * target.l2_bytes, 64 * MIB))
-        source = template("gpu/common.cuh") + Path(__file__).with_name("compare.cu").read_text()
+        source = template("gpu/common.cuh") + Path(__file__).with_name("compare.cu").read_text(
+            "utf-8"
+        )
         self._comparisons = Module.compile(source, target)
         self._found = self.allocate(Argument("found", (1,), "int32"), 0, aligned=True)
 

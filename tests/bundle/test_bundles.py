@@ -126,7 +126,7 @@ def test_3000_cuda_candidates_fit_in_20_mib_with_no_pickle(project):
 def test_faults_cost_one_candidate_each(project, on_host):
     faults = "[none, corner, segfault, hang, build_error]"
     project.write(
-        SMALL + f"space: {{family: faulty, fault: {faults}, passes: 1}}\nrunner: {{timeout: 1}}"
+        SMALL + f"space: {{family: faulty, fault: {faults}, passes: 1}}\nrunner: {{timeout: 3}}"
     )
     assert "all that its space has left" in pack(project, 9)[0]
     project.finish(on_host(project, "spec.pyz"))

@@ -23,7 +23,7 @@ _FINISH_THREADS = 256
 
 
 def template(name: str) -> str:
-    return (Path(__file__).parents[1] / name).read_text()
+    return (Path(__file__).parents[1] / name).read_text("utf-8")  # NVRTC 12 resets the locale
 
 
 def registers(first: int, count: int) -> str:

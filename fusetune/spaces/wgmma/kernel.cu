@@ -110,9 +110,9 @@ DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, c
   constexpr unsigned BOX_COLUMNS = ROW_BYTES / sizeof(Stored);
   const unsigned lane = threadIdx.x % 32;
 #pragma unroll
-  for (unsigned slab = 0; slab < SLABS; ++slab)
+  for (unsigned left = 0; left < BLOCK_N; left += BOX_COLUMNS)  // outermost, so a bias is held only briefly
 #pragma unroll
-    for (unsigned left = 0; left < BLOCK_N; left += BOX_COLUMNS) {
+    for (unsigned slab = 0; slab < SLABS; ++slab) {
       unsigned char* box = boxes + (turn ^= BOX_BYTES);
       if (lane == 0) wait_for_stores<1>();
       __syncwarp();

@@ -136,7 +136,7 @@ def _source_of(image):
                 if "kernel.cubin" in names and Path(parent, "kernel.cubin").read_bytes().startswith(
                     image
                 ):
-                    return Path(parent, "kernel.cu").read_text()
+                    return Path(parent, "kernel.cu").read_text("utf-8")
     sys.exit("The cubin's source was not found.")
 
 
