@@ -1,3 +1,4 @@
+import os
 import signal
 from contextlib import closing
 
@@ -10,6 +11,8 @@ from tests.support.gpus import REAL_GPU, Gpu
 
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# As in a worker: with a driver present, TVM would compile the CUDA that it is only asked to write.
+os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
 
 
 @pytest.fixture(scope="session")
