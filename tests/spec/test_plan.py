@@ -27,7 +27,8 @@ def test_one_spec_serves_both_targets():
         ("cpu", "float32", "cpu", "warm"),
         ("cuda", "float16", "mma", "cold"),
     ]:
-        (job,) = read_plan(ROOT / "gemm.yaml", needs_device=False, kind=kind).jobs
+        arch = "sm_80" if kind == "cuda" else None  # whichever GPU is here
+        (job,) = read_plan(ROOT / "gemm.yaml", needs_device=False, kind=kind, arch=arch).jobs
         assert (job.setup.gemm.dtype, job.space.default["family"], job.setup.cache) == (
             dtype,
             family,
