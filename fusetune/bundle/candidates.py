@@ -40,7 +40,7 @@ def unpack(
     if packed.file is None:
         raise CandidateError(Status(packed.status or Status.BUILD_ERROR), packed.error)
     if isinstance(target, CudaTarget):
-        return build_cubin(
-            DeviceProgram.from_json((root / packed.file).read_text()), target, folder
-        )
+        text = (root / packed.file).read_text()
+        (folder / "kernel.json").write_text(text)  # a bare cubin's launches lie beside it
+        return build_cubin(DeviceProgram.from_json(text), target, folder)
     return Library(root / packed.file, packed.digest, packed.packed_b)

@@ -72,10 +72,8 @@ def _batch(
 ) -> tuple[Batch, int]:
     """The finalists so far go along, with their rows, to be confirmed beside the new ones."""
     finalists = finalists_of(history)
-    programs = {row.program for row in finalists} | {row.yardstick for row in finalists}
-    if known := [
-        as_row(job.identity, row) for row in history.rows if row.program in programs - {None}
-    ]:
+    programs = {each for row in finalists for each in (row.program, row.yardstick) if each}
+    if known := [as_row(job.identity, row) for row in history.rows if row.program in programs]:
         (staging / KNOWN_FOLDER).mkdir(exist_ok=True)
         write_part(staging / KNOWN_FOLDER, known)
 
@@ -102,11 +100,8 @@ def _batch(
             builder.submit(config) for config in filter(None, map(history.config, finalists))
         ]:
             add(build.result())
-        sampler, seen, fresh = (
-            Sampler.resumed(history, seed),
-            {row.program for row in history.trials},
-            0,
-        )
+        sampler = Sampler.resumed(history, seed)
+        seen, fresh = {row.program for row in history.trials}, 0
         while configs := sampler.ask(min(_ASKED_AT_ONCE, count - fresh)):
             for candidate in [build.result() for build in [*map(builder.submit, configs)]]:
                 if candidate.program is None or candidate.program not in seen:

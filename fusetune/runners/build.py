@@ -51,8 +51,7 @@ def build(
         Program(stub.host_module(gemm, target, program), "tirx"), target, folder, [], sources
     )
     link(library, [folder / "host.o", stub.write_imports(program, cubin.path)])
-    for leftover in ("imports.bin", "kernel.json"):
-        (folder / leftover).unlink()
+    (folder / "imports.bin").unlink()
     return replace(cubin, path=library)
 
 

@@ -12,10 +12,9 @@ from fusetune.target import CudaTarget
 
 
 def build_cubin(program: DeviceProgram, target: CudaTarget, folder: Path) -> Library:
-    """Write kernel.cu, kernel.cubin and, for its launches, kernel.json."""
+    """Write kernel.cu and kernel.cubin into `folder`."""
     cubin = compile_cubin(program.source, target.build_arch, folder)
     if cubin.local_bytes:
         message = f"a thread needs {cubin.local_bytes} bytes of local memory, so it wasn't timed"
         raise CandidateError(Status.LOCAL_MEMORY, message)
-    cubin.path.with_suffix(".json").write_text(program.to_json())
     return Library(cubin.path, program.digest, None)

@@ -13,9 +13,8 @@ from fusetune.search.cost_model import Features, promise
 from fusetune.search.tpe import Tpe
 from fusetune.spaces.space import Config, Space
 
-_STARTUP_TRIALS = (
-    8  # guesses, then estimated or random configs, until the model has something to learn from
-)
+# Guesses, then estimated or random configs, until the model has something to learn from.
+_STARTUP_TRIALS = 8
 _TPE_DRAWS = 12
 _RANDOM_DRAWS = 300
 _PARENTS = 4

@@ -6,10 +6,11 @@ mma.sync's m16n8k16 and m16n8k32 shapes in the PTX manual, two of them side by s
 
 from __future__ import annotations
 
+from fusetune.spaces.gpu.source import PTX_TYPES, registers
+
 DeviceFunction = tuple[str, str]
 
 _C_TYPES = {"float16": "half", "float32": "float", "int8": "signed char", "int32": "int"}
-_PTX_TYPES = {"float16": "f16", "float32": "f32", "int8": "s8", "int32": "s32"}
 
 
 def _function(name: str, parameters: str, body: str) -> DeviceFunction:
@@ -53,13 +54,11 @@ def multiply(dtype: str, sum_dtype: str) -> DeviceFunction:
     """Two instructions, for the left and right 8 columns."""
     register, letter = ("float", "f") if sum_dtype == "float32" else ("unsigned", "r")
     count = 2 if sum_dtype == "float16" else 4
-    inputs, sums = _PTX_TYPES[dtype], _PTX_TYPES[sum_dtype]
+    inputs, sums = PTX_TYPES[dtype], PTX_TYPES[sum_dtype]
     shape = "m16n8k32" if dtype == "int8" else "m16n8k16"
 
-    def group(first: int, size: int) -> str:
-        return "{" + ", ".join(f"%{first + i}" for i in range(size)) + "}"
-
-    operands = ", ".join([group(0, count), group(count, 4), group(count + 4, 2), group(0, count)])
+    groups = ((0, count), (count, 4), (count + 4, 2), (0, count))
+    operands = ", ".join(registers(*group) for group in groups)
     body = f"""
   const unsigned* a = (const unsigned*)left;
 #pragma unroll
