@@ -6,17 +6,48 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fusetune.custom.space import Knob, Space, splits
+    from fusetune.custom.template import Template
     from fusetune.export.kernel import load
+    from fusetune.library.replay import Replay
+    from fusetune.library.run import Run, Trial
+    from fusetune.library.tuner import Tuner
+    from fusetune.library.tuning import tune
     from fusetune.results.parts import load_results
+    from fusetune.search.study import RankedSampler
     from fusetune.spaces.mma.public import mma_schedule
 
-__all__ = ["load", "load_results", "mma_schedule"]
+__all__ = [
+    "Knob",
+    "RankedSampler",
+    "Replay",
+    "Run",
+    "Space",
+    "Template",
+    "Trial",
+    "Tuner",
+    "load",
+    "load_results",
+    "mma_schedule",
+    "splits",
+    "tune",
+]
 
 # Each is imported on first use, so that `import fusetune` loads neither TVM nor pandas.
 _HOMES = {
+    "Knob": "fusetune.custom.space",
+    "RankedSampler": "fusetune.search.study",
+    "Replay": "fusetune.library.replay",
+    "Run": "fusetune.library.run",
+    "Space": "fusetune.custom.space",
+    "Template": "fusetune.custom.template",
+    "Trial": "fusetune.library.run",
+    "Tuner": "fusetune.library.tuner",
     "load": "fusetune.export.kernel",
     "load_results": "fusetune.results.parts",
     "mma_schedule": "fusetune.spaces.mma.public",
+    "splits": "fusetune.custom.space",
+    "tune": "fusetune.library.tuning",
 }
 
 

@@ -32,7 +32,7 @@ _PIN_EACH_THREAD, _SHARE_CPUS = -2, -3
 # TVMFFITypeIndex, DLDeviceType and DLDataTypeCode
 _INT, _BOOL, _TENSOR_POINTER, _RAW_STRING, _FIRST_OBJECT = 1, 2, 7, 8, 64
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-_TYPE_CODES = {"int": 0, "float": 2, "bfloat": 4}
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4}
 _ERROR_MESSAGE_OFFSET = 40  # after an object's header, and the error's kind
 
 _pool = threading.local()  # like TVM's, which belongs to the calling thread

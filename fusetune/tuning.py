@@ -1,9 +1,13 @@
-"""Put a runner, a proposer, the search and the store together."""
+"""Put runners, proposers, the search and the store together."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Protocol
 
 from fusetune.results.history import History
@@ -11,39 +15,94 @@ from fusetune.results.record import Identity, Measurement
 from fusetune.results.store import Store
 from fusetune.runners.protocol import Runner
 from fusetune.search.loop import Budget, Proposer, confirm, search
+from fusetune.search.sharing import share
 
 _CONFIRM_S = 8.0
 _CONFIRM_SHARE = 0.15  # of a time budget, at most
 
 
+@dataclass(eq=False)
+class Task:
+    """One workload on one device. Its proposer starts late, to learn from the tasks before it."""
+
+    identity: Identity
+    history: History
+    start_proposer: Callable[[], Proposer]
+    open_runner: Callable[[], AbstractContextManager[Runner]]
+
+    @cached_property
+    def proposer(self) -> Proposer:
+        return self.start_proposer()
+
+
 class Watcher(Protocol):
-    def searching(self) -> None:
+    def starting(self, task: Task) -> None:
+        """Called each time that the device turns to another task."""
+
+    def searching(self, task: Task) -> None:
         """Called after each trial."""
 
-    def confirming(self) -> None: ...
+    def confirming(self, task: Task) -> None: ...
+
+
+class _Turns(ExitStack):
+    """Gives the device to one task at a time."""
+
+    def __init__(self, store: Store | None, watcher: Watcher) -> None:
+        super().__init__()
+        self._store, self._watcher = store, watcher
+        self._current: tuple[Task, Runner] | None = None
+
+    def search(self, task: Task, budget: Budget) -> None:
+        def record(measurements: Sequence[Measurement]) -> None:
+            self._record(task, measurements)
+            self._watcher.searching(task)
+
+        search(self._runner(task), task.history, record, budget, task.proposer)
+
+    def confirm(self, task: Task, seconds: float) -> None:
+        runner = self._runner(task)
+        self._watcher.confirming(task)
+        confirm(runner, task.history, partial(self._record, task), seconds)
+
+    def _record(self, task: Task, measurements: Sequence[Measurement]) -> None:
+        store = self._store
+        task.history.add(store.add(task.identity, measurements) if store else measurements)
+
+    def _runner(self, task: Task) -> Runner:
+        if not self._current or self._current[0] is not task:
+            self.close()
+            self._watcher.starting(task)
+            self._current = task, self.enter_context(task.open_runner())
+        return self._current[1]
 
 
 def tune(
-    runner: Runner,
-    proposer: Proposer,
-    store: Store,
-    identity: Identity,
-    history: History,
+    tasks: Sequence[Task],
+    store: Store | None,
     budget: Budget,
     watcher: Watcher,
+    total_trials: float = math.inf,
+    confirms: bool = True,
 ) -> None:
-    """Search and confirm. Each measurement reaches the store, then `history`, as it is made."""
+    """Search and confirm. Each measurement reaches the store, then the history, as it is made.
 
-    def record(measurements: Sequence[Measurement]) -> None:
-        history.add(store.add(identity, measurements))
-
-    def record_trial(measurements: Sequence[Measurement]) -> None:
-        record(measurements)
-        watcher.searching()
-
-    confirm_s = min(_CONFIRM_S, _CONFIRM_SHARE * max(0.0, budget.deadline - time.monotonic()))
+    `budget.trials` is for each task. They share its time, and `total_trials`.
+    """
+    seconds = max(0.0, budget.deadline - time.monotonic())
+    confirm_s = min(_CONFIRM_S, _CONFIRM_SHARE * seconds / len(tasks)) if confirms else 0
     # Confirming also builds and checks its finalists, which takes about as long again.
-    searching = Budget(budget.trials, budget.deadline - 2 * confirm_s)
-    search(runner, history, record_trial, searching, proposer)
-    watcher.confirming()
-    confirm(runner, history, record, confirm_s)
+    searching = replace(
+        budget,
+        trials=min(budget.trials, total_trials),
+        deadline=budget.deadline - 2 * confirm_s * len(tasks),
+    )
+    shared = len(tasks) > 1 and min(seconds, total_trials) < math.inf
+    with _Turns(store, watcher) as turns:
+        if shared:
+            share(tasks, searching, total_trials, lambda n, turn: turns.search(tasks[n], turn))
+        for task in tasks:
+            if not shared:
+                turns.search(task, searching)
+            if confirms:
+                turns.confirm(task, confirm_s)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,18 @@ OUT_DTYPES = {
     "bfloat16": ("float32", "bfloat16"),
     "int8": ("int32",),
 }
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
+ITEM_BYTES = {
+    "float64": 8,
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "int64": 8,
+    "int32": 4,
+    "int16": 2,
+    "int8": 1,
+    "uint32": 4,
+    "uint8": 1,
+}
 EPILOGUES = ("bias", "relu", "gelu", "silu")
 
 
@@ -48,6 +60,9 @@ class Argument:
     shape: tuple[int, ...]
     dtype: str
 
+    def __str__(self) -> str:
+        return f"{self.name}={self.dtype}[{','.join(map(str, self.shape))}]"
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -60,6 +75,8 @@ class Argument:
 @dataclass(frozen=True)
 class Gemm:
     """c = epilogue(a @ b), summed in float32 (int32 for int8)."""
+
+    function: ClassVar[str] = "gemm"  # its name in a library
 
     m: int
     n: int
@@ -111,6 +128,14 @@ class Gemm:
     def output(self) -> Argument:
         return Argument("c", self._batched((self.m, self.n)), self.out_dtype)
 
+    @property
+    def outputs(self) -> tuple[Argument, ...]:
+        return (self.output,)
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (*self.inputs, self.output)
+
     def problems(self) -> list[Problem]:
         """Settings that contradict each other, whatever the target."""
         found = []
@@ -125,3 +150,36 @@ class Gemm:
 
     def _batched(self, shape: tuple[int, int]) -> tuple[int, ...]:
         return shape if self.batch == 1 else (self.batch, *shape)
+
+
+@dataclass(frozen=True)
+class Functions:
+    """A user's own, as `fusetune.Template` describes them."""
+
+    schedule: Callable[[dict[str, Any]], Any]
+    reference: Callable[..., Any]
+    inputs: Callable[[np.random.Generator], Any] | None
+
+
+@dataclass(frozen=True)
+class Custom:
+    """What a template computes. An argument that it updates is an input and an output."""
+
+    function: ClassVar[str] = "kernel"
+
+    slug: str
+    arguments: tuple[Argument, ...]
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    tolerance: float | None
+    version: int  # changes with the user's code
+    code: bytes = field(repr=False)  # its Functions, pickled
+    stored_cases: str = ""  # a folder of inputs and answers, to use in place of that code
+
+    @property
+    def name(self) -> str:
+        """The workload's identity in stored results. Changing it orphans them."""
+        return " ".join([self.slug, *map(str, self.arguments)])
+
+
+Workload = Gemm | Custom

@@ -16,13 +16,14 @@ from fusetune.bundle import bootstrap
 # Pure Python, so they run on whichever version the host has.
 _CARRIED_PACKAGES = ("fusetune", "threadpoolctl")
 _CARRIED_SUFFIXES = (".py", ".cu", ".cuh")
-_RUNTIME = {"tvm_ffi": "tvm_ffi", "tvm": "tvm_runtime"}
+_RUNTIME = [("tvm_ffi", "tvm_ffi"), ("tvm", "tvm_runtime")]
+_RUNTIMES = {None: [], "cpu": _RUNTIME, "cuda": [*_RUNTIME, ("tvm", "tvm_runtime_cuda")]}
 # Candidates are much alike, so they are compressed as one stream. Higher presets gain little.
 _XZ_PRESET = 3
 
 
-def write_archive(staging: Path, kind: str, out: Path) -> None:
-    """`out` appears whole or not at all."""
+def write_archive(staging: Path, runtime: str | None, out: Path) -> None:
+    """`out` appears whole or not at all. It carries TVM's runtime for that kind of target."""
     hidden = out.with_name(f".{out.name}.{os.getpid()}.tmp")
     try:
         with zipfile.ZipFile(hidden, "w") as outer:
@@ -34,7 +35,7 @@ def write_archive(staging: Path, kind: str, out: Path) -> None:
             ):
                 for name, path in (*_code(), *_files(staging, staging)):
                     inner.add(path, name, filter=_anonymous)
-                for package, library in _RUNTIME.items() if kind == "cpu" else ():
+                for package, library in _RUNTIMES[runtime]:
                     path = native.library_path(package, library)
                     inner.add(path, f"{package}/lib/{path.name}", filter=_anonymous)
                     inner.addfile(tarfile.TarInfo(f"{package}/__init__.py"))

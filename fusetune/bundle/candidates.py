@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from fusetune.bundle.contents import read_contents
+from fusetune.bundle.contents import read_contents, travels_as_source
 from fusetune.cuda.program import DeviceProgram
 from fusetune.results.record import Status
 from fusetune.runners.cubins import build_cubin
@@ -14,20 +14,26 @@ from fusetune.runners.protocol import CandidateError, Library
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, config_json
 from fusetune.target import CudaTarget, Target
-from fusetune.workload import Gemm
+from fusetune.workload import Gemm, Workload
 
 _contents = cache(read_contents)
 
 
 def prepare(
-    families: Sequence[Family], gemm: Gemm, target: Target, config: Config, folder: Path, _: bool
+    families: Sequence[Family],
+    workload: Workload,
+    target: Target,
+    config: Config,
+    folder: Path,
+    _: bool,
 ) -> Library:
-    """Do all that needs TVM. CUDA source stays source, which is small, and the host compiles it."""
+    """Do all that needs TVM. A GEMM's CUDA stays source, which is small, for the host to build."""
     from fusetune.runners import build
 
-    if target.kind == "cpu":
-        return build.build(families, gemm, target, config, folder, sources=False)
-    program = build.lower(families, gemm, target, config)
+    if not travels_as_source(workload, target):
+        return build.build(families, workload, target, config, folder, sources=False)
+    assert isinstance(workload, Gemm)
+    program = build.lower(families, workload, target, config)
     assert isinstance(program, DeviceProgram)
     (folder / "kernel.json").write_text(program.to_json())
     return Library(folder / "kernel.json", program.digest, None)
@@ -36,11 +42,12 @@ def prepare(
 def unpack(
     root: Path, batch: int, target: Target, config: Config, folder: Path, _: bool
 ) -> Library:
-    packed = _contents(root).batches[batch].candidates[config_json(config)]
+    listed = _contents(root).batches[batch]
+    packed, workload = listed.candidates[config_json(config)], listed.setup.workload
     if packed.file is None:
         raise CandidateError(Status(packed.status or Status.BUILD_ERROR), packed.error)
-    if isinstance(target, CudaTarget):
+    if isinstance(target, CudaTarget) and travels_as_source(workload, target):
         text = (root / packed.file).read_text()
         (folder / "kernel.json").write_text(text)  # a bare cubin's launches lie beside it
         return build_cubin(DeviceProgram.from_json(text), target, folder)
-    return Library(root / packed.file, packed.digest, packed.packed_b)
+    return Library(root / packed.file, packed.digest, packed.packed_b, workload.function)

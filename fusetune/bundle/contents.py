@@ -8,18 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from fusetune.runners.protocol import Limits, Setup
-from fusetune.target import CpuTarget, CudaTarget
-from fusetune.workload import Argument, Gemm
+from fusetune.target import CpuTarget, CudaTarget, Target
+from fusetune.workload import Argument, Custom, Gemm, Workload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "bundle.json"
 KNOWN_FOLDER = "known"  # earlier measurements of the configs that defend their places
+CASES_FOLDER = "cases"  # a template's inputs and answers
 _VERSION_KEY = "fusetune_bundle"
+
+
+def travels_as_source(workload: Workload, target: Target) -> bool:
+    """Otherwise its candidates are libraries, which need TVM's runtime on the host."""
+    return isinstance(workload, Gemm) and target.kind == "cuda"
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A candidate: a CPU library or a device program in `file`, or why it couldn't be made."""
+    """A candidate: a library or a device program in `file`, or why it couldn't be made."""
 
     file: str | None = None
     digest: str = ""
@@ -47,20 +53,32 @@ class Contents:
     batches: tuple[Batch, ...]
 
     def write(self, root: Path) -> None:
-        (root / FILE_NAME).write_text(json.dumps({_VERSION_KEY: FORMAT_VERSION, **asdict(self)}))
+        content = {_VERSION_KEY: FORMAT_VERSION, **asdict(self)}
+        (root / FILE_NAME).write_text(json.dumps(content, default=lambda _pickled_code: None))
 
 
 def read_contents(root: Path) -> Contents:
     """A bundle is only ever read by the code that it carries, so the version needs no check."""
 
+    def argument(fields: dict[str, Any]) -> Argument:
+        return Argument(fields["name"], tuple(fields["shape"]), fields["dtype"])
+
     def packed(fields: dict[str, Any]) -> Packed:
-        if b := fields["packed_b"]:
-            fields["packed_b"] = Argument(b["name"], tuple(b["shape"]), b["dtype"])
+        fields["packed_b"] = fields["packed_b"] and argument(fields["packed_b"])
         return Packed(**fields)
 
+    def workload(fields: dict[str, Any]) -> Workload:
+        if "epilogue" in fields:
+            fields["epilogue"] = tuple(fields["epilogue"])
+            return Gemm(**fields)
+        for key in ("arguments", "inputs", "outputs"):
+            fields[key] = tuple(map(argument, fields[key]))
+        fields.update(code=b"", stored_cases=str(root / CASES_FOLDER))
+        return Custom(**fields)
+
     def batch(fields: dict[str, Any]) -> Batch:
-        setup, gemm = fields["setup"], fields["setup"]["gemm"]
-        setup["gemm"] = Gemm(**gemm | {"epilogue": tuple(gemm["epilogue"])})
+        setup = fields["setup"]
+        setup["workload"] = workload(setup["workload"])
         setup["target"] = (CudaTarget if content["kind"] == "cuda" else CpuTarget)(
             **setup["target"]
         )

@@ -11,21 +11,31 @@ from pathlib import Path
 
 from fusetune import host
 from fusetune.bundle.archive import write_archive
-from fusetune.bundle.contents import KNOWN_FOLDER, Batch, Contents, Packed
+from fusetune.bundle.contents import (
+    CASES_FOLDER,
+    KNOWN_FOLDER,
+    Batch,
+    Contents,
+    Packed,
+    travels_as_source,
+)
 from fusetune.cuda.compiler import needs_headers
 from fusetune.errors import InputError
 from fusetune.job import Job
 from fusetune.results.history import History
 from fusetune.results.parts import read_parts, write_part
-from fusetune.results.store import as_row, read_measurements
+from fusetune.results.store import as_row
 from fusetune.runners.builder import Builder
 from fusetune.runners.protocol import Candidate, CandidateError, Recipe
-from fusetune.runners.workers import Nursery
+from fusetune.runners.workers import Nursery, Worker
 from fusetune.search.loop import finalists_of
+from fusetune.search.resuming import resume
 from fusetune.search.sampler import Sampler
 from fusetune.spaces.space import config_json
+from fusetune.workload import Custom
 
 _ASKED_AT_ONCE = 32
+_CASES_LIMIT_S = 3600
 
 
 def for_last_host(job: Job, results: Path) -> Job:
@@ -46,29 +56,34 @@ def pack(
     out: Path,
     count: int,
     seed: int,
+    transfer: bool,
     seconds: float | None,
     report: Callable[[Job, int, int], None],
 ) -> None:
     """`report` hears, for each job, how many new candidates there are after how many trials."""
-    identity, kind = jobs[0].identity, jobs[0].setup.target.kind
+    identity, setup = jobs[0].identity, jobs[0].setup
+    kind = setup.target.kind
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=nursery.scratch) as name:
             staging, batches = Path(name), []
             for job in jobs:
-                history = History(job.space, read_measurements(results, job.identity))
-                batch, fresh = _batch(job, nursery, history, staging, count, seed)
+                priors = () if transfer else None
+                history, start_sampler = resume(job.space, job.identity, results, seed, priors)
+                batch, fresh = _batch(job, nursery, history, start_sampler(), staging, count)
                 batches.append(batch)
                 report(job, fresh, len(history.trials))
             versions = dict(identity.family_versions)
             Contents(kind, identity.tvm_version, versions, seconds, tuple(batches)).write(staging)
-            write_archive(staging, kind, out)
+            write_archive(
+                staging, None if travels_as_source(setup.workload, setup.target) else kind, out
+            )
     except OSError as error:
         raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
 
 
 def _batch(
-    job: Job, nursery: Nursery, history: History, staging: Path, count: int, seed: int
+    job: Job, nursery: Nursery, history: History, sampler: Sampler, staging: Path, count: int
 ) -> tuple[Batch, int]:
     """The finalists so far go along, with their rows, to be confirmed beside the new ones."""
     finalists = finalists_of(history)
@@ -77,21 +92,28 @@ def _batch(
         (staging / KNOWN_FOLDER).mkdir(exist_ok=True)
         write_part(staging / KNOWN_FOLDER, known)
 
-    gemm, target = job.setup.gemm, job.setup.target
-    recipe = Recipe("fusetune.bundle.candidates:prepare", (job.families, gemm, target))
-    folder = staging / "candidates" / gemm.slug
+    workload, target = job.setup.workload, job.setup.target
+    if isinstance(workload, Custom):
+        (cases := staging / CASES_FOLDER).mkdir()
+        with closing(Worker(nursery)) as worker:
+            worker.call(
+                "fusetune.runners.cases:store_cases", workload, cases, limit_s=_CASES_LIMIT_S
+            )
+    recipe = Recipe("fusetune.bundle.candidates:prepare", (job.families, workload, target))
+    folder = staging / "candidates" / workload.slug
     folder.mkdir(parents=True)
     candidates: dict[str, Packed] = {}
 
     def add(candidate: Candidate) -> None:
         built = candidate.outcome
+        assert built
         if isinstance(built, CandidateError):
             packed = Packed(status=built.status, error=built.message)
         else:
             copy = folder / f"{len(candidates):06d}{built.path.suffix}"
             shutil.copyfile(built.path, copy)
             packed = Packed(copy.relative_to(staging).as_posix(), built.digest, built.packed_b)
-            if target.kind == "cuda":
+            if travels_as_source(workload, target):
                 packed = replace(packed, needs_headers=needs_headers(copy.read_text()))
         candidates[config_json(candidate.config)] = packed
 
@@ -100,7 +122,6 @@ def _batch(
             builder.submit(config) for config in filter(None, map(history.config, finalists))
         ]:
             add(build.result())
-        sampler = Sampler.resumed(history, seed)
         seen, fresh = {row.program for row in history.trials}, 0
         while configs := sampler.ask(min(_ASKED_AT_ONCE, count - fresh)):
             for candidate in [build.result() for build in [*map(builder.submit, configs)]]:

@@ -28,7 +28,7 @@ from fusetune.runners.workers import Nursery
 from fusetune.search.loop import Budget
 from fusetune.spaces.space import Config, Space, config_json, parse_config
 from fusetune.target import Target
-from fusetune.tuning import tune
+from fusetune.tuning import Task, tune
 
 _PROGRESS_EVERY_S = 5.0
 _CLOSING_S = 1.0  # of the time limit, kept for unpacking and for merging the results
@@ -59,8 +59,11 @@ class _InOrder:
     def ask(self, count: int) -> list[Config]:
         return list(itertools.islice(self._configs, count))
 
-    def tell(self, config: Config, time_ms: float | None) -> None:
+    def tell(self, config: Config, cost: float | None) -> None:
         """The order was fixed when the bundle was packed."""
+
+    def expected_gain(self) -> float:
+        return math.inf  # there is no model here to rule any out
 
 
 @dataclass
@@ -70,12 +73,15 @@ class _Progress:
     listed: frozenset[str]
     printed_at: float = field(default=-math.inf)
 
-    def searching(self) -> None:
+    def starting(self, task: Task) -> None:
+        """The first trial's line names the workload."""
+
+    def searching(self, task: Task) -> None:
         if time.monotonic() - self.printed_at >= _PROGRESS_EVERY_S:
             self.printed_at = time.monotonic()
             _say(self.line())
 
-    def confirming(self) -> None:
+    def confirming(self, task: Task) -> None:
         _say(f"{self.workload}: confirming the finalists")
 
     def line(self) -> str:
@@ -105,7 +111,7 @@ def run_bundle(archive: str, root: str) -> int:
     begun: list[_Progress] = []
     status = 0
     try:
-        target = this_machine(contents.batches[0].setup.target)
+        target = this_machine(contents.batches[0].setup)
         _say(f"device: {target.name}")
         waiting = partial(_say, f"Waiting for another run in {options.results} to finish.")
         with (
@@ -194,7 +200,11 @@ def _run_batch(
         _say(f"Left out {len(left_out)} candidates that need CUDA's headers. Set CUDA_HOME.")
     setup, listed = replace(batch.setup, target=target), frozenset(batch.candidates) - left_out
     identity = Identity(
-        setup.gemm.name, target.name, setup.cache, contents.tvm_version, contents.family_versions
+        setup.workload.name,
+        target.name,
+        setup.cache,
+        contents.tvm_version,
+        contents.family_versions,
     )
     rows = {
         row.measurement_id: row
@@ -206,7 +216,7 @@ def _run_batch(
     )
     waiting = listed - {row.config for row in history.trials}
     proposer = _InOrder(config for config in batch.candidates if config in waiting)
-    begun.append(_Progress(setup.gemm.name, history, listed))
+    begun.append(_Progress(setup.workload.name, history, listed))
     recipe = Recipe("fusetune.bundle.candidates:unpack", (root, index, target))
-    with contextlib.closing(LocalRunner(nursery, recipe, setup, batch.limits)) as runner:
-        tune(runner, proposer, store, identity, history, budget, begun[-1])
+    runner = contextlib.closing(LocalRunner(nursery, recipe, setup, batch.limits))
+    tune([Task(identity, history, lambda: proposer, lambda: runner)], store, budget, begun[-1])

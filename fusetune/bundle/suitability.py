@@ -5,17 +5,19 @@ from __future__ import annotations
 import shutil
 from dataclasses import replace
 
-from fusetune import host
-from fusetune.bundle.contents import Batch
+from fusetune import host, native
+from fusetune.bundle.contents import Batch, travels_as_source
 from fusetune.cuda import driver
 from fusetune.cuda.compiler import find_compiler
 from fusetune.cuda.libraries import header_folder
 from fusetune.errors import InputError
+from fusetune.runners.protocol import Setup
 from fusetune.target import CudaTarget, Target, compute_capability
 
 
-def this_machine(packed: Target) -> Target:
+def this_machine(setup: Setup) -> Target:
     """The device that the measurements will belong to, if it can run what was packed."""
+    packed = setup.target
     if not isinstance(packed, CudaTarget):
         if packed.unit.machine != host.machine() or host.missing_features(packed.isa):
             raise InputError(
@@ -36,6 +38,8 @@ def this_machine(packed: Target) -> Target:
             f"This bundle is for {packed.arch}, and the {gpu.model} is {gpu.arch}. "
             f"Pack it with --arch {gpu.arch}."
         )
+    if not travels_as_source(setup.workload, packed):
+        native.start("cuda")
     try:
         find_compiler(headers=False)
     except InputError:

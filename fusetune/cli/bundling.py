@@ -10,13 +10,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from fusetune.bundle.contents import travels_as_source
 from fusetune.cli import text
 from fusetune.errors import InputError
 from fusetune.job import Job
 from fusetune.requirements import require
 from fusetune.results.record import Role, Status
 from fusetune.runners.workers import Nursery
-from fusetune.spaces.space import parse_config
+from fusetune.spaces.space import Config, parse_config
+from fusetune.spaces.union import FAMILY
 from fusetune.spec.plan import DEFAULT_TRIALS, read_plan
 
 
@@ -29,9 +31,11 @@ def pack_spec(
     results: Path | None,
 ) -> None:
     plan = read_plan(spec, needs_device=False, kind=kind, arch=arch, results=results)
-    if plan.target.kind == "cpu":
-        require("cpu", to_run=False)
-    elif plan.why_target:  # a guess would be found out only on the host, perhaps after a queue
+    if not travels_as_source(plan.jobs[0].setup.workload, plan.target):
+        require(plan.target.kind, to_run=False)
+    if (
+        plan.target.kind == "cuda" and plan.why_target
+    ):  # a guess would be found out only on the host, perhaps after a queue
         raise InputError(
             "No GPU is visible here. Name the host's with --arch, such as --arch sm_90."
         )
@@ -47,7 +51,9 @@ def pack_spec(
             else "with no trials to learn from"
         )
         spent = ", which is all that its space has left" * (fresh < count)
-        print(f"{job.setup.gemm.name}: {fresh} new candidates{spent}, chosen {basis}", flush=True)
+        print(
+            f"{job.setup.workload.name}: {fresh} new candidates{spent}, chosen {basis}", flush=True
+        )
 
     print(f"device: {text.device_line(plan)}", file=sys.stderr)
     with closing(Nursery()) as nursery:
@@ -55,7 +61,7 @@ def pack_spec(
 
         jobs = [for_last_host(job, plan.results) for job in plan.jobs]
         seconds = plan.seconds if plan.seconds < math.inf else None
-        pack(jobs, nursery, plan.results, out, count, plan.seed, seconds, report)
+        pack(jobs, nursery, plan.results, out, count, plan.seed, plan.transfer, seconds, report)
     print(f"wrote {out}, {out.stat().st_size / 2**20:.1f} MiB")
     print(f"next, on the host: {shlex.join(['python', out.name])}")
     print(
@@ -97,4 +103,8 @@ def _confirmed(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
     for baseline in (row for row in latest if row["role"] == Role.BASELINE):
         library = parse_config(baseline["config"])["library"]
         lines.append(("speed", f"{baseline['time_ms'] / winner['time_ms']:.2f}× {library}"))
-    return [*lines, ("config", text.as_pins({"family": None, **parse_config(winner["config"])}))]
+    return [*lines, ("config", text.as_pins(_family_first(parse_config(winner["config"]))))]
+
+
+def _family_first(config: Config) -> Config:
+    return dict(sorted(config.items(), key=lambda pair: pair[0] != FAMILY))

@@ -13,11 +13,10 @@ from fusetune.errors import FusetuneError, InputError
 from fusetune.export.manifest import FILE_NAME
 from fusetune.job import Job
 from fusetune.requirements import require
-from fusetune.results.record import Status
+from fusetune.results.record import CUSTOM, Status
 from fusetune.runners.protocol import CandidateError
 from fusetune.runners.workers import Nursery
-from fusetune.spaces.space import show
-from fusetune.spaces.union import FAMILY
+from fusetune.spaces.knob import show
 from fusetune.spec.plan import read_plan
 
 _LONGEST_LIST = 80
@@ -33,7 +32,7 @@ def check_spec(
     with closing(Nursery()) as nursery:
         several = len(plan.jobs) > 1
         reports = [
-            _check(job, nursery, emit / job.setup.gemm.slug if emit and several else emit)
+            _check(job, nursery, emit / job.setup.workload.slug if emit and several else emit)
             for job in plan.jobs
         ]
     if as_json:
@@ -45,12 +44,13 @@ def check_spec(
 def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
     with job.runner(nursery) as runner:
         # As in a run, a guess that turns out to need local memory gives way to the next.
-        for start in filter(job.space.valid, (job.space.default, *job.space.guesses)):
+        for start in [job.example] if job.example else filter(job.space.valid, job.space.starts):
             candidate = runner.build(start, sources=emit is not None).result()
             if getattr(candidate.outcome, "status", None) != Status.LOCAL_MEMORY:
                 break
     if isinstance(candidate.outcome, CandidateError):
         raise FusetuneError(f"{text.as_pins(start)} doesn't build: {candidate.outcome.message}")
+    assert candidate.outcome
     built = candidate.outcome.path.parent
     if emit:
         try:
@@ -62,17 +62,24 @@ def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
                 f"Can't write to {emit}: {error.strerror}. Give another --emit."
             ) from None
     return {
-        "workload": job.setup.gemm.name,
+        "workload": job.setup.workload.name,
         "device": job.setup.target.name,
-        "family": start[FAMILY],
-        "knobs": {
-            family.default: {knob.name: knob.choices for knob in knobs}
-            for family, *knobs in job.space.branches()
-        },
+        "family": job.family(start),
+        "knobs": _knobs(job),
         "size": job.space.size,
         "start": start,
         "build_ms": candidate.build_ms,
         "files": sorted(str(emit / file.name) for file in built.iterdir()) if emit else [],
+    }
+
+
+def _knobs(job: Job) -> dict[str, Any]:
+    """The choices, by family."""
+    if not job.families:
+        return {CUSTOM: {knob.name: knob.choices for knob in job.space.knobs}}
+    return {
+        family.default: {knob.name: knob.choices for knob in knobs}
+        for family, *knobs in job.space.branches()
     }
 
 

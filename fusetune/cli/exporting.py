@@ -13,6 +13,7 @@ from fusetune.results.history import History
 from fusetune.results.store import read_measurements
 from fusetune.runners.workers import Nursery
 from fusetune.spec.plan import read_plan
+from fusetune.workload import Gemm
 
 
 def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -> None:
@@ -25,7 +26,7 @@ def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -
             outside = " It has some outside that space, which pinning their knobs would offer."
             raise FusetuneError(
                 f"{plan.results} has no correct candidate in this spec's space for "
-                f"{job.setup.gemm.name} on {plan.target.name}."
+                f"{job.setup.workload.name} on {plan.target.name}."
                 + outside * bool(history.sound(history.trials))
                 + f" Run `{text.command('run', spec, kind, results)}` first."
             )
@@ -42,6 +43,8 @@ def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -
         print(text.table(entry.workload, rows))
     names = [argument.name for argument in manifest.kernels[0].inputs]
     call = f"({', '.join(names)})"
-    if plan.jobs[0].setup.gemm.b_constant:
+    workload = plan.jobs[0].setup.workload
+    if isinstance(workload, Gemm) and workload.b_constant:
         call = f".bind(b=b)({', '.join(name for name in names if name != 'b')})"
-    print(f"next, in Python: c = fusetune.load({str(out)!r}){call}")
+    outputs = ", ".join(argument.name for argument in workload.outputs)
+    print(f"next, in Python: {outputs} = fusetune.load({str(out)!r}){call}")

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from fusetune.cli import text
-from fusetune.cli.summary import render, summarise, why_no_winner
-from fusetune.errors import FusetuneError
+from fusetune.cli.summary import render, summarise
+from fusetune.errors import FusetuneError, InputError
 from fusetune.job import Job
 from fusetune.requirements import require
 from fusetune.results.history import History
@@ -40,16 +40,18 @@ def run_spec(
             _say(f"Interrupted. What was measured is saved in {plan.results}.")
             status = _INTERRUPTED
         except FusetuneError as error:
-            if not begun:
+            if isinstance(error, InputError) or not begun:
                 raise
             _say(error)
             status = 1
 
+    begun = [(job, history) for job, history in begun if history.trials] or begun[:1]
     summaries = [summarise(job, history, interrupted=status != 0) for job, history in begun]
     if status == 0:
         for job, history in begun:
             if not history.winner():
-                _say(why_no_winner(job, history))
+                cause = history.commonest_failure()
+                _say(f"No correct candidate for {job.setup.workload.name}. {cause}")
                 status = 1
     next_command = None
     if status == 0:
@@ -68,24 +70,23 @@ def run_spec(
 
 
 def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> None:
-    """Tune each job in turn. `begun` holds what is known when something cuts that short."""
+    """`begun` holds what is known when something cuts the tuning short."""
     # These take seconds to import, which they now do while the nursery imports TVM.
     from fusetune.cli.progress import Progress
-    from fusetune.results.store import open_store, read_measurements
+    from fusetune.results.parts import read_parts
+    from fusetune.results.store import open_store
     from fusetune.search.loop import Budget
-    from fusetune.search.sampler import Sampler
-    from fusetune.tuning import tune
+    from fusetune.search.resuming import resume
+    from fusetune.tuning import Task, tune
 
     waiting = partial(_say, f"Waiting for another run in {plan.results} to finish with the device.")
+    priors = () if plan.transfer else None
     with open_store(plan.results, plan.target.kind, waiting) as store:
-        deadline = time.monotonic() + plan.seconds
-        for done, job in enumerate(plan.jobs):
-            history = History(job.space, read_measurements(plan.results, job.identity))
-            begun.append((job, history))
-            resuming = f", resuming after {len(history.trials)} trials" if history.trials else ""
-            _say(f"tuning: {job.setup.gemm.name}{resuming}")
-            now = time.monotonic()
-            budget = Budget(plan.trials, now + (deadline - now) / (len(plan.jobs) - done))
-            sampler = Sampler.resumed(history, plan.seed)
-            with Progress(history, budget) as progress, job.runner(nursery) as runner:
-                tune(runner, sampler, store, job.identity, history, budget, progress)
+        stored, tasks = read_parts(plan.results), []
+        for job in plan.jobs:
+            resumed = resume(job.space, job.identity, plan.results, plan.seed, priors, stored)
+            tasks.append(Task(job.identity, *resumed, partial(job.runner, nursery)))
+            begun.append((job, tasks[-1].history))
+        budget = Budget(plan.trials, time.monotonic() + plan.seconds, plan.patience)
+        with Progress(tasks, budget, plan.total_trials) as progress:
+            tune(tasks, store, budget, progress, plan.total_trials)

@@ -10,14 +10,14 @@ from fusetune.cli import text
 from fusetune.cuda.libraries import install_hint
 from fusetune.job import Job
 from fusetune.results.history import History
-from fusetune.results.record import Measurement, Role
-from fusetune.spaces.union import FAMILY
+from fusetune.results.record import CUSTOM, Measurement, Role
+from fusetune.workload import Gemm
 
 
 def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
     """The job's entry in `tune run --json`."""
     summary: dict[str, Any] = {
-        "workload": job.setup.gemm.name,
+        "workload": job.setup.workload.name,
         "device": job.setup.target.name,
         "timing": job.setup.cache,
         "family": None,
@@ -26,14 +26,12 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
         "best": None,
         "baseline": None,
     }
-    best = history.winner()
-    if interrupted and best and history.trials[-1].created_at > best.created_at:
-        best = next(iter(history.ranked()), best)  # the search has gone past the confirmation
+    best = history.best_so_far() if interrupted else history.winner()
     if not best or not best.time_ms:
         return summary
     confirmed = best.role == Role.CONFIRM
     config = history.config(best) or {}
-    summary["family"] = config[FAMILY]
+    summary["family"] = job.family(config)
     summary["best"] = {"config": config, "confirmed": confirmed, **_speed(job, best)}
     if confirmed and (baseline := history.baseline(best.run_id)):
         summary["baseline"] = {**json.loads(baseline.config), "error": baseline.error}
@@ -45,7 +43,8 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
 
 def _speed(job: Job, row: Measurement) -> dict[str, Any]:
     assert row.time_ms
-    gflops = job.setup.gemm.flops / row.time_ms / 1e6
+    workload = job.setup.workload
+    gflops = workload.flops / row.time_ms / 1e6 if isinstance(workload, Gemm) else None
     return {
         "time_ms": row.time_ms,
         "spread_ms": row.spread_ms,
@@ -73,7 +72,7 @@ def render(summary: dict[str, Any]) -> str:
             which = f" ({', '.join(filter(None, details))})" if any(details) else ""
             rows.append((baseline["library"], _time(baseline) + which))
             rows.append(("speed", f"{best['speedup']:.2f}× {baseline['library']}"))
-        elif best["confirmed"]:
+        elif best["confirmed"] and summary["family"] != CUSTOM:
             rows.append(("baseline", f"cuBLAS was not found. {install_hint('cublas')}"))
         rows.append(("config", text.as_pins(best["config"])))
     return text.table(summary["workload"], rows)
@@ -81,15 +80,8 @@ def render(summary: dict[str, Any]) -> str:
 
 def _time(speed: dict[str, Any]) -> str:
     spread = 50 * speed["spread_ms"] / speed["time_ms"]
+    timing = f"{text.milliseconds(speed['time_ms'])} ± {spread:.1f}%"
+    if speed["gflops"] is None:
+        return timing
     gflops = f"{speed['gflops']:,.1f}" if speed["gflops"] >= 1 else f"{speed['gflops']:.2g}"
-    return f"{text.milliseconds(speed['time_ms'])} ± {spread:.1f}%, {gflops} GFLOP/s"
-
-
-def why_no_winner(job: Job, history: History) -> str:
-    failed = [row for row in history.rows if not row.ok and row.role != Role.BASELINE]
-    status, count = Counter(row.status for row in failed).most_common(1)[0]
-    example = next(row.error for row in reversed(failed) if row.status == status)
-    return (
-        f"No correct candidate for {job.setup.gemm.name}. "
-        f"The commonest cause, {count} of {len(failed)}, is {status}: {example}"
-    )
+    return f"{timing}, {gflops} GFLOP/s"

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from fusetune.spaces.space import Config, show
+from fusetune.spaces.knob import show
+from fusetune.spaces.space import Config
 from fusetune.spec.plan import Plan
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
 
@@ -11,10 +12,9 @@ import tvm_ffi
 from fusetune import native
 from fusetune.errors import InputError
 from fusetune.export import tensors
-from fusetune.workload import Argument, numpy_dtype
+from fusetune.workload import Argument, Array, numpy_dtype
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
-_GPU_ALIGNMENT_BYTES = 16  # of the widest load
 
 _dtype = cache(numpy_dtype)
 
@@ -45,46 +45,64 @@ class Memory(Protocol):
 
     def empty(self, argument: Argument) -> Any: ...
 
-    def place(self, name: str, value: Any) -> Any:
-        """What to hand to the kernel for an array from `accept` or `empty`."""
-
     def holds(self, value: Any) -> bool:
-        """Whether the kernel can write straight to this array."""
+        """Whether the kernel can use this array as it is."""
+
+    def copy_of(self, array: Array) -> Any:
+        """One that it holds."""
+
+    def place(self, name: str, value: Any) -> Any:
+        """What to hand to the kernel for an array from `accept`, `empty` or `copy_of`."""
 
     def to_numpy(self, argument: Argument, value: Any) -> Any: ...
 
 
+@dataclass(frozen=True)
 class HostMemory:
+    alignment_bytes: int
+
     def empty(self, argument: Argument) -> Any:
         return native.aligned_empty(argument.shape, _dtype(argument.dtype))
 
+    def holds(self, value: Any) -> bool:
+        if not isinstance(value, np.ndarray):
+            return True
+        aligned = self.alignment_bytes == 1 or value.ctypes.data % self.alignment_bytes == 0
+        return value.flags.c_contiguous and value.flags.aligned and aligned
+
+    def copy_of(self, array: Array) -> Any:
+        copy = native.aligned_empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
     def place(self, name: str, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
-            return _usable(name, value, _DLPACK_CPU, "the CPU", 1)
-        return tensors.host_tensor(value if self.holds(value) else np.array(value, order="C"))
-
-    def holds(self, value: Any) -> bool:
-        return not isinstance(value, np.ndarray) or (
-            value.flags.c_contiguous and value.flags.aligned
-        )
+            return _usable(name, value, _DLPACK_CPU, "the CPU", self.alignment_bytes)
+        return tensors.host_tensor(value if self.holds(value) else self.copy_of(value))
 
     def to_numpy(self, argument: Argument, value: Any) -> Any:
         return value
 
 
+@dataclass(frozen=True)
 class GpuMemory:
+    alignment_bytes: int
+
     def empty(self, argument: Argument) -> Any:
         return tensors.gpu_empty(argument.shape, argument.dtype)
 
-    def place(self, name: str, value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return _usable(name, value, _DLPACK_CUDA, "GPU 0", _GPU_ALIGNMENT_BYTES)
-        tensor = tensors.gpu_empty(value.shape, value.dtype.name)
-        tensors.upload(np.ascontiguousarray(value), tensor)
-        return tensor
-
     def holds(self, value: Any) -> bool:
         return not isinstance(value, np.ndarray)
+
+    def copy_of(self, array: Array) -> Any:
+        tensor = tensors.gpu_empty(array.shape, array.dtype.name)
+        tensors.upload(np.ascontiguousarray(array), tensor)
+        return tensor
+
+    def place(self, name: str, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return self.copy_of(value)
+        return _usable(name, value, _DLPACK_CUDA, "GPU 0", self.alignment_bytes)
 
     def to_numpy(self, argument: Argument, value: Any) -> Any:
         array = np.empty(argument.shape, _dtype(argument.dtype))

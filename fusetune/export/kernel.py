@@ -16,14 +16,14 @@ from fusetune.cuda import driver
 from fusetune.errors import InputError
 from fusetune.export import tensors
 from fusetune.export.arrays import GpuMemory, HostMemory, Memory, accept, check_type, overlap
-from fusetune.export.manifest import Manifest, file_sha256, read_manifest
+from fusetune.export.manifest import Entry, Manifest, file_sha256, read_manifest
 from fusetune.export.variant import Variant, shortcut
 from fusetune.target import VECTOR_UNITS, compute_capability
 from fusetune.workload import Argument
 
 
 class Kernel:
-    """An exported GEMM. With several shapes in the export, the arguments choose among them."""
+    """An exported kernel. With several shapes in the export, the arguments choose among them."""
 
     def __init__(self, variants: Sequence[Variant], memory: Memory, threads: int) -> None:
         self._variants, self._memory, self._threads = variants, memory, threads
@@ -39,9 +39,9 @@ class Kernel:
         return f"<kernel({', '.join(self._names)}): {workloads}>"
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
-        """Compute c from a, b and bias, less those that are bound. `out` receives it if given.
+        """Compute the output from the inputs that aren't bound. `out` receives it if given.
 
-        The result is a numpy array, or a DLPack tensor if the inputs were on a GPU.
+        It is a numpy array, or a DLPack tensor if the inputs were on a GPU. Several are a tuple.
         """
         if not named and (c := self._shortcut(inputs, out)) is not None:
             return c
@@ -55,24 +55,36 @@ class Kernel:
         variant = self._by_shapes.get(tuple([tuple(array.shape) for array in arrays.values()]))
         if variant is None:
             raise self._shape_error(arrays)
-        output, memory = variant.entry.output, self._memory
-        placed = [
-            variant.bound[each.name]
+        entry, memory = variant.entry, self._memory
+        targets = _targets(entry, out, arrays)
+        results = {}
+        for each in entry.outputs:
+            if (target := targets.get(each.name)) is not None and memory.holds(target):
+                results[each.name] = target
+            else:
+                results[each.name] = (
+                    memory.copy_of(arrays[each.name]) if each.name in arrays else memory.empty(each)
+                )
+        placed = {
+            each.name: variant.bound[each.name]
             if each.name in variant.bound
-            else self._place(variant, each, arrays[each.name])
-            for each in variant.entry.inputs
-        ]
-        target = None if out is None else _writable(output, out, arrays)
-        direct = target is not None and memory.holds(target)
-        result = target if direct else memory.empty(output)
+            else self._place(variant, each, results.get(each.name, arrays[each.name]))
+            for each in entry.inputs
+        }
+        placed |= {n: memory.place(n, result) for n, result in results.items() if n not in placed}
         native.use_threads(self._threads)
-        variant.gemm(*placed, memory.place("out", result))
-        if target is None:
-            from_numpy = all(isinstance(array, np.ndarray) for array in arrays.values())
-            return memory.to_numpy(output, result) if from_numpy else result
-        if not direct:
-            target[...] = memory.to_numpy(output, result)
-        return out
+        variant.function(*placed.values())
+
+        from_numpy = all(isinstance(array, np.ndarray) for array in arrays.values())
+        for each in entry.outputs:
+            if (target := targets.get(each.name)) is None and from_numpy:
+                results[each.name] = memory.to_numpy(each, results[each.name])
+            elif target is not None and target is not results[each.name]:
+                target[...] = memory.to_numpy(each, results[each.name])
+        if out is not None and len(results) == 1:
+            return out
+        first, *others = (targets.get(name, result) for name, result in results.items())
+        return (first, *others) if others else first
 
     def bind(self, **constants: Any) -> Kernel:
         """A kernel with these inputs fixed. A constant b is packed, or sent to the GPU, once.
@@ -81,6 +93,8 @@ class Kernel:
         """
         if unknown := constants.keys() - set(self._names):
             raise InputError(f"Can't bind {min(unknown)}: the inputs are {', '.join(self._names)}.")
+        if updated := constants.keys() & {each.name for each in self._variants[0].entry.outputs}:
+            raise InputError(f"Can't bind {min(updated)}: the kernel updates it.")
         arrays = {name: accept(name, value) for name, value in constants.items()}
         variants = []
         for variant in self._variants:
@@ -112,17 +126,28 @@ class Kernel:
         return InputError(f"Wrong shape: got {given}. This kernel takes {expected}.")
 
 
-def _writable(output: Argument, out: Any, inputs: Mapping[str, Any]) -> Any:
-    target = accept("out", out)
-    if tuple(target.shape) != output.shape:
-        raise InputError(f"Wrong shape: out is {tuple(target.shape)}, and c is {output.shape}.")
-    check_type(output, target)
-    if isinstance(target, np.ndarray) and not target.flags.writeable:
-        raise InputError("out is read-only.")
-    for name, array in inputs.items():
-        if overlap(target, array):
-            raise InputError(f"out overlaps {name}. Give it memory of its own.")
-    return target
+def _targets(entry: Entry, out: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller's arrays that outputs go to: the inputs that are updated, and `out`."""
+    targets = {each.name: inputs[each.name] for each in entry.outputs if each.name in inputs}
+    labels = {name: name for name in targets}
+    if out is not None:
+        names = [each.name for each in entry.outputs if each.name not in inputs]
+        if len(given := out if isinstance(out, tuple) else (out,)) != len(names):
+            raise InputError(f"out takes ({', '.join(names)}), not {len(given)} arrays.")
+        targets |= {name: accept("out", array) for name, array in zip(names, given, strict=True)}
+    for output in (each for each in entry.outputs if each.name in targets):
+        target, label = targets[output.name], labels.get(output.name, "out")
+        if (shape := tuple(target.shape)) != output.shape:
+            raise InputError(
+                f"Wrong shape: {label} is {shape}, and {output.name} is {output.shape}."
+            )
+        check_type(output, target)
+        if isinstance(target, np.ndarray) and not target.flags.writeable:
+            raise InputError(f"{label} is read-only.")
+        for name, array in {**inputs, **targets}.items():
+            if name != output.name and overlap(target, array):
+                raise InputError(f"{label} overlaps {name}. Give it memory of its own.")
+    return targets
 
 
 def load(folder: str | os.PathLike[str]) -> Kernel:
@@ -134,10 +159,9 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
     variants = []
     for entry in manifest.kernels:
         module = _load_library(path / entry.library, entry.sha256, manifest.kind)
-        variants.append(Variant(entry, module["gemm"], entry.packed_b and module["pack_b"]))
-    return Kernel(
-        variants, GpuMemory() if manifest.kind == "cuda" else HostMemory(), manifest.threads
-    )
+        variants.append(Variant(entry, module[entry.function], entry.packed_b and module["pack_b"]))
+    memory = GpuMemory if manifest.kind == "cuda" else HostMemory
+    return Kernel(variants, memory(manifest.kernels[0].alignment_bytes), manifest.threads)
 
 
 def _refusal(manifest: Manifest) -> str | None:

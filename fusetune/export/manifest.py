@@ -11,9 +11,10 @@ from typing import Any
 from fusetune.errors import InputError
 from fusetune.workload import Argument
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "manifest.json"
 _VERSION_KEY = "fusetune_export"
+GEMM_ALIGNMENT_BYTES = (1, 16)  # on the CPU, and on a GPU, where it is that of the widest load
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,10 @@ class Entry:
     workload: str
     library: str  # relative to the export
     sha256: str
+    function: str  # which takes the inputs, then those outputs that are not inputs too
     inputs: tuple[Argument, ...]
-    output: Argument
+    outputs: tuple[Argument, ...]
+    alignment_bytes: int  # that it assumes of arrays
     packed_b: Argument | None
     family: str
     config: dict[str, Any]
@@ -56,9 +59,13 @@ def read_manifest(folder: Path) -> Manifest:
         return Argument(fields["name"], tuple(fields["shape"]), fields["dtype"])
 
     def entry(fields: dict[str, Any]) -> Entry:
+        if version == 1:  # all were GEMMs
+            alignment = GEMM_ALIGNMENT_BYTES[content["kind"] == "cuda"]
+            outputs = [fields.pop("output")]
+            fields |= {"function": "gemm", "outputs": outputs, "alignment_bytes": alignment}
         arguments: dict[str, Any] = {
             "inputs": tuple(map(argument, fields["inputs"])),
-            "output": argument(fields["output"]),
+            "outputs": tuple(map(argument, fields["outputs"])),
             "packed_b": fields["packed_b"] and argument(fields["packed_b"]),
         }
         return Entry(**fields | arguments)

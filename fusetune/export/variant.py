@@ -23,7 +23,7 @@ _ALIGN_FROM_BYTES = 128 * 1024
 @dataclass(frozen=True)
 class Variant:
     entry: Entry
-    gemm: Any
+    function: Any
     pack_b: Any
     bound: Mapping[str, Any] = field(default_factory=dict)
 
@@ -34,7 +34,8 @@ def shortcut(variants: Sequence[Variant], memory: Memory, threads: int) -> Short
     for variant in variants if isinstance(memory, HostMemory) else ():
         free = [each for each in variant.entry.inputs if each.name not in variant.bound]
         packs = variant.entry.packed_b and "b" not in variant.bound
-        if free and not packs and variant.entry.inputs[0].dtype != "bfloat16":
+        any_address = variant.entry.alignment_bytes == 1  # as only a GEMM takes
+        if free and any_address and not packs and variant.entry.inputs[0].dtype != "bfloat16":
             calls[tuple(each.shape for each in free)] = _direct_call(variant, threads)
 
     def call(inputs: Sequence[Any], out: Any) -> Any:
@@ -50,7 +51,7 @@ def shortcut(variants: Sequence[Variant], memory: Memory, threads: int) -> Short
 
 
 def _direct_call(variant: Variant, threads: int) -> Shortcut:
-    inputs, output, gemm = variant.entry.inputs, variant.entry.output, variant.gemm
+    inputs, (output,), gemm = variant.entry.inputs, variant.entry.outputs, variant.function
     template = [variant.bound.get(each.name) for each in inputs]
     slots = [(i, numpy_dtype(a.dtype)) for i, a in enumerate(inputs) if a.name not in variant.bound]
     shape, dtype = output.shape, numpy_dtype(output.dtype)

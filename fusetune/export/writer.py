@@ -9,15 +9,21 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fusetune import host
+from fusetune import host, native
 from fusetune.errors import FusetuneError, InputError
-from fusetune.export.manifest import FILE_NAME, Entry, Manifest, file_sha256, read_manifest
+from fusetune.export.manifest import (
+    FILE_NAME,
+    GEMM_ALIGNMENT_BYTES,
+    Entry,
+    Manifest,
+    file_sha256,
+    read_manifest,
+)
 from fusetune.job import Job
 from fusetune.results.record import Measurement, Role
 from fusetune.runners.protocol import Library
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.space import parse_config
-from fusetune.spaces.union import FAMILY
 from fusetune.target import CpuTarget
 
 
@@ -69,7 +75,7 @@ def _earlier_kernels(out: Path) -> set[Path]:
 
 
 def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, shapes: int) -> Entry:
-    gemm = job.setup.gemm
+    workload, on_gpu = job.setup.workload, job.setup.target.kind == "cuda"
     config = job.space.adopt(parse_config(winner.config))
     assert config is not None
     with job.runner(nursery) as runner:
@@ -77,21 +83,23 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
         trial = runner.measure(candidate)
     if not trial.ok or not isinstance(candidate.outcome, Library):
         raise FusetuneError(
-            f"The winner for {gemm.name} now fails ({trial.status}: {trial.error}). "
+            f"The winner for {workload.name} now fails ({trial.status}: {trial.error}). "
             "Nothing was exported. `tune run` will confirm another."
         )
-    folder = out / gemm.slug if shapes > 1 else out
+    folder = out / workload.slug if shapes > 1 else out
     shutil.copytree(candidate.outcome.path.parent, folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config) + "\n")
     library = folder / candidate.outcome.path.name
     return Entry(
-        workload=gemm.name,
+        workload=workload.name,
         library=library.relative_to(out).as_posix(),
         sha256=file_sha256(library),
-        inputs=gemm.inputs,
-        output=gemm.output,
+        function=workload.function,
+        inputs=workload.inputs,
+        outputs=workload.outputs,
+        alignment_bytes=GEMM_ALIGNMENT_BYTES[on_gpu] if job.families else native.ALIGNMENT_BYTES,
         packed_b=candidate.outcome.packed_b,
-        family=config[FAMILY],
+        family=job.family(config),
         config=dict(config),
         time_ms=winner.time_ms,
         confirmed=winner.role == Role.CONFIRM,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from fusetune.results.record import Measurement, Role
 from fusetune.spaces.space import Config, Space, parse_config
+
+_PROGRESS = 0.99
 
 
 class History:
@@ -45,6 +48,29 @@ class History:
             return row.relative_time * self._program_ms[row.yardstick]
         return row.time_ms
 
+    def lessons(self) -> list[tuple[Config, float | None]]:
+        """Each trial that today's knobs can express, with its steady time or None."""
+        sound = {row.measurement_id for row in self.sound(self.trials)}
+        return [
+            (config, self.steady_ms(row) if row.measurement_id in sound else None)
+            for row in self.trials
+            if (config := self.config(row)) is not None
+        ]
+
+    def stale_trials(self) -> int:
+        """How many have passed since the best time last fell by more than noise."""
+        best_ms, stale = math.inf, 0
+        for row in self.trials:
+            time_ms = self.steady_ms(row) or math.inf
+            best_ms, stale = (time_ms, 0) if time_ms < _PROGRESS * best_ms else (best_ms, stale + 1)
+        return stale
+
+    def commonest_failure(self) -> str:
+        failed = [row for row in self.rows if not row.ok and row.role != Role.BASELINE]
+        status, count = Counter(row.status for row in failed).most_common(1)[0]
+        example = next(row.error for row in reversed(failed) if row.status == status)
+        return f"The commonest cause, {count} of {len(failed)}, is {status}: {example}"
+
     def failures(self) -> Counter[str]:
         return Counter(row.status for row in self.trials if not row.ok)
 
@@ -70,6 +96,13 @@ class History:
             return next(iter(self.ranked()), None)
         latest = [row for row in confirmed if row.run_id == confirmed[-1].run_id]
         return min(latest, key=lambda row: row.time_ms or 0.0)
+
+    def best_so_far(self) -> Measurement | None:
+        """The winner, unless the search has gone past its confirmation."""
+        winner = self.winner()
+        if winner and self.trials and self.trials[-1].created_at > winner.created_at:
+            return next(iter(self.ranked()), winner)
+        return winner
 
     def baseline(self, run_id: str) -> Measurement | None:
         timed = (row for row in self.rows if row.role == Role.BASELINE and row.run_id == run_id)

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
 
+# The family of every row from a user's own space.
+CUSTOM = "custom"
+
 
 class Status(StrEnum):
     OK = "ok"
@@ -18,6 +21,7 @@ class Status(StrEnum):
     RUN_ERROR = "run_error"
     CRASH = "crash"
     TIMEOUT = "timeout"
+    BAD_TIME = "bad_time"
 
 
 class Role(StrEnum):

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from fusetune.errors import FusetuneError, InputError
 from fusetune.results.parts import read_parts, write_part
-from fusetune.results.record import Identity, Measurement, Role
+from fusetune.results.record import CUSTOM, Identity, Measurement, Role
 
 # Room set aside for the measurement in hand when the disk fills.
 _RESERVE_BYTES = 64 * 1024
@@ -28,19 +28,27 @@ _IDENTITY_COLUMNS = ("workload", "device", "timing", "tvm_version")
 
 
 def read_measurements(folder: Path, identity: Identity) -> list[Measurement]:
-    table = read_parts(folder)
-    current = pc.field("role") == Role.BASELINE.value
+    return measurements(read_parts(folder).filter(belonging_to(identity)))
+
+
+def belonging_to(identity: Identity) -> Any:
+    """The condition on rows, as an Arrow expression."""
+    condition = pc.field("role") == Role.BASELINE.value
     for family, version in identity.family_versions.items():
-        current |= (pc.field("family") == family) & (pc.field("family_version") == version)
-    table = table.filter(current)
+        condition |= (pc.field("family") == family) & (pc.field("family_version") == version)
     for column in _IDENTITY_COLUMNS:
-        table = table.filter(pc.field(column) == getattr(identity, column))
+        condition &= pc.field(column) == getattr(identity, column)
+    return condition
+
+
+def measurements(table: Any) -> list[Measurement]:
     rows = table.select([each.name for each in fields(Measurement)]).to_pylist()
     return [Measurement(**row) for row in rows]
 
 
 def as_row(identity: Identity, measurement: Measurement) -> dict[str, Any]:
-    family = json.loads(measurement.config).get("family")
+    custom = CUSTOM in identity.family_versions
+    family = CUSTOM if custom else json.loads(measurement.config).get("family")
     return {
         **{column: getattr(identity, column) for column in _IDENTITY_COLUMNS},
         "family": family,
@@ -50,9 +58,9 @@ def as_row(identity: Identity, measurement: Measurement) -> dict[str, Any]:
 
 
 class Store:
-    """Makes each measurement durable as it is added. Use `open_store`."""
+    """Makes each measurement durable as it is added. `open_store` also holds the device."""
 
-    def __init__(self, folder: Path, reserve: Path) -> None:
+    def __init__(self, folder: Path, reserve: Path | None = None) -> None:
         self.folder = folder
         self.run_id = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
         self._reserve = reserve
@@ -67,7 +75,7 @@ class Store:
         try:
             self._flush()
         except OSError as error:
-            self._reserve.unlink(missing_ok=True)
+            self._free_reserve()
             kept = "Every measurement so far is saved."
             try:
                 self._flush()
@@ -85,9 +93,13 @@ class Store:
             self._parts.append(write_part(self.folder, rows))
             self._saved = len(self._rows)
 
+    def _free_reserve(self) -> None:
+        if self._reserve:
+            self._reserve.unlink(missing_ok=True)
+
     def close(self) -> None:
         """Merge this run's parts into one. Readers drop the doubles that a kill here leaves."""
-        self._reserve.unlink(missing_ok=True)
+        self._free_reserve()
         with contextlib.suppress(OSError):  # the small parts are as good, only slower to read
             if len(self._parts) > 1 or self._saved < len(self._rows):
                 write_part(self.folder, self._rows)

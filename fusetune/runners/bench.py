@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import time
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
 from fusetune.results.record import Status
-from fusetune.runners import reference
+from fusetune.runners import cases, reference
 from fusetune.runners.baselines import find_baseline
-from fusetune.runners.devices import Buffer, Call, Cpu, Device
+from fusetune.runners.devices import Buffer, Call, Cpu, Device, Tolerance
 from fusetune.runners.gpu import Gpu
 from fusetune.runners.protocol import CandidateError, Library, Setup
 from fusetune.target import CudaTarget
-from fusetune.workload import Argument
+from fusetune.workload import Argument, Array, Custom, Gemm
 
-# Bytes after the output, which a kernel must leave alone.
-_GUARD = Argument("guard", (32 * 1024,), "float16")
+# Bytes after an output, which a kernel must leave alone.
+_GUARD = Argument("guard", (64 * 1024,), "int8")
 
 
 class Bench:
@@ -24,35 +24,62 @@ class Bench:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        gemm, target = setup.gemm, setup.target
+        workload, target = setup.workload, setup.target
         self.device: Device = Gpu(target) if isinstance(target, CudaTarget) else Cpu(target)
+        self._untouched: dict[str, Callable[[], bool]] = {}
         # First, while memory is fresh: recycled heap has small pages, and a user's arrays don't.
-        self.buffers = {
-            each.name: self.device.allocate(each, 0, aligned=False) for each in gemm.inputs
-        }
-        self.buffers["c"] = c = self.device.allocate(gemm.output, _GUARD.nbytes, aligned=True)
-        guard = Buffer(_GUARD, c.address + gemm.output.nbytes, c.owner)
-        self.device.poison(guard)
-        self._untouched = {"it writes past the end of c": self.device.watch(guard)}
-        inputs = reference.random_inputs(gemm, setup.seed)
-        for each, content in zip(gemm.inputs, inputs, strict=True):
+        self.buffers = {each.name: self._allocate(each) for each in workload.arguments}
+        if isinstance(workload, Gemm):
+            inputs = reference.random_inputs(workload, setup.seed)
+            expected = [reference.compute(workload, inputs, "float64")]
+        else:
+            inputs, expected = cases.case(workload, setup.seed)
+        self._updated: dict[str, Array] = {}  # what these hold before each call
+        for each, content in zip(workload.inputs, inputs, strict=True):
             self.device.write(self.buffers[each.name], content)
-            unchanged = self.device.watch(self.buffers[each.name])
-            self._untouched[f"it changes its input {each.name}"] = unchanged
-        self._mismatch = self.device.judge(c, reference.compute(gemm, inputs, "float64"))
+            if each in workload.outputs:
+                self._updated[each.name] = content
+            else:
+                unchanged = self.device.watch(self.buffers[each.name])
+                self._untouched[f"it changes its input {each.name}"] = unchanged
+        self._judges = [
+            (self.device.judge(self.buffers[each.name], values), self._tolerances(each, values))
+            for each, values in zip(workload.outputs, expected, strict=True)
+        ]
         self._calls: dict[Library | None, Call] = {}
         self._last_was_ours: bool | None = None
 
+    def _allocate(self, argument: Argument) -> Buffer:
+        workload = self._setup.workload
+        if argument not in workload.outputs:
+            return self.device.allocate(argument, 0, aligned=isinstance(workload, Custom))
+        buffer = self.device.allocate(argument, _GUARD.nbytes, aligned=True)
+        guard = Buffer(_GUARD, buffer.address + argument.nbytes, buffer.owner)
+        self.device.poison(guard)
+        self._untouched[f"it writes past the end of {argument.name}"] = self.device.watch(guard)
+        return buffer
+
+    def _tolerances(self, output: Argument, expected: Array) -> dict[bool, Tolerance]:
+        """By whether the kernel is ours."""
+        workload, on_gpu = self._setup.workload, self._setup.target.kind == "cuda"
+        if isinstance(workload, Custom):
+            return {True: cases.tolerance(workload, output, expected)}
+        return {
+            ours: reference.tolerance(workload, on_gpu, on_gpu and not ours)
+            for ours in (True, False)
+        }
+
     def load(self, kernel: Library | None) -> dict[str, str] | None:
-        """For the vendor's library, gives its description if it is installed."""
+        """For the vendor's library, gives its description if there is one."""
+        workload = self._setup.workload
         if kernel:
             self._calls[kernel] = self.device.bind(kernel, self.buffers)
-            return None
-        baseline = find_baseline(self._setup.gemm, self._setup.target, self.device, self.buffers)
-        if baseline is None:
-            return None
-        self._calls[None] = baseline.call
-        return baseline.description
+        elif isinstance(workload, Gemm) and (
+            baseline := find_baseline(workload, self._setup.target, self.device, self.buffers)
+        ):
+            self._calls[None] = baseline.call
+            return baseline.description
+        return None
 
     def unload(self, kernel: Library | None) -> None:
         del self._calls[kernel]
@@ -61,19 +88,19 @@ class Bench:
         return self.check_call(self._calls[kernel], ours=kernel is not None)
 
     def check_call(self, call: Call, ours: bool) -> float:
-        """Run once on a poisoned output and raise unless all is right. Gives a rough ms."""
-        self.device.poison(self.buffers["c"])
+        """Run once on poisoned outputs and raise unless all is right. Gives a rough ms."""
+        for each in self._setup.workload.outputs:
+            self.device.poison(self.buffers[each.name])
+        self._restore()
         start = time.perf_counter()
         call()
         rough_ms = (time.perf_counter() - start) * 1e3
         for complaint, untouched in self._untouched.items():
             if not untouched():
                 raise CandidateError(Status.WRONG, complaint)
-        on_gpu = self._setup.target.kind == "cuda"
-        if message := self._mismatch(
-            reference.tolerance(self._setup.gemm, on_gpu, on_gpu and not ours)
-        ):
-            raise CandidateError(Status.WRONG, message)
+        for mismatch, tolerances in self._judges:
+            if message := mismatch(tolerances[ours]):
+                raise CandidateError(Status.WRONG, message)
         return rough_ms
 
     def sample(self, kernel: Library | None, repeats: int, warm_up: bool) -> float:
@@ -81,20 +108,23 @@ class Bench:
         if self._last_was_ours != (kernel is not None):
             self.device.settle()
             self._last_was_ours, warm_up = kernel is not None, True
+        self._restore()
         if warm_up:
             self._calls[kernel]()
         return self.device.time_ms(self._calls[kernel], repeats, self._setup.cache == "cold")
 
+    def _restore(self) -> None:
+        for name, content in self._updated.items():
+            self.device.write(self.buffers[name], content)
 
-@lru_cache(maxsize=1)
-def _bench(setup: Setup) -> Bench:
-    return Bench(setup)
+
+_prepared: list[Bench] = []
 
 
 def prepare(setup: Setup) -> None:
-    _bench(setup)
+    _prepared[:] = [Bench(setup)]
 
 
-def use(setup: Setup, method: str, *arguments: Any) -> Any:
+def use(method: str, *arguments: Any) -> Any:
     """Call a method of this process's bench."""
-    return getattr(_bench(setup), method)(*arguments)
+    return getattr(_prepared[0], method)(*arguments)

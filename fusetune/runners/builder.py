@@ -41,7 +41,7 @@ class Builder:
         """Stop at once, whatever is under way."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
-            worker.retire()
+            worker.close()
 
     def _build(self, config: Config, sources: bool) -> Candidate:
         if not hasattr(self._local, "worker"):

@@ -48,7 +48,7 @@ class Device(Protocol):
         """A test that says what is wrong with the buffer's values, or gives None."""
 
     def bind(self, kernel: Library, buffers: Mapping[str, Buffer]) -> Call:
-        """A call of the kernel on a, b, any bias, and c."""
+        """A call of the kernel on the buffers, in their order."""
 
     def time_ms(self, call: Call, repeats: int, cold: bool) -> float:
         """The mean time of a call. A cold one starts with empty caches."""
@@ -86,22 +86,25 @@ class Cpu:
         as_array(buffer)[...] = content
 
     def poison(self, buffer: Buffer) -> None:
-        as_array(buffer).view(np.uint16)[...] = POISON
+        raw = as_array(buffer).reshape(-1).view(np.uint8)
+        raw[-1] = POISON & 0xFF  # of an odd size
+        raw[: len(raw) & ~1].view(np.uint16)[...] = POISON
 
     def watch(self, buffer: Buffer) -> Callable[[], bool]:
-        now = as_array(buffer).view(np.uint8)
+        now = as_array(buffer).reshape(-1).view(np.uint8)
         before = now.copy()
         return lambda: np.array_equal(now, before)
 
     def judge(self, buffer: Buffer, expected: Array) -> Callable[[Tolerance], str | None]:
-        return lambda tolerance: reference.mismatch(as_array(buffer), expected, *tolerance)
+        actual, name = as_array(buffer), buffer.argument.name
+        return lambda tolerance: reference.mismatch(actual, expected, *tolerance, name)
 
     def bind(self, kernel: Library, buffers: Mapping[str, Buffer]) -> Call:
         if not kernel.packed_b:
-            return bind_library(kernel, "cpu", "gemm", *buffers.values())
+            return bind_library(kernel, "cpu", kernel.function, *buffers.values())
         packed = self.allocate(kernel.packed_b, 0, aligned=True)
         bind_library(kernel, "cpu", "pack_b", buffers["b"], packed)()
-        call = bind_library(kernel, "cpu", "gemm", *{**buffers, "b": packed}.values())
+        call = bind_library(kernel, "cpu", kernel.function, *{**buffers, "b": packed}.values())
         return lambda _keep_alive=packed: call()  # type: ignore[misc]
 
     def time_ms(self, call: Call, repeats: int, cold: bool) -> float:

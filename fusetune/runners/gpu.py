@@ -19,6 +19,7 @@ from fusetune.target import CudaTarget
 from fusetune.workload import Argument, Array, ceil_div
 
 _COMPARE_THREADS, _COMPARE_BLOCKS, _COMPARED_BY_A_THREAD = 256, 2048, 64
+_COMPARED_TYPES = ("float32", "float16", "bfloat16", "int32")  # by compare.cu
 
 
 class Gpu:
@@ -51,6 +52,9 @@ class Gpu:
         return content
 
     def poison(self, buffer: Buffer) -> None:
+        if (buffer.address | buffer.argument.nbytes) % 2:
+            self.write(buffer, np.full(buffer.argument.nbytes, POISON >> 8, np.uint8))
+            return
         count = c_size_t(buffer.argument.nbytes // 2)
         driver.call("cuMemsetD16_v2", c_uint64(buffer.address), c_ushort(POISON), count)
 
@@ -73,20 +77,26 @@ class Gpu:
         return lambda: self._agree("compare_bytes", buffer, before, size)
 
     def judge(self, buffer: Buffer, expected: Array) -> Callable[[Tolerance], str | None]:
-        wanted = self.allocate(Argument("expected", (expected.nbytes,), "int8"), 0, aligned=True)
-        self.write(wanted, expected)
+        def on_host(tolerance: Tolerance) -> str | None:
+            name = buffer.argument.name
+            return reference.mismatch(self._read(buffer), expected, *tolerance, name)
+
+        if buffer.argument.dtype not in _COMPARED_TYPES:
+            return on_host
+        wanted = self.allocate(Argument("expected", expected.shape, "float64"), 0, aligned=True)
+        self.write(wanted, expected.astype(np.float64, copy=False))
         kernel = f"compare_{buffer.argument.dtype}"
 
         def mismatch(tolerance: Tolerance) -> str | None:
             if self._agree(kernel, buffer, wanted, expected.size, *tolerance):
                 return None
-            return reference.mismatch(self._read(buffer), expected, *tolerance)
+            return on_host(tolerance)
 
         return mismatch
 
     def bind(self, kernel: Library, buffers: Mapping[str, Buffer]) -> Call:
         if not kernel.bare:
-            return bind_library(kernel, "cuda", "gemm", *buffers.values())
+            return bind_library(kernel, "cuda", kernel.function, *buffers.values())
         program = DeviceProgram.from_json(kernel.path.with_suffix(".json").read_text())
         return self.bind_program(Module(kernel.path, self._target), program, buffers)
 

@@ -15,7 +15,7 @@ from fusetune.errors import FusetuneError
 from fusetune.results.record import Measurement, Role, Status
 from fusetune.runners.builder import Builder
 from fusetune.runners.protocol import Candidate, CandidateError, Library, Limits, Recipe, Setup
-from fusetune.runners.timing import sample_size, summarise, take_turns
+from fusetune.runners.timing import Race, race, sample_size, summarise, take_turns
 from fusetune.runners.workers import (
     Nursery,
     Worker,
@@ -27,11 +27,8 @@ from fusetune.runners.workers import (
 from fusetune.spaces.space import Config, config_json
 from fusetune.workload import Array
 
-_TRIAL_S, _TRIAL_ROUNDS = 0.3, 4
+_TRIAL_S, _TRIAL_ROUNDS = 0.25, 4
 _CONFIRM_ROUNDS = 15
-# A candidate this many times slower than the yardstick is timed no further: after one round, and
-# after two or more.
-_HOPELESS = (2.0, 1.3)
 # Below this, a first call's page faults and lazy loading may be most of its time.
 _FIRST_CALL_MS = 20
 _PREPARE_LIMIT_S = 3600
@@ -62,13 +59,19 @@ class LocalRunner:
 
     def close(self) -> None:
         self._builder.close()
-        self._worker.retire()
+        self._worker.close()
 
     def build(self, config: Config, sources: bool = False) -> Future[Candidate]:
         return self._builder.submit(config, sources)
 
-    def measure(self, candidate: Candidate, yardstick: Candidate | None = None) -> Measurement:
+    def measure(
+        self,
+        candidate: Candidate,
+        yardstick: Candidate | None = None,
+        best: Measurement | None = None,
+    ) -> Measurement:
         kernel = candidate.outcome
+        assert kernel is not None
         if isinstance(kernel, CandidateError):
             return _failed(_row(candidate, Role.SEARCH), kernel)
         others = [
@@ -76,11 +79,14 @@ class LocalRunner:
         ]
         others = [each for each in others if each not in self._distrusted]
 
-        def hopeless(times_ms: Array) -> bool:
-            return (times_ms[:, 0] / times_ms[:, -1]).min() > _HOPELESS[len(times_ms) > 1]
+        def standing(times_ms: Array) -> Race:
+            if not others:
+                return Race.OPEN
+            lead = best.relative_time if best and best.yardstick == others[0].digest else None
+            return race(times_ms[:, 0] / times_ms[:, 1] / (lead or 1))
 
         try:
-            times_ms = self._time([kernel, *others], [kernel], _TRIAL_S, _TRIAL_ROUNDS, hopeless)
+            times_ms = self._time([kernel, *others], [kernel], _TRIAL_S, _TRIAL_ROUNDS, standing)
         except _Blame as blame:
             if blame.kernel == kernel:
                 return _failed(_row(candidate, Role.SEARCH), blame.failure)
@@ -102,7 +108,7 @@ class LocalRunner:
         for finalist in finalists:
             if isinstance(finalist.outcome, Library):
                 rows[finalist.outcome] = _row(finalist, Role.CONFIRM)
-            else:
+            elif finalist.outcome:
                 failures.append(_failed(_row(finalist, Role.CONFIRM), finalist.outcome))
         try:
             if description := self._with_retry(lambda: self._call("load", None, None)):
@@ -125,7 +131,7 @@ class LocalRunner:
         suspects: Sequence[Library | None],
         seconds: float,
         rounds: int,
-        hopeless: Callable[[Array], bool] = lambda _: False,
+        standing: Callable[[Array], Race] = lambda _: Race.OPEN,
     ) -> Array:
         """Check the suspects, time all the kernels in turn, and check the suspects again."""
 
@@ -140,7 +146,7 @@ class LocalRunner:
                 partial(self._call, "sample", kernel, kernel, *self._sample_sizes[kernel])
                 for kernel in kernels
             ]
-            times_ms = take_turns(samplers, seconds, rounds, hopeless)
+            times_ms = take_turns(samplers, seconds, rounds, standing)
             for kernel in suspects:  # a race, or state kept between calls, can show only now
                 self._call("check", kernel, kernel)
             return times_ms
@@ -185,7 +191,7 @@ class LocalRunner:
         """Call a method of the worker's bench."""
         try:
             return self._worker.call(
-                "fusetune.runners.bench:use", self._setup, method, *arguments, limit_s=self._limit_s
+                "fusetune.runners.bench:use", method, *arguments, limit_s=self._limit_s
             )
         except CandidateError as error:
             raise _Blame(blamed, error) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fusetune.results.record import Measurement, Status
-from fusetune.spaces.space import Config
+from fusetune.spaces.space import Config, config_json
 from fusetune.target import Target
-from fusetune.workload import Argument, Gemm
+from fusetune.workload import Argument, Gemm, Workload
 
 
 class CandidateError(Exception):
@@ -26,7 +27,7 @@ class CandidateError(Exception):
 class Setup:
     """What is measured and how. `cache` is warm or cold, and `seed` decides the inputs."""
 
-    gemm: Gemm
+    workload: Workload
     target: Target
     cache: str
     seed: int = 0
@@ -45,6 +46,7 @@ class Library:
     path: Path
     digest: str
     packed_b: Argument | None
+    function: str = Gemm.function
 
     @property
     def bare(self) -> bool:
@@ -60,16 +62,22 @@ class Recipe:
     arguments: tuple[Any, ...]
 
 
+def config_digest(config: Config) -> str:
+    return hashlib.sha256(config_json(config).encode()).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
 class Candidate:
-    """A config, and what came of building it."""
+    """A config, and what came of building it: None if there is nothing to build."""
 
     config: Config
-    outcome: Library | CandidateError
+    outcome: Library | CandidateError | None
     build_ms: float
 
     @property
     def program(self) -> str | None:
+        if self.outcome is None:
+            return config_digest(self.config)
         return self.outcome.digest if isinstance(self.outcome, Library) else None
 
 
@@ -80,8 +88,10 @@ class Runner(Protocol):
 
     def build(self, config: Config) -> Future[Candidate]: ...
 
-    def measure(self, candidate: Candidate, yardstick: Candidate | None) -> Measurement:
-        """Check the candidate, then time it in turn with the yardstick."""
+    def measure(
+        self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
+    ) -> Measurement:
+        """Check it, then time it in turn with the yardstick: the closer to the best, the longer."""
 
     def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
         """Check on new inputs, then time in turn with each other and the vendor's library."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetune.workload import Array, Gemm
+from fusetune.workload import Array, Gemm, Workload
 
 _CHUNK = 1 << 16  # elements compared at a time, so that the temporaries stay in cache
 _EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -90,13 +90,15 @@ def tolerance(gemm: Gemm, tensor_cores: bool, rounds_early: bool = False) -> tup
     return roundings * _EPSILON["float32"] + rounds_early * 4 * epsilon, epsilon
 
 
-def mismatch(actual: Array, expected: Array, absolute: float, relative: float) -> str | None:
+def mismatch(
+    actual: Array, expected: Array, absolute: float, relative: float, name: str = "c"
+) -> str | None:
     """What is wrong with `actual`, or None."""
     flat, wanted = actual.reshape(-1), expected.reshape(-1)
     count, first = 0, 0
     for start in range(0, flat.size, _CHUNK):
         got, right = flat[start : start + _CHUNK], wanted[start : start + _CHUNK]
-        if got.dtype.kind == "i":
+        if got.dtype.kind in "iu" and got.dtype != np.uint16:
             close = got == right.astype(np.int64).astype(got.dtype)  # int32 sums wrap round
         else:
             with np.errstate(invalid="ignore"):
@@ -107,13 +109,14 @@ def mismatch(actual: Array, expected: Array, absolute: float, relative: float) -
     if not count:
         return None
     place = ", ".join(map(str, np.unravel_index(first, actual.shape)))
+    got = widen(flat[first : first + 1], "float64")[0]
     return (
         f"{count} of {flat.size} outputs are wrong: "
-        f"c[{place}] is {widen(flat[first : first + 1], 'float64')[0]:.7g}, not {wanted[first]:.7g}"
+        f"{name}[{place}] is {got:.7g}, not {wanted[first]:.7g}"
     )
 
 
-def checking_bytes(gemm: Gemm) -> int:
+def checking_bytes(workload: Workload) -> int:
     """Host memory at the peak: two copies of each array, one in float64, and a packed B."""
-    arrays = (*gemm.inputs, gemm.output)
-    return sum(2 * each.nbytes + 8 * each.size for each in arrays) + 4 * gemm.inputs[1].size
+    packed = 4 * workload.inputs[1].size if isinstance(workload, Gemm) else 0
+    return sum(2 * each.nbytes + 8 * each.size for each in workload.arguments) + packed

@@ -62,33 +62,51 @@ def host_module(gemm: Gemm, target: CudaTarget, program: DeviceProgram) -> Any:
     return tvm.IRModule({"gemm": builder.get()})
 
 
-def write_imports(program: DeviceProgram, cubin: Path) -> Path:
+def _sized(content: bytes | str) -> bytes:
+    return (
+        struct.pack("<Q", len(raw := content.encode() if isinstance(content, str) else content))
+        + raw
+    )
+
+
+def _listed(items: Iterable[bytes]) -> bytes:
+    return struct.pack("<Q", len(every := list(items))) + b"".join(every)
+
+
+def _numbers(*values: int, form: str = "<Q") -> bytes:
+    return _listed(struct.pack(form, value) for value in values)
+
+
+_ONE_CUDA_IMPORT = _numbers(0, 1, 1) + _numbers(1) + _sized("_lib") + _sized("cuda")
+
+
+def kernel_table(program: DeviceProgram) -> bytes:
+    """How each kernel is launched, as TVM serialises it."""
+
+    def entry(launch: Launch) -> bytes:
+        is_map = _numbers(*(isinstance(each, TensorMap) for each in launch.arguments), form="<i")
+        types = _listed([_HANDLE] * len(launch.arguments))
+        return 2 * _sized(launch.kernel) + types + _listed(map(_sized, _tags(launch))) + is_map
+
+    return _listed(map(entry, program.launches))
+
+
+def kernel_table_of(module: Any) -> bytes:
+    """The same for a module that TVM has built, in which it stands before the CUDA source."""
+    packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
+    start = len(_sized(_ONE_CUDA_IMPORT + _sized(_sized("cuda"))))
+    return packed[start : -len(_sized(module.imports[0].inspect_source()))]
+
+
+def write_imports(table: bytes, cubin: Path) -> Path:
     """An assembly file that embeds the cubin where TVM's runtime looks for device code.
 
     Without a driver TVM itself can only embed source, which would need a compiler wherever the
     library is loaded. So this follows its serialisation of a library with one CUDA import.
     """
-
-    def sized(content: bytes | str) -> bytes:
-        return struct.pack("<Q", len(content)) + (
-            content.encode() if isinstance(content, str) else content
-        )
-
-    def listed(items: Iterable[bytes]) -> bytes:
-        return struct.pack("<Q", len(every := list(items))) + b"".join(every)
-
-    def numbers(*values: int, form: str = "<Q") -> bytes:
-        return listed(struct.pack(form, value) for value in values)
-
-    def entry(launch: Launch) -> bytes:
-        is_map = numbers(*(isinstance(each, TensorMap) for each in launch.arguments), form="<i")
-        types, tags = listed([_HANDLE] * len(launch.arguments)), listed(map(sized, _tags(launch)))
-        return 2 * sized(launch.kernel) + types + tags + is_map
-
-    module = sized("cubin") + listed(map(entry, program.launches)) + sized(cubin.read_bytes())
-    import_tree = numbers(0, 1, 1) + numbers(1)
     blob = cubin.with_name("imports.bin")
-    blob.write_bytes(sized(import_tree + sized("_lib") + sized("cuda") + sized(module)))
+    module = _sized("cubin") + table + _sized(cubin.read_bytes())
+    blob.write_bytes(_sized(_ONE_CUDA_IMPORT + _sized(module)))
     symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
     assembly = blob.with_suffix(".s")
     assembly.write_text(

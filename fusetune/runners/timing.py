@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -20,6 +21,24 @@ _WARM_UP_BELOW_MS = 20.0
 _OVERRUN = 8
 # With this many times the rounds that it needs, a timing ends early.
 _PLENTY = 5
+# A candidate has lost when even its best sample is this many times the best time: after one
+# sample, two, three, and more. Noise mostly adds time, so outliers can't lose it the race.
+_LOST = (1.5, 1.2, 1.1, 1.05)
+# With its median under this many times the best, it is timed for this many times as long.
+_CLOSE, _LONGER = 1.03, 2
+
+
+class Race(Enum):
+    LOST = auto()
+    OPEN = auto()
+    CLOSE = auto()
+
+
+def race(ratios: Array) -> Race:
+    """How a candidate stands, from each of its samples over the best time so far."""
+    if ratios.min() > _LOST[min(len(ratios), len(_LOST)) - 1]:
+        return Race.LOST
+    return Race.CLOSE if np.median(ratios) < _CLOSE else Race.OPEN
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,7 @@ def take_turns(
     samplers: Sequence[Callable[[], float]],
     seconds: float,
     min_rounds: int,
-    hopeless: Callable[[Array], bool] = lambda _: False,
+    standing: Callable[[Array], Race] = lambda _: Race.OPEN,
 ) -> Array:
     """Times in ms, one row for each round and one column for each sampler."""
     rounds: list[list[float]] = []
@@ -49,9 +68,11 @@ def take_turns(
         order = -1 if len(rounds) % 2 else 1
         rounds.append([sample() for sample in samplers[::order]][::order])
         times_ms, elapsed = np.array(rounds), time.monotonic() - start
-        enough = len(rounds) >= min_rounds or elapsed >= _OVERRUN * seconds
-        plenty = len(rounds) >= _PLENTY * min_rounds
-        if (enough and elapsed >= seconds) or plenty or hopeless(times_ms):
+        stands = standing(times_ms)
+        stretch = _LONGER if stands is Race.CLOSE else 1
+        enough = len(rounds) >= stretch * min_rounds or elapsed >= _OVERRUN * seconds
+        plenty = len(rounds) >= stretch * _PLENTY * min_rounds
+        if (enough and elapsed >= stretch * seconds) or plenty or stands is Race.LOST:
             return times_ms
 
 

@@ -60,7 +60,7 @@ class Nursery:
         self._control.settimeout(_START_LIMIT_S)
         self._started = False
         environment = {k: v for k, v in os.environ.items() if k not in BLAS_OVERRIDES}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in sys.path)
         # With a driver present TVM would compile CUDA itself, with options that we don't choose.
         environment["TVM_COMPILE_FORCE_FALLBACK"] = "1"
         command = [sys.executable, "-P", "-m", "fusetune.runners.nursery"]
@@ -156,7 +156,7 @@ class Worker:
             process, self._process, self.calls = self._process, None, 0
         return self._nursery.stop_worker(process[0]) if process else (0, "")
 
-    def retire(self) -> None:
+    def close(self) -> None:
         """Stop for good. Safe while another thread waits in `call`, which then fails."""
         self._retired = True
         with contextlib.suppress(FusetuneError):

@@ -23,17 +23,31 @@ Record = Callable[[Sequence[Measurement]], None]
 
 @dataclass(frozen=True)
 class Budget:
-    """`trials` counts stored trials too. `deadline` is on the clock of `time.monotonic`."""
+    """`trials` counts stored trials too. `deadline` is on the clock of `time.monotonic`.
+
+    It also ends after `patience` trials with no progress, or once it is `called_off`.
+    """
 
     trials: float = math.inf
     deadline: float = math.inf
+    patience: float = math.inf
+    called_off: Callable[[], bool] = lambda: False
+
+    def trials_left(self, history: History) -> float:
+        spent = time.monotonic() >= self.deadline or self.called_off()
+        if spent or (self.patience < math.inf and history.stale_trials() >= self.patience):
+            return 0
+        return self.trials - len(history.trials)
 
 
 class Proposer(Protocol):
     def ask(self, count: int) -> list[Config]:
         """Up to `count` new configs, and none when there are no more."""
 
-    def tell(self, config: Config, time_ms: float | None) -> None: ...
+    def tell(self, config: Config, cost: float | None) -> None: ...
+
+    def expected_gain(self) -> float:
+        """What the next trial should add to the best speed, as a share of it."""
 
 
 def search(
@@ -44,7 +58,7 @@ def search(
     yardstick = None
 
     def trials_left() -> float:
-        left = budget.trials - len(history.trials) if time.monotonic() < budget.deadline else 0
+        left = budget.trials_left(history)
         # Earlier runs may have spent the budget on configs that the spec now rules out.
         return left if history.eligible() else max(left, 1)
 
@@ -63,7 +77,8 @@ def search(
             continue
         measured.add(candidate.program)
         yardstick = yardstick or _yardstick(runner, history)
-        record([runner.measure(candidate, yardstick)])  # check, time, store
+        best = next(iter(history.ranked()), None)
+        record([runner.measure(candidate, yardstick, best)])  # check, time, store
         proposer.tell(candidate.config, history.steady_ms(history.trials[-1]))
 
     for unneeded in building:

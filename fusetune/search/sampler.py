@@ -2,117 +2,273 @@
 
 from __future__ import annotations
 
-import itertools
-import random
-from collections.abc import Hashable, Iterable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
+import threadpoolctl
 
+from fusetune.errors import InputError
 from fusetune.results.history import History
-from fusetune.search.cost_model import Features, promise
+from fusetune.search.columns import Aspect, KnobColumns, mask
+from fusetune.search.cost_model import TREE_SHARE, CostModel, Forecast
+from fusetune.search.description import Description
+from fusetune.search.encoding import Encoding
+from fusetune.search.pool import HUNT_CONFIGS, Pool, distinct
+from fusetune.search.prior import Prior, translate
+from fusetune.search.process import squared_distances
 from fusetune.search.tpe import Tpe
-from fusetune.spaces.space import Config, Space
+from fusetune.spaces.space import Config, Space, no_features
+from fusetune.spaces.table import Table, keys_of
+from fusetune.workload import Array
 
-# Guesses, then estimated or random configs, until the model has something to learn from.
-_STARTUP_TRIALS = 8
-_TPE_DRAWS = 12
-_RANDOM_DRAWS = 300
+# Trials before the model ranks: with nothing to go on, and with a prior or an estimate.
+_BLIND_START, _INFORMED_START = 5, 3
+# At a blind start, each size that is no power of two makes a config e to this power rarer.
+_ODD_PENALTY = 2.0
+# What being unlike the earlier picks is worth in log speed: to a prior's first picks, and later.
+_VARIETY = (0.6, 0.1)
+_SCATTERED = 600
 _PARENTS = 4
-_MUTANTS = 30  # of each parent
-_EXPLORE_EVERY = 8
-_ENUMERATION_LIMIT = 100_000
+_RUNNERS_UP, _RUNNERS_UP_AS_PARENTS = 100, 3
+_PENDING = 16  # the most that are allowed for
+# After this many trials with no new best, TPE alone makes one pick in this many.
+_STALL, _TPE_EVERY = 24, 8
+
+
+@dataclass(frozen=True)
+class Blend:
+    """Which parts take part. The benchmark leaves them out in turn."""
+
+    tpe: bool = True
+    tree_share: float = TREE_SHARE
+
+
+@cache
+def _thread_pools() -> Any:
+    return threadpoolctl.ThreadpoolController()
+
+
+def _one_thread() -> Any:
+    """BLAS's threads gain nothing at these sizes, and would go on spinning beside a timing."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+def nothing_valid(space: Space) -> InputError:
+    """For when a sampler has nothing to offer at all."""
+    if space.size <= HUNT_CONFIGS:
+        return InputError(f"`valid` rules out all {space.size:,} configs, so the space is empty.")
+    return InputError(
+        f"`valid` ruled out every config that was drawn, from {space.size:,}. If some are valid, "
+        "give one as the space's `start`, and the search will work outwards from it."
+    )
 
 
 class Sampler:
     """The same seed and the same times give the same proposals."""
 
-    def __init__(self, space: Space, seed: int) -> None:
-        self._space = space
-        self._rng = random.Random(seed)
-        self._tpe = Tpe(space, self._rng.getrandbits(32))
-        self._seen: set[Hashable] = set()
-        self._asked = 0
-        self._configs: list[Config] = []
-        self._features: list[Features] = []
-        self._times_ms: list[float | None] = []
+    def __init__(
+        self, space: Space, seed: int, priors: Sequence[Table] = (), blend: Blend | None = None
+    ) -> None:
+        self._space, self._blend = space, blend or Blend()
+        self._rng = np.random.default_rng(seed)
+        self._encoding = encoding = Encoding(space)
+        self._knobs = KnobColumns(encoding, with_pairs=space.features is no_features)
+        self._pool = Pool(space, encoding, self._knobs, self._rng)
+        self._tpe = Tpe(encoding, int(self._rng.integers(2**32)))
+        self._priors = [
+            Prior(codes, times_ms, encoding, self._knobs)
+            for codes, times_ms in (translate(table, encoding) for table in priors)
+            if not np.isnan(times_ms).all()
+        ]
+        self._favourites = [self._pool.valid(prior.favourites) for prior in self._priors]
+        self._spent: set[int] = set()  # keys of codes that are never to be offered again
+        self._signatures: set[Hashable] = set()
+        self._exhausted = False
+        self._pending: dict[int, Array] = {}
+        self._codes: list[Array] = []
+        self._costs: list[float] = []
+        self._described: list[Array] = []
+        self._runners_up = encoding.codes([])
 
     @classmethod
-    def resumed(cls, history: History, seed: int) -> Sampler:
-        sampler = cls(history.space, seed)
-        sound = {row.measurement_id for row in history.sound(history.trials)}
-        for row in history.trials:
-            if (config := history.config(row)) is not None:
-                sampler.tell(
-                    config, history.steady_ms(row) if row.measurement_id in sound else None
-                )
+    def resumed(cls, history: History, seed: int, priors: Sequence[Table] = ()) -> Sampler:
+        sampler = cls(history.space, seed, priors)
+        for config, time_ms in history.lessons():
+            sampler.tell(config, time_ms)
         return sampler
 
-    def tell(self, config: Config, time_ms: float | None) -> None:
+    def tell(self, config: Config, cost: float | None) -> None:
         """Learn from a config, which need not be among today's choices. None is a failure."""
-        if config in self._space:
-            self._seen.add(self._space.signature(config))
-        self._configs.append(config)
-        self._features.append(self._space.encode(config))
-        self._times_ms.append(time_ms)
-        self._tpe.tell(config, time_ms)
+        code = self._encoding.code(config)
+        self._pending.pop(self._spend(code, config), None)
+        self._codes.append(code)
+        self._costs.append(math.nan if cost is None else cost)
+        self._tpe.tell(code, self._costs[-1])
+
+    def reserve(self, config: Config) -> None:
+        """Note a config that is being measured."""
+        code = self._encoding.code(config)
+        self._pending[self._spend(code, config)] = code
 
     def ask(self, count: int) -> list[Config]:
         """Up to `count` valid configs never given before. None once the space is spent."""
-        chosen = self._take([self._space.default, *self._space.guesses], count)
-        if len(self._times_ms) >= _STARTUP_TRIALS and len(chosen) < count:
-            chosen += self._take_ranked(count - len(chosen))
-        elif self._space.estimate_ms and len(chosen) < count:
-            pool = [*self._near([self._space.default, *self._space.guesses]), *self._scattered()]
-            chosen += self._take(
-                sorted(self._fresh(pool), key=self._space.estimate_ms), count - len(chosen)
+        chosen: list[Config] = []
+        with _one_thread():
+            while len(chosen) < count and (start := next(self._starts, None)) is not None:
+                chosen += self._take(start)
+            while len(chosen) < count and len(pool := self._candidates()):
+                choose = self._ranked if self._ready else self._opening
+                chosen += choose(pool, count - len(chosen))
+        return chosen
+
+    def expected_gain(self) -> float:
+        """What the next trial should add to the best speed, as a share of it."""
+        if not self._ready:
+            return math.inf
+        with _one_thread():
+            pool = self._candidates()
+            return math.exp(self._forecast(pool).log_gains()[: len(pool)].max()) if len(pool) else 0
+
+    @cached_property
+    def _starts(self) -> Any:
+        """The space's first guess, each prior's best, then the other guesses."""
+        own = self._pool.valid(self._encoding.codes(self._space.starts))
+        return iter(np.vstack([own[:1], *(each[:1] for each in self._favourites), own[1:]]))
+
+    @cached_property
+    def _describe(self) -> Description:
+        starts = self._pool.valid(self._encoding.codes(self._space.starts))
+        sample = [self._pool.scattered(_SCATTERED), starts, *self._favourites, *self._codes]
+        sample += [self._pool.around(starts[:1]), *self._pending.values()]
+        if not len(np.vstack(sample)):
+            sample.append(self._pool.hunt(np.zeros(0)))
+        return Description(
+            self._space, self._encoding, self._knobs, self._priors, np.vstack(sample)
+        )
+
+    @cached_property
+    def _model(self) -> CostModel:
+        return CostModel(self._describe.groups, self._blend.tree_share)
+
+    @property
+    def _informed(self) -> bool:
+        return bool(self._priors or self._space.estimate_ms)
+
+    @property
+    def _ready(self) -> bool:
+        enough = len(self._costs) >= (_INFORMED_START if self._informed else _BLIND_START)
+        return enough and not np.isnan(self._costs).all()
+
+    def _candidates(self) -> Array:
+        """Random configs, the priors' favourites, and those near the best and near TPE's draw."""
+        if self._exhausted:
+            return self._encoding.codes([])
+        parents = [self._runners_up[:_RUNNERS_UP_AS_PARENTS]]
+        if self._ready:
+            parents += [self._codes[place] for place in np.argsort(self._costs)[:_PARENTS]]
+            if self._blend.tpe:
+                parents.append(self._tpe.proposal())
+        elif self._informed:
+            parents.append(self._encoding.codes(self._space.starts))
+            parents += [prior.favourites[:1] for prior in self._priors]
+        near = self._pool.around(self._encoding.snap(np.vstack(parents)))
+        pool = np.vstack(
+            [near, self._runners_up, *self._favourites, self._pool.scattered(_SCATTERED)]
+        )
+        spent = np.fromiter(self._spent, np.uint64)
+        pool = distinct(pool[~np.isin(keys_of(pool), spent)])
+        known = [*self._codes, *self._pending.values()]
+        if not len(pool) and known:  # where valid configs are rare, they are near others
+            others = self._rng.permutation(np.vstack(known))[:_RUNNERS_UP]
+            pool = self._pool.around(self._encoding.snap(others))
+            pool = pool[~np.isin(keys_of(pool), spent)]
+        pool = pool if len(pool) else self._pool.hunt(spent)
+        self._exhausted = not len(pool)
+        return pool
+
+    def _opening(self, pool: Array, count: int) -> list[Config]:
+        """Before there are timings to learn from: what opinion favours, or else at random."""
+        rows = self._knobs(pool)
+        luck = self._rng.gumbel(size=len(pool))
+        if not self._informed:
+            odd = (rows[:, mask(self._knobs.groups, Aspect.ODDNESS)][:, ::2] > 0).sum(axis=1)
+            return self._take_best(pool, count, lambda: luck - _ODD_PENALTY * odd)
+        favour = np.log(self._describe.favour(pool) + 1e-9) + 0.02 * luck
+        plain = mask(self._knobs.groups, Aspect.POSITION, Aspect.SWITCH)
+
+        def scores() -> Array:
+            if not (taken := [*self._codes, *self._pending.values()][-_PENDING:]):
+                return favour
+            apart = squared_distances(rows[:, plain], self._knobs(np.array(taken))[:, plain])
+            early = self._priors and len(taken) < _INFORMED_START
+            return favour + _VARIETY[not early] * np.sqrt(apart.min(axis=1))
+
+        chosen = self._take_best(pool, count, scores)
+        self._runners_up = pool[np.argsort(-favour)[:_RUNNERS_UP]]
+        return chosen
+
+    def _ranked(self, pool: Array, count: int) -> list[Config]:
+        chosen: list[Config] = []
+        asked = len(self._costs) + len(self._pending)
+        stalled = len(self._costs) - np.nanargmin(self._costs) > _STALL
+        if self._blend.tpe and stalled and (asked + count) // _TPE_EVERY > asked // _TPE_EVERY:
+            apart = squared_distances(self._knobs(pool), self._knobs(self._tpe.proposal()[None]))[
+                :, 0
+            ]
+            chosen += self._take_best(pool, 1, lambda: -apart)
+        if len(chosen) < count:
+            forecast = self._forecast(pool)
+            order = np.argsort(-forecast.log_gains()[: len(pool)])
+            self._runners_up = pool[order[1 : _RUNNERS_UP + 1]]
+            chosen += self._take_best(
+                pool, count - len(chosen), forecast.log_gains, forecast.assume
             )
-        return chosen + self._take(self._anything(), count - len(chosen))
+        return chosen
 
-    def _take_ranked(self, count: int) -> list[Config]:
-        drawn = [self._tpe.draw() for _ in range(_TPE_DRAWS)]
-        timed = sorted((time_ms, place) for place, time_ms in enumerate(self._times_ms) if time_ms)
-        best = [self._space.snap(self._configs[place]) for _, place in timed[:_PARENTS]]
-        pool = list(self._fresh([*drawn, *self._near(best), *self._scattered()]))
-        if not pool:
+    def _forecast(self, pool: Array) -> Forecast:
+        """Of the pool, and after it the configs that are being measured."""
+        if fresh := self._codes[len(self._described) :]:
+            self._described.extend(self._describe(np.array(fresh)))
+        rows = self._describe(np.vstack([pool, *[*self._pending.values()][-_PENDING:]]))
+        forecast = self._model.forecast(np.array(self._described), np.array(self._costs), rows)
+        for place in range(len(pool), len(rows)):
+            forecast.assume(place)
+        return forecast
+
+    def _take_best(
+        self,
+        pool: Array,
+        count: int,
+        scores: Callable[[], Array],
+        on_taken: Callable[[int], None] = lambda _: None,
+    ) -> list[Config]:
+        chosen: list[Config] = []
+        while len(chosen) < count:
+            order: Iterable[int] = np.argsort(-scores()[: len(pool)], kind="stable")
+            found = next(((p, taken) for p in order if (taken := self._take(pool[p]))), None)
+            if found is None:
+                break
+            chosen += found[1]
+            if len(chosen) < count:
+                on_taken(found[0])
+        return chosen
+
+    def _take(self, code: Array) -> list[Config]:
+        """The config, unless it or one with its signature has been given."""
+        config = self._encoding.config(code)
+        if self._space.signature(config) in self._signatures:
+            self._spent.add(int(keys_of(code[None])[0]))
             return []
-        candidates = [self._space.encode(config) for config in pool]
-        scores = promise(self._features, self._times_ms, candidates, self._rng.getrandbits(30))
-        ranked = [pool[place] for place in np.argsort(-scores, kind="stable")]
-        # Now and then TPE's word goes unranked: trees stall on what they have already seen.
-        explore = (self._asked + count) // _EXPLORE_EVERY - self._asked // _EXPLORE_EVERY
-        chosen = self._take(drawn, explore)
-        return chosen + self._take(ranked, count - len(chosen))
+        self.reserve(config)
+        return [config]
 
-    def _scattered(self) -> list[Config]:
-        return [self._space.draw(self._rng) for _ in range(_RANDOM_DRAWS)]
-
-    def _near(self, parents: Iterable[Config]) -> Iterator[Config]:
-        for parent in parents:
-            neighbours = list(self._space.neighbours(parent))
-            yield from neighbours
-            for _ in range(_MUTANTS if neighbours else 0):
-                neighbour = self._rng.choice(neighbours)
-                knob = self._rng.choice(self._space.active(neighbour))
-                yield self._space.change(neighbour, knob, self._rng.choice(knob.choices))
-
-    def _anything(self) -> Iterator[Config]:
-        """Random configs. When those keep missing, a small space is walked to its end."""
-        small = self._space.size <= _ENUMERATION_LIMIT
-        for _ in range(_RANDOM_DRAWS if small else _ENUMERATION_LIMIT):
-            yield self._space.draw(self._rng)
-        if small:
-            yield from self._space.configs()
-
-    def _fresh(self, configs: Iterable[Config]) -> Iterator[Config]:
-        offered = set()
-        for config in filter(self._space.valid, configs):
-            signature = self._space.signature(config)
-            if signature not in self._seen and signature not in offered:
-                offered.add(signature)
-                yield config
-
-    def _take(self, configs: Iterable[Config], count: int) -> list[Config]:
-        taken = list(itertools.islice(self._fresh(configs), count))
-        self._seen.update(map(self._space.signature, taken))
-        self._asked += len(taken)
-        return taken
+    def _spend(self, code: Array, config: Config) -> int:
+        key = int(keys_of(code[None])[0])
+        self._spent.add(key)
+        if (code < self._encoding.counts).all():
+            self._signatures.add(self._space.signature(config))
+        return key

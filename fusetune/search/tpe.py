@@ -8,13 +8,27 @@ from collections.abc import Iterable
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from fusetune.spaces.space import Config, Knob, Space
+from fusetune.search.encoding import Encoding
+from fusetune.spaces.knob import Kind
+from fusetune.spaces.table import ABSENT
+from fusetune.workload import Array
+
+# A draw takes as long as all the rest of a proposal, so one serves for this many trials.
+_DRAW_EVERY = 4
 
 
 class Tpe:
-    def __init__(self, space: Space, seed: int) -> None:
-        self._space = space
-        self._knobs = [knob for knob in space.knobs if len(knob.choices) > 1]
+    """A knob is searched by the position of its choice."""
+
+    def __init__(self, encoding: Encoding, seed: int) -> None:
+        self._encoding = encoding
+        self._distributions: dict[int, BaseDistribution] = {
+            column: CategoricalDistribution(range(len(knob.choices)))
+            if knob.kind is Kind.LABEL
+            else IntDistribution(0, len(knob.choices) - 1)
+            for column, knob in enumerate(encoding.knobs)
+            if len(knob.choices) > 1
+        }
         self._sampler = optuna.samplers.TPESampler(
             seed=seed, n_startup_trials=1, multivariate=True, constant_liar=False
         )
@@ -23,40 +37,39 @@ class Tpe:
         self._study = optuna.create_study(sampler=self._sampler)
         optuna.logging.set_verbosity(verbosity)
         self._blank = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING)
+        self._proposal: Array | None = None
+        self._told_since = 0
 
-    def tell(self, config: Config, time_ms: float | None) -> None:
+    def tell(self, code: Array, cost: float) -> None:
         """A value that is no longer a choice counts as the closest one that is."""
-        knobs = [knob for knob in self._knobs if knob.applies(config)]
-        positions = {_key(k): k.choices.index(k.closest(config[k.name])[0]) for k in knobs}
-        value = math.inf if time_ms is None else time_ms  # TPE would ignore a failed trial
+        code = self._encoding.snap(code[None])[0]
+        self._told_since += 1
+        columns = [column for column in self._distributions if code[column] != ABSENT]
         self._study.add_trial(
             optuna.trial.create_trial(
-                params=positions, distributions=_distributions(knobs), value=value
+                params={str(column): int(code[column]) for column in columns},
+                distributions=self._over(columns),
+                value=math.inf if math.isnan(cost) else cost,  # TPE would ignore a failed trial
             )
         )
 
-    def draw(self) -> Config:
-        """A proposal, which leaves no trace in the study. Each condition's knobs go together."""
-        config = self._space.default
-        for condition in dict.fromkeys(knob.when for knob in self._knobs):
-            knobs = [k for k in self._knobs if k.when == condition and k.applies(config)]
-            positions = self._sampler.sample_relative(
-                self._study, self._blank, _distributions(knobs)
-            )
-            for knob in (knob for knob in knobs if _key(knob) in positions):
-                config = self._space.change(config, knob, knob.choices[positions[_key(knob)]])
-        return config
+    def proposal(self) -> Array:
+        if self._proposal is None or self._told_since >= _DRAW_EVERY:
+            self._proposal, self._told_since = self._draw(), 0
+        return self._proposal
 
+    def _draw(self) -> Array:
+        """It leaves no trace in the study. Each condition's knobs go together."""
+        knobs, defaults = self._encoding.knobs, self._encoding.defaults
+        code = self._encoding.settle(defaults[None].astype("int32"), defaults)
+        for condition in dict.fromkeys(knobs[column].when for column in self._distributions):
+            columns = [c for c in self._distributions if knobs[c].when == condition]
+            if code[0, columns[0]] == ABSENT:
+                continue
+            drawn = self._sampler.sample_relative(self._study, self._blank, self._over(columns))
+            code[0, [*map(int, drawn)]] = [*drawn.values()]
+            self._encoding.settle(code, defaults)
+        return code[0]
 
-def _key(knob: Knob) -> str:
-    return ".".join([*(str(value) for _, value in knob.when), knob.name])
-
-
-def _distributions(knobs: Iterable[Knob]) -> dict[str, BaseDistribution]:
-    """A knob is searched by the position of its choice, and sizes come in order."""
-    return {
-        _key(knob): CategoricalDistribution(range(len(knob.choices)))
-        if knob.is_label
-        else IntDistribution(0, len(knob.choices) - 1)
-        for knob in knobs
-    }
+    def _over(self, columns: Iterable[int]) -> dict[str, BaseDistribution]:
+        return {str(column): self._distributions[column] for column in columns}

@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from fusetune.errors import Problem
-from fusetune.spaces.space import Config, Knob, Space, distance, show
+from fusetune.spaces.knob import Kind, Knob, plain, show
+from fusetune.spaces.space import Config, Space
 
 # How hard to look for one valid config before calling a space empty.
 _SEARCH_LIMIT = 5000
@@ -17,7 +18,7 @@ _LARGEST_EDIT = 256
 
 
 def narrow(space: Space, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
-    """The space with each pinned knob held to its value or list of values. No knob is conditional.
+    """The space with each pinned knob held to its value or list of values.
 
     A pinned size need not be among the family's own choices, as long as it is valid.
     """
@@ -50,7 +51,7 @@ def narrow(space: Space, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]
     narrowed = _hold(space, pinned)
     start = find_valid(narrowed)
     assert start is not None
-    with_start = tuple(replace(knob, default=start[knob.name]) for knob in narrowed.knobs)
+    with_start = tuple(replace(k, default=start.get(k.name, k.default)) for k in narrowed.knobs)
     return replace(narrowed, knobs=with_start), []
 
 
@@ -63,9 +64,9 @@ def _outwards(space: Space) -> Iterator[Config]:
     start = space.default
     yield start
     yield from space.guesses
-    changes = [(knob, value) for knob in space.knobs for value in knob.choices]
-    changes.sort(key=lambda change: distance(change[0].default, change[1]))
-    yield from ({**start, knob.name: value} for knob, value in changes[:_SEARCH_LIMIT])
+    changes = [(knob, value) for knob in space.active(start) for value in knob.choices]
+    changes.sort(key=lambda change: change[0].distance(change[0].default, change[1]))
+    yield from (space.change(start, knob, value) for knob, value in changes[:_SEARCH_LIMIT])
     if space.size <= _SEARCH_LIMIT:
         yield from space.configs()
     else:
@@ -77,7 +78,7 @@ def _hold(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> Space:
     knobs = []
     for knob in space.knobs:
         held = replace(knob, choices=pinned.get(knob.name, knob.choices))
-        knobs.append(replace(held, default=held.closest(knob.default)[0]))
+        knobs.append(replace(held, default=held.closest(knob.default)))
     held_space = replace(space, knobs=tuple(knobs))
     return replace(held_space, guesses=tuple(map(held_space.snap, space.guesses)))
 
@@ -85,20 +86,20 @@ def _hold(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> Space:
 def _values(knob: Knob, given: Any) -> tuple[Any, ...]:
     """One value or a list of them, or nothing if any is of the wrong kind."""
 
-    def frozen(value: Any) -> Any:
-        return tuple(value) if isinstance(value, list) else value
+    def allowed(value: Any) -> bool:
+        return knob.fits(value) and (not knob.is_label or value in knob.choices)
 
-    listed = isinstance(given, list) and not knob.fits(frozen(given))
-    values = [frozen(value) for value in (given if listed else [given])]
-    if not all(knob.fits(v) and (v in knob.choices or not knob.is_label) for v in values):
+    given = plain(given)
+    values = given if isinstance(given, tuple) and not allowed(given) else (given,)
+    if not all(map(allowed, values)):
         return ()
-    return tuple(sorted(set(values)))
+    return tuple(sorted(set(values), key=knob.choices.index if knob.is_label else None))
 
 
 def _expected(knob: Knob) -> str:
     if knob.is_label:
         return f"For this workload, use one of: {', '.join(map(show, knob.choices))}."
-    kind = "a positive whole number"
+    kind = "a number" if knob.kind is Kind.NUMBER else "a positive whole number"
     if isinstance(knob.default, tuple):
         kind = f"{len(knob.default)} positive whole numbers"
     return f"Give {kind}, such as {show(knob.default)}, or a list of such choices."
@@ -107,13 +108,13 @@ def _expected(knob: Knob) -> str:
 def _alternatives(knob: Knob, value: Any) -> list[Any]:
     """The choices, and `value` with one number made smaller, nearest first."""
     edits: list[Any] = []
-    if isinstance(value, tuple):
+    if knob.kind is Kind.FACTORS:
         for place, part in enumerate(value):
             smaller = range(1, min(part, _LARGEST_EDIT))
             edits += [(*value[:place], each, *value[place + 1 :]) for each in smaller]
-    elif not knob.is_label:
+    elif knob.kind is Kind.SIZE:
         edits = [*range(1, min(value, _LARGEST_EDIT))]
-    return replace(knob, choices=(*knob.choices, *edits)).closest(value)
+    return sorted((*knob.choices, *edits), key=lambda other: knob.distance(value, other))
 
 
 def _refusal(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> list[Problem]:
@@ -125,13 +126,13 @@ def _refusal(space: Space, pinned: Mapping[str, tuple[Any, ...]]) -> list[Proble
     problem = next((each for each in broken if each.key in pinned), broken[0])
     # Change one pin if that is enough, starting with the one that the rule blames.
     for knob in sorted(space.knobs, key=lambda knob: knob.name != problem.key):
-        if knob.name not in pinned:
+        if knob.name not in pinned or knob.name not in held.default:
             continue
         for value in _alternatives(knob, held.default[knob.name]):
-            if space.valid({**held.default, knob.name: value}):
+            if space.valid(space.change(held.default, knob, value)):
                 which = "" if problem.message.startswith(knob.name) else f" {knob.name}"
                 remedy = f"Nearest valid{which}: {show(value)}."
                 return [Problem(knob.name, f"{problem.message} {remedy}")]
-    example = ", ".join(f"{name}: {show(space.default[name])}" for name in pinned)
+    example = ", ".join(f"{k.name}: {show(k.default)}" for k in space.knobs if k.name in pinned)
     key = problem.key if problem.key in pinned else next(iter(pinned), problem.key)
     return [Problem(key, f"{problem.message} This is valid: {example}.")]

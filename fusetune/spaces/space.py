@@ -1,21 +1,19 @@
-"""Knobs, and the space of configs that they span."""
+"""The space of configs that some knobs span."""
 
 from __future__ import annotations
 
 import itertools
 import json
-import math
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from fusetune.errors import Problem
+from fusetune.spaces.knob import Knob, plain
 
 Config = Mapping[str, Any]
-
-# Tuple knobs have no order, so their neighbours are this many of the closest choices.
-_TUPLE_NEIGHBOURS = 6
 
 
 def config_json(config: Config) -> str:
@@ -24,77 +22,11 @@ def config_json(config: Config) -> str:
 
 
 def parse_config(text: str) -> Config:
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
+    return {name: plain(value) for name, value in json.loads(text).items()}
 
 
-def show(value: Any) -> str:
-    """A knob's value as a spec would spell it."""
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(show, value))}]"
-    return json.dumps(value) if isinstance(value, bool | None) else str(value)
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
-
-
-def distance(a: Any, b: Any) -> float:
-    """Doublings between sizes, summed over tuples. Unlike labels are one apart."""
-    if isinstance(a, tuple):
-        return sum(distance(x, y) for x, y in zip(a, b, strict=True))
-    if _is_size(a):
-        return abs(math.log2(a) - math.log2(b))
-    return float(a != b)
-
-
-@dataclass(frozen=True)
-class Knob:
-    """One decision. Its values are all sizes, all tuples of sizes, or all labels.
-
-    It is part of a config only `when` earlier knobs have these values. Knobs whose conditions
-    exclude each other may share a name.
-    """
-
-    name: str
-    choices: tuple[Any, ...]
-    default: Any
-    when: tuple[tuple[str, Any], ...] = ()
-
-    def applies(self, config: Config) -> bool:
-        return all(config.get(name) == value for name, value in self.when)
-
-    @property
-    def is_label(self) -> bool:
-        return isinstance(self.default, str | bool)
-
-    def fits(self, value: Any) -> bool:
-        """Whether `value` is of this knob's kind. It need not be among the choices."""
-        if self.is_label:
-            return type(value) is type(self.default)
-        if isinstance(self.default, tuple):
-            sized = isinstance(value, tuple) and len(value) == len(self.default)
-            return sized and all(map(_is_size, value))
-        return _is_size(value)
-
-    def closest(self, value: Any) -> list[Any]:
-        """The choices, nearest to `value` first."""
-        return sorted(self.choices, key=lambda choice: distance(value, choice))
-
-    def neighbours(self, value: Any) -> list[Any]:
-        others = [choice for choice in self.closest(value) if choice != value]
-        if self.is_label:
-            return others
-        if isinstance(value, tuple):
-            return others[:_TUPLE_NEIGHBOURS]
-        return [c for c in others if c < value][:1] + [c for c in others if c > value][:1]
-
-    def encode(self, value: Any) -> dict[str, float]:
-        """Features that depend on the value alone, so they outlive an edit to the choices."""
-        if self.is_label:
-            return {f"{self.name}={value}": 1.0}
-        if isinstance(value, tuple):
-            return {f"{self.name}[{i}]": math.log2(part) for i, part in enumerate(value)}
-        return {self.name: math.log2(value)}
+def no_features(config: Config) -> Mapping[str, float]:
+    return {}
 
 
 @dataclass(frozen=True)
@@ -103,24 +35,46 @@ class Space:
 
     `problems` gives the rules that a config breaks. `features` gives hardware quantities for the
     cost model. Configs with equal `signature`s are the same program. `guesses` are good places to
-    start, after the knobs' defaults. `estimate_ms` ranks configs until some have been timed.
+    start, after the knobs' defaults, unless the space is `blind` and its defaults mean nothing.
+    `estimate_ms` is a model's opinion, which the search trusts as far as timings bear it out.
     """
 
     knobs: tuple[Knob, ...]
     problems: Callable[[Config], list[Problem]] = lambda _: []
-    features: Callable[[Config], Mapping[str, float]] = lambda _: {}
+    features: Callable[[Config], Mapping[str, float]] = no_features
     signature: Callable[[Config], Hashable] = config_json
     guesses: tuple[Config, ...] = ()
     estimate_ms: Callable[[Config], float] | None = None
+    blind: bool = False
 
     @property
     def size(self) -> int:
         """The number of configs, valid or not."""
-        return sum(math.prod(len(knob.choices) for knob in branch) for branch in self.branches())
+
+        @cache
+        def count(place: int, parents: tuple[tuple[str, Any], ...]) -> int:
+            """Of the knobs from `place` on, given the values that they depend on."""
+            free = 1
+            for at, knob in enumerate(self.knobs[place:], place + 1):
+                if not knob.applies(dict(parents)):
+                    continue
+                needed = {name for later in self.knobs[at:] for name, _ in later.when}
+                if knob.name in needed:
+                    kept = tuple(pair for pair in parents if pair[0] in needed)
+                    return free * sum(count(at, (*kept, (knob.name, v))) for v in knob.choices)
+                free *= len(knob.choices)
+            return free
+
+        return count(0, ())
 
     @property
     def default(self) -> Config:
         return self._fill(lambda knob: knob.default)
+
+    @property
+    def starts(self) -> tuple[Config, ...]:
+        """What to try first."""
+        return self.guesses if self.blind else (self.default, *self.guesses)
 
     def valid(self, config: Config) -> bool:
         return not self.problems(config)
@@ -129,7 +83,7 @@ class Space:
         return [knob for knob in self.knobs if knob.applies(config)]
 
     def __contains__(self, config: Config) -> bool:
-        offered = all(config.get(knob.name) in knob.choices for knob in self.active(config))
+        offered = all(knob.offers(config.get(knob.name)) for knob in self.active(config))
         return offered and self.valid(config)
 
     def _fill(self, choose: Callable[[Knob], Any]) -> Config:
@@ -140,14 +94,14 @@ class Space:
         return config
 
     def adopt(self, config: Config) -> Config | None:
-        """A stored config in today's knobs. A knob that it lacks takes its default."""
+        """A stored config in today's knobs. A knob that it lacks takes a meaningful default."""
         adopted = self._fill(lambda knob: config.get(knob.name, knob.default))
+        if self.blind and adopted.keys() != config.keys():
+            return None
         return adopted if all(k.fits(adopted[k.name]) for k in self.active(adopted)) else None
 
     def snap(self, config: Config) -> Config:
-        return self._fill(
-            lambda k: k.closest(config[k.name])[0] if k.applies(config) else k.default
-        )
+        return self._fill(lambda k: k.closest(config[k.name]) if k.applies(config) else k.default)
 
     def change(self, config: Config, knob: Knob, value: Any) -> Config:
         """Knobs that come to apply by the change take their defaults."""
@@ -157,11 +111,6 @@ class Space:
 
     def draw(self, rng: random.Random) -> Config:
         return self._fill(lambda knob: rng.choice(knob.choices))
-
-    def neighbours(self, config: Config) -> Iterator[Config]:
-        for knob in self.active(config):
-            for value in knob.neighbours(config[knob.name]):
-                yield self.change(config, knob, value)
 
     def branches(self) -> list[tuple[Knob, ...]]:
         """The space as plain products: in each, a knob that others depend on has one choice."""
@@ -183,9 +132,3 @@ class Space:
         for branch in self.branches():
             for values in itertools.product(*(knob.choices for knob in branch)):
                 yield {knob.name: value for knob, value in zip(branch, values, strict=True)}
-
-    def encode(self, config: Config) -> dict[str, float]:
-        encoded = dict(self.features(config))
-        for knob in self.active(config):
-            encoded.update(knob.encode(config[knob.name]))
-        return encoded

@@ -9,8 +9,9 @@ from typing import Any
 
 from fusetune.errors import Problem, suggest
 from fusetune.spaces.family import Family
+from fusetune.spaces.knob import Knob, show
 from fusetune.spaces.pins import narrow
-from fusetune.spaces.space import Config, Knob, Space, show
+from fusetune.spaces.space import Config, Space
 from fusetune.target import Target
 from fusetune.workload import Gemm
 
@@ -74,7 +75,7 @@ def _union(spaces: Mapping[str, Space]) -> Space:
     close = [guess for guess in later if estimate_ms(guess) <= _WORTH_A_TRIAL * estimate_ms(start)]
     knobs = [Knob(FAMILY, tuple(spaces), start[FAMILY])]
     for name, space in spaces.items():
-        knobs += [replace(knob, when=((FAMILY, name), *knob.when)) for knob in space.knobs]
+        knobs += [replace(knob, when=((FAMILY, (name,)), *knob.when)) for knob in space.knobs]
     return Space(
         tuple(knobs),
         problems,

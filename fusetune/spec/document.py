@@ -24,7 +24,7 @@ _EXAMPLE = "A spec starts like this: workload: {op: gemm, m: 1024, n: 1024, k: 1
 class Document:
     """The data, and the errors found in it so far."""
 
-    path: Path
+    path: Path | None  # None for keys that were given in Python
     data: dict[str, Any] = field(default_factory=dict)
     lines: dict[Place, int] = field(default_factory=dict)
     errors: list[tuple[int, str]] = field(default_factory=list)
@@ -36,6 +36,8 @@ class Document:
 
     def raise_errors(self) -> None:
         errors = sorted(dict.fromkeys(self.errors), key=lambda error: error[0])
+        if errors and self.path is None:
+            raise InputError("\n".join(text for _, text in errors))
         if errors:
             raise InputError("\n".join(f"{self.path}:{line}: {text}" for line, text in errors))
 

@@ -67,8 +67,8 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class WorkloadSection(Section):
-    op: Annotated[str, _one_of("gemm")]
+class GemmSection(Section):
+    op: Annotated[str, _one_of("gemm", "custom")]
     m: Sizes
     n: Sizes
     k: Sizes
@@ -80,6 +80,11 @@ class WorkloadSection(Section):
     epilogue: Annotated[tuple[str, ...], BeforeValidator(_epilogue)] = ()
 
 
+class TemplateSection(Section):
+    op: Annotated[str, _one_of("custom")]
+    template: Annotated[str, BeforeValidator(str)]
+
+
 class TargetSection(Section):
     kind: Annotated[str, _one_of(*TARGET_KINDS)] | None = None
     threads: Count | None = None
@@ -88,7 +93,10 @@ class TargetSection(Section):
 
 class SearchSection(Section):
     trials: Count | None = None
+    total_trials: Count | None = None
     time_budget: Seconds | None = None
+    patience: Count | None = None
+    transfer: bool = True
     seed: Annotated[int, BeforeValidator(lambda value: _whole(value, least=0))] = 0
 
 
@@ -103,6 +111,7 @@ S = TypeVar("S", bound=Section)
 
 _REMEDIES = {
     "op": "Add op: gemm.",
+    "template": "Add it, such as template: kernels.py:softmax.",
     "m": "Add it, such as m: 1024.",
     "n": "Add it, such as n: 1024.",
     "k": "Add it, such as k: 1024.",

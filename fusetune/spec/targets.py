@@ -16,9 +16,16 @@ _MOST_THREADS = 1024
 
 
 def read_target(
-    document: Document, kind: str | None, arch: str | None, needs_device: bool
+    document: Document,
+    kind: str | None,
+    arch: str | None,
+    needs_device: bool,
+    written_for: str | None = None,
 ) -> tuple[Target | None, str]:
-    """The target, and what the user should know about how it was chosen."""
+    """The target, and what the user should know about how it was chosen.
+
+    A template is `written_for` one kind.
+    """
     if arch and kind == "cpu":
         raise InputError("--arch is only for --target cuda. Remove one of them.")
     try:
@@ -33,6 +40,11 @@ def read_target(
         if getattr(section, key) and stated not in ("auto", owner):
             document.report(["target", key], f"{key} is only for kind: {owner}. Remove it.")
     kind, arch = kind or stated, arch or section.arch
+    if written_for and kind not in ("auto", written_for):
+        message = f"the template is written for {written_for}, not {kind}. Change one's target."
+        document.report(["target"], message)
+        return None, ""
+    kind = written_for or kind
     try:
         described = kind == "cuda" and arch and not needs_device
         if gpu := None if kind == "cpu" or described else driver.find_gpu():

@@ -12,14 +12,7 @@ from fusetune.search.loop import Budget
 from fusetune.search.sampler import Sampler
 from fusetune.spaces.space import config_json, parse_config
 from fusetune.workload import Gemm
-from tests.support.jobs import job_for
-
-
-class Unwatched:
-    def searching(self):
-        pass
-
-    confirming = searching
+from tests.support.jobs import Unwatched, job_for
 
 
 @pytest.fixture
@@ -28,9 +21,13 @@ def tune(nursery, tmp_path):
         with open_store(tmp_path, "cpu", print) as store:
             store.add(job.identity, planted)
             history = History(job.space, read_measurements(tmp_path, job.identity))
-            sampler, budget = Sampler.resumed(history, 0), Budget(trials, deadline)
-            with job.runner(nursery) as runner:
-                tuning.tune(runner, sampler, store, job.identity, history, budget, Unwatched())
+            task = tuning.Task(
+                job.identity,
+                history,
+                lambda: Sampler.resumed(history, 0),
+                lambda: job.runner(nursery),
+            )
+            tuning.tune([task], store, Budget(trials, deadline), Unwatched())
         assert read_measurements(tmp_path, job.identity) == history.rows
         return history
 

@@ -1,17 +1,12 @@
-import math
 import statistics
 
 from fusetune.errors import Problem
 from fusetune.search.sampler import Sampler
-from fusetune.spaces.space import Knob, Space, config_json
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Space, config_json
+from tests.support.surfaces import SIZES, bowl
 
-SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 KNOBS = tuple(Knob(name, SIZES, 1) for name in "wxyz")
-
-
-def bowl(config):
-    best = {"w": 4, "x": 32, "y": 8, "z": 64}
-    return 1 + sum(math.log2(config[name] / value) ** 2 for name, value in best.items()) / 10
 
 
 def explore(space, measure, trials, seed=0, sampler=None):
@@ -69,3 +64,23 @@ def test_rows_from_other_choices_still_teach():
     assert all(config["z"] in (48, 96) for config in taught)
     cold = explore(edited, bowl, 8)
     assert statistics.median(map(bowl, taught)) < 1.5 < statistics.median(map(bowl, cold))
+
+
+def test_a_batch_is_spread_out_and_an_estimate_orders_it_until_there_are_timings():
+    space = Space(KNOBS, estimate_ms=bowl)
+    _, *batch = Sampler(space, 0).ask(12)
+    assert len(set(map(config_json, batch))) == 11
+    assert max(map(bowl, batch)) < 2  # the median config takes 5
+
+
+def test_a_misleading_estimate_loses_its_say():
+    space = Space(KNOBS, estimate_ms=lambda config: 1 / bowl(config))
+    assert statistics.median(min(map(bowl, explore(space, bowl, 48, s))) for s in range(3)) <= 1.11
+
+
+def test_expected_gain_falls_as_the_best_is_found():
+    sampler = Sampler(space := Space(KNOBS), 0)
+    explore(space, bowl, 8, sampler=sampler)
+    early = sampler.expected_gain()
+    explore(space, bowl, 60, sampler=sampler)
+    assert sampler.expected_gain() < early / 10

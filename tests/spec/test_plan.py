@@ -29,7 +29,7 @@ def test_one_spec_serves_both_targets():
     ]:
         arch = "sm_80" if kind == "cuda" else None  # whichever GPU is here
         (job,) = read_plan(ROOT / "gemm.yaml", needs_device=False, kind=kind, arch=arch).jobs
-        assert (job.setup.gemm.dtype, job.space.default["family"], job.setup.cache) == (
+        assert (job.setup.workload.dtype, job.space.default["family"], job.setup.cache) == (
             dtype,
             family,
             cache,
@@ -38,7 +38,7 @@ def test_one_spec_serves_both_targets():
 
 def test_budgets_paths_and_lists_of_shapes(plan, tmp_path):
     read = plan("workload: {op: gemm, m: [1, 8], n: [16, 32], k: 1e2}\ntarget: cpu\nresults: r")
-    shapes = [job.setup.gemm.slug for job in read.jobs]
+    shapes = [job.setup.workload.slug for job in read.jobs]
     assert shapes == ["m1_n16_k100", "m1_n32_k100", "m8_n16_k100", "m8_n32_k100"]
     assert (read.trials, read.seconds, read.results) == (64, math.inf, tmp_path / "r")
     timed = CPU + "search: {time_budget: 1.5m}"

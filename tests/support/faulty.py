@@ -10,7 +10,8 @@ import subprocess
 from pathlib import Path
 
 from fusetune.spaces.family import Family, Program
-from fusetune.spaces.space import Knob, Space
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Space
 
 FAULTS = (
     "none",

@@ -14,3 +14,10 @@ def job_for(family=FAULTY, gemm=GEMM, cache="warm", limits=LIMITS, **pins):
     space, problems = family_space([family], gemm, target, pins)
     assert not problems
     return Job(Setup(gemm, target, cache), (family,), space, limits)
+
+
+class Unwatched:
+    def searching(self, task):
+        pass
+
+    starting = confirming = searching

@@ -8,7 +8,8 @@ from functools import partial
 from fusetune.errors import Problem
 from fusetune.spaces.cpu.tiling import PACKING, Tiling
 from fusetune.spaces.family import Family, Program
-from fusetune.spaces.space import Config, Knob, Space
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Config, Space
 from fusetune.target import CpuTarget
 from fusetune.workload import Gemm, ceil_div
 
@@ -43,7 +44,7 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
     }
     guesses = _guesses(gemm, target, methods)
     knobs = tuple(
-        Knob(name, values, Knob(name, values, values[0]).closest(guesses[0][name])[0])
+        Knob(name, values, Knob(name, values, values[0]).closest(guesses[0][name]))
         for name, values in choices.items()
     )
     return Space(

@@ -14,7 +14,8 @@ from typing import Any
 
 from fusetune.cuda.program import usable_multiprocessors
 from fusetune.errors import Problem
-from fusetune.spaces.space import Config, Knob, Space
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Config, Space
 from fusetune.target import CudaTarget
 from fusetune.workload import ITEM_BYTES, Gemm, ceil_div, round_up
 

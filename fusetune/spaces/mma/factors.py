@@ -11,7 +11,8 @@ from functools import cache, partial
 
 from fusetune.errors import Problem
 from fusetune.spaces.gpu.model import MAX_THREADS, WARP_SIZE, exceeded, register_limit
-from fusetune.spaces.space import Config, Knob, Space
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Config, Space
 from fusetune.target import STATIC_SHARED_BYTES
 from fusetune.workload import ITEM_BYTES, Gemm
 

@@ -1,0 +1,2 @@
+workload: {op: custom, template: softmax.py:softmax}
+search: {trials: 16}

@@ -1,0 +1,197 @@
+"""Recorded timings as users hold them: a frame, a file, a results folder or a list."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fusetune.custom.values import checked_value
+from fusetune.errors import InputError
+from fusetune.results.parts import load_results
+from fusetune.results.record import Measurement, Role, Status
+from fusetune.results.related import GROUP_COLUMNS, table_of
+from fusetune.search.encoding import Encoding
+from fusetune.search.prior import translate
+from fusetune.spaces.space import Space
+from fusetune.spaces.table import Table
+from fusetune.workload import Array
+
+_NOT_KNOBS = ("time_ms", "status", "error", "spread_ms", "samples")
+_STORED = {"config", "role", "time_ms", "program", "yardstick", "relative_time", *GROUP_COLUMNS}
+_MOST_PRIORS = 8
+
+
+def read_table(rows: Any, needs_times: bool) -> Table:
+    tables = _tables(_frame(rows), needs_times)
+    if len(tables) > 1:
+        raise InputError(
+            f"The rows are of {len(tables)} workloads or devices, such as "
+            f"{' and '.join(map(repr, [*tables][:2]))}. Filter the frame to one."
+        )
+    return next(iter(tables.values()))
+
+
+def read_priors(prior: Any, space: Space) -> list[Table]:
+    """One source or a list of them. Results give a table for each workload and device."""
+    several = isinstance(prior, list | tuple) and prior and not _is_row(prior[0])
+    names = [*dict.fromkeys(knob.name for knob in space.knobs)]
+    tables = []
+    for source in prior if several else [prior] * (prior is not None):
+        frame = _frame(source)
+        if not len(frame):
+            warnings.warn("A prior has no rows, so it is left out.", stacklevel=4)
+            continue
+        found = [*_tables(frame, needs_times=True, knobs=names).values()]
+        usable = [t for t in found if not np.isnan(translate(t, Encoding(space))[1]).all()]
+        if not usable:
+            raise InputError(
+                "The prior has no row with a time and with values of the knobs' kinds. "
+                f"Its first is {dict(found[0].config(0))}, at {found[0].times_ms[0]} ms."
+            )
+        had = {knob.name for table in usable for knob in table.knobs}
+        if missing := [k.name for k in space.knobs if k.name not in had and len(k.choices) > 1]:
+            warnings.warn(f"The prior says nothing of {', '.join(missing)}.", stacklevel=4)
+        tables += usable
+    return sorted(tables, key=lambda table: -len(table.codes))[:_MOST_PRIORS]
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, Mapping) or (hasattr(value, "time_ms") and is_dataclass(value))
+
+
+def _frame(rows: Any) -> Any:
+    if isinstance(rows, str | os.PathLike):
+        return _read(Path(rows))
+    for convert in ("to_pandas", "to_frame"):  # of Arrow or Polars, and of a run
+        if not isinstance(rows, pd.DataFrame | pd.Series) and hasattr(rows, convert):
+            return getattr(rows, convert)()
+    if isinstance(rows, pd.DataFrame):
+        return rows
+    if isinstance(rows, list | tuple) and all(map(_is_row, rows)):
+        return frame_of(rows)
+    try:
+        if isinstance(rows, Mapping):
+            return pd.DataFrame(rows)
+    except ValueError as error:
+        raise InputError(f"The rows don't make a table: {error}.") from None
+    raise InputError(
+        f"Rows can't be a {type(rows).__name__}. Give a DataFrame, a list of dicts, a run, "
+        "or the path of a parquet file, a CSV file or a results folder."
+    )
+
+
+def frame_of(rows: Sequence[Any]) -> Any:
+    """From dicts or trials. A knob that a row lacks is NaN."""
+
+    def flat(row: Any) -> Mapping[str, Any]:
+        fields = row if isinstance(row, Mapping) else asdict(row)
+        config = fields.get("config")
+        rest = {name: value for name, value in fields.items() if name != "config"}
+        return {**config, **rest} if isinstance(config, Mapping) else fields
+
+    frame = pd.DataFrame([*map(flat, rows)], dtype=object)
+    for name in frame:  # None is a value that a knob may have, and pandas would make it NaN
+        if name in _NOT_KNOBS or not any(value is None for value in frame[name]):
+            frame[name] = frame[name].infer_objects()
+    return frame
+
+
+def _read(path: Path) -> Any:
+    if path.is_dir():
+        return load_results(path)
+    try:
+        return pd.read_csv(path) if path.suffix.lower() == ".csv" else pd.read_parquet(path)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Can't read {path} as a parquet or CSV table: {cause}") from None
+
+
+def _tables(frame: Any, needs_times: bool, knobs: Collection[str] = ()) -> dict[str, Table]:
+    """By what each is of. With `knobs`, only their columns count."""
+    stored = set(frame.columns) >= _STORED
+    if stored:
+        frame = frame[frame.role == Role.SEARCH]
+    if not len(frame):
+        raise InputError("The table has no rows, so the space is empty.")
+    if stored:
+        groups = frame.groupby([*GROUP_COLUMNS, "family_version"][: 4 + _is_custom(frame)])
+        tables = {
+            " on ".join(key[:2]) + f" ({', '.join(map(str, key[2:]))})": _stored(rows)
+            for key, rows in groups
+        }
+        names = [*{knob.name: 0 for table in tables.values() for knob in table.knobs}]
+        _knob_columns(names, knobs)
+        return {
+            title: table
+            for title, table in tables.items()
+            if not knobs or any(knob.name in knobs for knob in table.knobs)
+        }
+    if frame.columns.has_duplicates:
+        raise InputError(
+            f"The table has two columns named {frame.columns[frame.columns.duplicated()][0]}."
+        )
+    columns = {name: _column(name, frame[name]) for name in _knob_columns([*frame.columns], knobs)}
+    columns = {name: column for name, column in columns.items() if column[0]}
+    if not columns:
+        raise InputError("Every knob column of the table is empty.")
+    return {"": Table.of(columns, _times_ms(frame, needs_times))}
+
+
+def _is_custom(frame: Any) -> bool:
+    """A template's versions are apart. Built-in families each have their own, in one space."""
+    return "family_version" in frame and frame.get("family", pd.Series()).nunique() == 1
+
+
+def _stored(rows: Any) -> Table:
+    fields = rows[["config", "time_ms", "program", "yardstick", "relative_time"]].astype(object)
+    records = fields.where(fields.notna(), None).to_dict("records")
+    return table_of([Measurement(**record) for record in records])
+
+
+def _knob_columns(columns: Sequence[Any], knobs: Collection[str]) -> list[str]:
+    found = [name for name in columns if (name in knobs if knobs else name not in _NOT_KNOBS)]
+    listed = ", ".join(map(str, columns))
+    if not found and knobs:
+        raise InputError(
+            f"The prior's columns ({listed}) include none of the knobs ({', '.join(knobs)}). "
+            "Rename them to match."
+        )
+    if not found or not all(isinstance(name, str) for name in found):
+        raise InputError(f"The table needs a named column for each knob, and it has: {listed}.")
+    return found
+
+
+def _column(name: str, cells: Any) -> tuple[list[Any], Array]:
+    """Its distinct values, and each cell's place among them. An empty cell is ABSENT."""
+    if cells.dtype == object:
+        absent = np.array([(isinstance(c, float) and c != c) or c is pd.NA for c in cells], bool)
+        found: dict[Any, int] = {}
+        codes = np.full(len(cells), -1)
+        present = cells[~absent]
+        codes[~absent] = [found.setdefault(checked_value(name, c), len(found)) for c in present]
+        return [*found], codes
+    codes, distinct = pd.factorize(cells)
+    values = [checked_value(name, value) for value in distinct]
+    if (codes < 0).any() and all(isinstance(v, float) and v.is_integer() for v in values):
+        values = [*map(int, values)]  # pandas made them floats, to have NaN
+    return values, codes
+
+
+def _times_ms(frame: Any, needed: bool) -> Array:
+    if "time_ms" not in frame:
+        if needed:
+            columns = ", ".join(map(str, frame.columns))
+            raise InputError(f"The rows need a time_ms column, and they have: {columns}.")
+        return np.full(len(frame), np.nan)
+    times_ms = pd.to_numeric(frame["time_ms"], errors="coerce").to_numpy(float, na_value=np.nan)
+    good = (times_ms > 0) & (times_ms < np.inf)
+    if "status" in frame and (passed := frame["status"].isin([Status.OK.value]).to_numpy()).any():
+        good &= passed
+    return np.where(good, times_ms, np.nan)

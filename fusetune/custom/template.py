@@ -1,0 +1,138 @@
+"""`fusetune.Template`: a user's own TVM schedule, and its way into a workload."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import cloudpickle
+import numpy as np
+
+from fusetune.custom.fingerprint import fingerprint
+from fusetune.custom.space import Space, inner_of
+from fusetune.errors import InputError, suggest
+from fusetune.runners import shipping
+from fusetune.runners.cases import explain
+from fusetune.runners.protocol import CandidateError
+from fusetune.runners.workers import Nursery, Worker, WorkerError, WorkerTimeout
+from fusetune.spaces.knob import is_number
+from fusetune.spaces.space import Config
+from fusetune.spaces.space import Space as InnerSpace
+from fusetune.workload import Argument, Custom, Functions
+
+_TRIES, _TIMEOUTS = 64, 2  # to find a config that the schedule takes
+_MODULE = "fusetune_template"
+
+
+@dataclass(frozen=True)
+class Template:
+    """A kernel of your own, to be built, checked, timed, stored and exported like a GEMM.
+
+    `schedule(config)` returns a TVM Schedule, IRModule or PrimFunc, whose arguments are the inputs
+    and then the outputs. `reference(*inputs)` returns the outputs, from numpy arrays whose floats
+    are float64. Both run in worker processes. docs/templates.md describes the rest.
+    """
+
+    name: str
+    space: Space
+    schedule: Callable[[dict[str, Any]], Any]
+    reference: Callable[..., Any]
+    _: KW_ONLY
+    target: Literal["cpu", "cuda"] = "cpu"
+    inputs: Callable[[np.random.Generator], Any] | None = None
+    updates: Sequence[str] = ()
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise InputError(f"A template's name is one word, such as softmax, not {self.name!r}.")
+        inner_of(self.space)
+        given = {"schedule": self.schedule, "reference": self.reference}
+        for role, function in (given | {"inputs": self.inputs or len}).items():
+            if not callable(function):
+                raise InputError(f"`{role}` must be a function, not a {type(function).__name__}.")
+        if self.target not in ("cpu", "cuda"):
+            raise InputError(f"A template's target is cpu or cuda, not {self.target!r}.")
+        if self.tolerance is not None and not (is_number(self.tolerance) and self.tolerance >= 0):
+            raise InputError(f"tolerance must be a number such as 1e-3, not {self.tolerance!r}.")
+
+
+def load_template(reference: str, folder: Path) -> Template:
+    """From "file.py:name". Running the file runs the user's code, as an import would."""
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise InputError(f"can't be {reference!r}. Give a file and a name: kernels.py:softmax.")
+    path = (folder / Path(file).expanduser()).absolute()
+    spec = importlib.util.spec_from_file_location(_MODULE, path)
+    if not path.is_file() or not spec or not spec.loader:
+        raise InputError(f"names {path}, and there is no such file.")
+    sys.path.append(str(path.parent))  # for its neighbours, here and in the workers
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"names {file}, which raised {explain(error)}") from None
+    templates = {key: each for key, each in vars(module).items() if isinstance(each, Template)}
+    if name not in templates:
+        hint = suggest(name, templates) if templates else "It defines none."
+        raise InputError(f"names {name}, which is not a fusetune.Template in {file}. {hint}")
+    return templates[name]
+
+
+def workload_of(
+    template: Template, space: InnerSpace, nursery: Nursery, limit_s: float
+) -> tuple[Custom, Config]:
+    """The workload, read off the first config that the schedule takes, and that config."""
+    code = shipping.pack(Functions(template.schedule, template.reference, template.inputs))
+    config, arguments, count = _signature(code, space, nursery, limit_s)
+    listed = ", ".join(each.name for each in arguments)
+    if count > len(arguments):
+        raise InputError(f"The kernel takes only ({listed}), and the template has {count} inputs.")
+    inputs = arguments[:count]
+    updates = [template.updates] if isinstance(template.updates, str) else template.updates
+    for name in set(updates) - {each.name for each in inputs}:
+        raise InputError(f"`updates` names {name!r}, which is no input of the kernel ({listed}).")
+    outputs = (*(each for each in inputs if each.name in updates), *arguments[count:])
+    if not outputs:
+        raise InputError(
+            f"The reference takes all the kernel's arguments ({listed}), which leaves no output. "
+            "It should take the inputs and return the outputs. Name in `updates` any that is both."
+        )
+    # The check is part of what a stored status means.
+    parts = (template.schedule, template.reference, template.inputs, template.tolerance, updates)
+    version = fingerprint(parts)
+    return Custom(
+        template.name, arguments, inputs, outputs, template.tolerance, version, code
+    ), config
+
+
+def _signature(
+    code: bytes, space: InnerSpace, nursery: Nursery, limit_s: float
+) -> tuple[Config, tuple[Argument, ...], int]:
+    from fusetune.search.sampler import Sampler, nothing_valid
+
+    sampler, timeouts = Sampler(replace(space, estimate_ms=None), seed=0), 0
+    failures: Counter[str] = Counter()
+    with closing(Worker(nursery)) as worker:
+        while failures.total() < _TRIES and timeouts < _TIMEOUTS and (configs := sampler.ask(1)):
+            try:
+                function = "fusetune.runners.templates:signature"
+                arguments, inputs = worker.call(function, code, configs[0], limit_s=limit_s)
+                return configs[0], arguments, inputs
+            except (CandidateError, WorkerError) as error:
+                timeouts += isinstance(error, WorkerTimeout)
+                failures[getattr(error, "message", str(error))] += 1
+    if not failures:
+        raise nothing_valid(space)
+    raise InputError(
+        f"The schedule failed for each of {failures.total()} configs. "
+        f"The commonest cause: {failures.most_common(1)[0][0]}"
+    )

@@ -1,0 +1,72 @@
+"""`fusetune.Tuner`: the search with the loop left to the caller."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from fusetune.custom.rows import read_priors
+from fusetune.custom.space import Space, checked_config, inner_of
+from fusetune.errors import InputError
+from fusetune.library.run import Run, Trial
+from fusetune.library.settings import Folder, measured_by_caller, whole, writable
+from fusetune.results.record import Role, Status
+from fusetune.results.store import Store
+from fusetune.runners.function import checked_ms, measurement
+from fusetune.runners.protocol import CandidateError
+from fusetune.search.resuming import resume
+from fusetune.search.sampler import nothing_valid
+
+
+class Tuner(Run):
+    """Ask for configs and tell their times, in any order. The arguments are those of `tune`."""
+
+    def __init__(
+        self,
+        space: Space,
+        *,
+        seed: int = 0,
+        prior: Any = None,
+        results: Folder = None,
+        name: str = "tuner",
+        device: str | None = None,
+    ) -> None:
+        inner, self._identity = inner_of(space), measured_by_caller(name, device)
+        seed, priors, folder = whole("seed", seed, 0), read_priors(prior, inner), writable(results)
+        history, start_sampler = resume(inner, self._identity, folder, seed, priors)
+        super().__init__(history)
+        self._sampler = start_sampler()
+        self._told = {row.program for row in history.trials}
+        self._asked = False
+        self._store = Store(folder) if folder else None
+        if self._store:
+            weakref.finalize(self, self._store.close)
+
+    def ask(self) -> dict[str, Any] | None:
+        """A config never given before, unlike those not yet told. None once the space is spent."""
+        if configs := self._sampler.ask(1):
+            self._asked = True
+            return dict(configs[0])
+        if not self._asked and not self._history.eligible():
+            raise nothing_valid(self._history.space)
+        return None
+
+    def tell(
+        self, config: Mapping[str, Any], time_ms: float | None = None, *, error: str | None = None
+    ) -> Trial:
+        """Record a time or a failure. The config may be any of the space's, asked for or not."""
+
+        def times() -> list[float]:
+            if error is not None:
+                raise CandidateError(Status.RUN_ERROR, str(error))
+            return [checked_ms(time_ms)]
+
+        config = checked_config(self._history.space, config)
+        row = measurement(config, Role.SEARCH, times)
+        if row.program in self._told:
+            raise InputError(f"{config} has been told already. Tell the median of its repeats.")
+        self._history.add(self._store.add(self._identity, [row]) if self._store else [row])
+        self._told.add(row.program)
+        self._sampler.tell(config, row.time_ms)
+        return self._trial(row)

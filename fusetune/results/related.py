@@ -1,0 +1,63 @@
+"""Stored trials of other shapes, devices and code versions, as priors for a search."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow.compute as pc
+
+from fusetune.results.history import History
+from fusetune.results.record import Identity, Measurement, Role
+from fusetune.results.store import belonging_to, measurements
+from fusetune.spaces.space import Space, parse_config
+from fusetune.spaces.table import Table
+
+# Rows are ranked together only if they agree in these.
+GROUP_COLUMNS = ("workload", "device", "timing", "tvm_version")
+MOST_PRIORS = 3
+_FEWEST_ROWS = 4
+_LOOKED_AT = 12  # groups
+_SIZE = re.compile(r"(?<=[=\[,])\d+")
+
+
+def table_of(trials: Sequence[Measurement]) -> Table:
+    """Of trials that were ranked together, with the machine's drift taken out."""
+    history = History(Space(()), trials)
+    configs = [parse_config(row.config) for row in trials]
+    return Table.from_configs(configs, [*map(history.steady_ms, trials)])
+
+
+def related_tables(stored: Any, identity: Identity, space: Space) -> list[Table]:
+    """The few groups of rows that are most like this identity and have most of these knobs."""
+    same_code = pc.field("family").isin(list(identity.family_versions))
+    trials = stored.filter((pc.field("role") == Role.SEARCH.value) & same_code)
+    others = trials.filter(~belonging_to(identity))
+    groups = others.group_by(GROUP_COLUMNS, use_threads=False).aggregate([("time_ms", "count")])
+    usable = [group for group in groups.to_pylist() if group["time_ms_count"] >= _FEWEST_ROWS]
+    usable.sort(key=lambda group: (_unlikeness(group, identity), -group["time_ms_count"]))
+    tables: list[Table] = []
+    for group in usable[:_LOOKED_AT]:
+        rows = others
+        for column in GROUP_COLUMNS:
+            rows = rows.filter(pc.field(column) == group[column])
+        if len(tables) < MOST_PRIORS and akin(table := table_of(measurements(rows)), space):
+            tables.append(table)
+    return tables
+
+
+def akin(table: Table, space: Space) -> bool:
+    ours, theirs = ({knob.name for knob in each.knobs} for each in (space, table))
+    return 2 * len(ours & theirs) >= min(len(ours), len(theirs)) > 0
+
+
+def _unlikeness(group: dict[str, Any], identity: Identity) -> float:
+    """Doublings between the sizes in the two workloads, and more for whatever else differs."""
+    names = group["workload"], identity.workload
+    sizes = ([math.log2(max(1, int(size))) for size in _SIZE.findall(name)] for name in names)
+    ours, theirs = (set(_SIZE.sub("", name).split()) for name in names)
+    doublings = sum(abs(a - b) for a, b in zip(*sizes, strict=False))
+    elsewhere = 2 * (group["device"] != identity.device) + (group["timing"] != identity.timing)
+    return doublings + 3 * len(ours ^ theirs) + elsewhere

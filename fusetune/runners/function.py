@@ -1,0 +1,96 @@
+"""The runner for a caller's own `measure(config) -> ms`, which runs in the caller's process."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from fusetune.results.record import Measurement, Role, Status
+from fusetune.runners.protocol import Candidate, CandidateError, config_digest
+from fusetune.runners.timing import Race, race, summarise
+from fusetune.spaces.space import Config, config_json
+
+_CONFIRM_REPEATS = 2  # times as many as a close trial gets
+
+
+def checked_ms(value: Any) -> float:
+    try:
+        time_ms = math.nan if isinstance(value, str | bytes | bool | np.bool_) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        time_ms = math.nan
+    if not 0 < time_ms < math.inf:
+        message = f"the time is {reprlib.repr(value)}, which is not a positive number of ms"
+        raise CandidateError(Status.BAD_TIME, message)
+    return time_ms
+
+
+def measurement(config: Config, role: Role, times: Callable[[], Sequence[float]]) -> Measurement:
+    """Of what `times` gives, or of the failure that it raises."""
+    row = Measurement(config_json(config), role, program=config_digest(config))
+    try:
+        return replace(row, **asdict(summarise(np.array(times())[:, None])[0]))
+    except CandidateError as failure:
+        return replace(row, status=failure.status, error=failure.message)
+
+
+class FunctionRunner:
+    """A config is measured up to `repeats` times, as far as it is close to the best."""
+
+    batch_size, build_ahead = 1, 0
+
+    def __init__(self, measure: Callable[[dict[str, Any]], Any], repeats: int) -> None:
+        self._measure, self._repeats = measure, repeats
+
+    def build(self, config: Config) -> Future[Candidate]:
+        built: Future[Candidate] = Future()
+        built.set_result(Candidate(config, None, 0.0))
+        return built
+
+    def measure(
+        self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
+    ) -> Measurement:
+        def times() -> list[float]:
+            times_ms = [self._sample(candidate.config)]
+            while len(times_ms) < self._repeats:
+                best_ms = best.time_ms if best and best.time_ms else math.inf
+                if race(np.array(times_ms) / best_ms) is Race.LOST:
+                    break
+                times_ms.append(self._sample(candidate.config))
+            return times_ms
+
+        return measurement(candidate.config, Role.SEARCH, times)
+
+    def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
+        times_ms: dict[int, list[float]] = {place: [] for place in range(len(finalists))}
+        failures: dict[int, CandidateError] = {}
+        for turn in range(_CONFIRM_REPEATS * self._repeats):
+            for place in sorted(times_ms.keys() - failures.keys(), reverse=turn % 2 == 1):
+                try:
+                    times_ms[place].append(self._sample(finalists[place].config))
+                except CandidateError as failure:
+                    failures[place] = failure
+
+        def row(place: int) -> Measurement:
+            def times() -> list[float]:
+                if place in failures:
+                    raise failures[place]
+                return times_ms[place]
+
+            return measurement(finalists[place].config, Role.CONFIRM, times)
+
+        return [*map(row, times_ms)]
+
+    def _sample(self, config: Config) -> float:
+        try:
+            value = self._measure(dict(config))
+        except Exception as error:
+            message = "".join(traceback.format_exception_only(error)).strip()
+            raise CandidateError(Status.RUN_ERROR, message) from None
+        return checked_ms(value)

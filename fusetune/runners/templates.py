@@ -1,0 +1,90 @@
+"""Call a user's schedule function, and make sense of what it returns. Runs in a worker."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+import tvm
+
+from fusetune.errors import InputError
+from fusetune.results.record import Status
+from fusetune.runners import shipping
+from fusetune.runners.cases import explain
+from fusetune.runners.protocol import CandidateError
+from fusetune.spaces.space import Config
+from fusetune.workload import ITEM_BYTES, Argument, Custom
+
+
+def _refusal(message: str) -> CandidateError:
+    return CandidateError(Status.BUILD_ERROR, message)
+
+
+def _scheduled(code: bytes, config: Config) -> tuple[Any, Any]:
+    """The module, and the variable of its entry function."""
+    schedule = shipping.unpack(code).schedule
+    try:
+        result = schedule(dict(config))
+    except Exception as error:
+        raise _refusal(f"schedule raised {explain(error)}") from None
+    if result is None:
+        raise _refusal("schedule returned None")
+    module = result.mod if isinstance(result, tvm.s_tir.Schedule) else result
+    if isinstance(module, tvm.tirx.PrimFunc):
+        module = tvm.IRModule({"main": module})
+    if not isinstance(module, tvm.IRModule):
+        kind = type(result).__name__
+        raise _refusal(f"schedule must return a Schedule, an IRModule or a PrimFunc, not {kind}")
+    names = [*module.functions.keys()]
+    entries = names if len(names) == 1 else [name for name in names if name.name_hint == "main"]
+    if not entries or not isinstance(module[entries[0]], tvm.tirx.PrimFunc):
+        raise _refusal("the module must hold one PrimFunc, or one that is named main")
+    return module, entries[0]
+
+
+def _arguments(function: Any) -> tuple[Argument, ...]:
+    arguments: dict[str, Argument] = {}
+    for parameter in function.params:
+        try:
+            shape, dtype = tuple(map(int, parameter.shape)), str(parameter.dtype)
+        except (AttributeError, TypeError, ValueError):
+            raise _refusal(f"{parameter.name} must be a buffer of a fixed shape") from None
+        if dtype not in ITEM_BYTES or 0 in shape:
+            raise _refusal(f"{parameter.name} must hold one of: {', '.join(ITEM_BYTES)}")
+        name = parameter.name
+        while name in arguments:  # te calls every unnamed tensor the same
+            name += "_"
+        arguments[name] = Argument(name, shape, dtype)
+    return tuple(arguments.values())
+
+
+def signature(code: bytes, config: Config) -> tuple[tuple[Argument, ...], int]:
+    """The kernel's arguments, and how many of the first ones it reads."""
+    module, entry = _scheduled(code, config)
+    arguments, functions = _arguments(module[entry]), shipping.unpack(code)
+    if functions.inputs:
+        try:
+            inputs = functions.inputs(np.random.default_rng(0))
+        except Exception as error:
+            raise InputError(f"The template's inputs raised {explain(error)}") from None
+        return arguments, len(inputs) if isinstance(inputs, tuple | list) else 1
+    try:
+        parameters = inspect.signature(functions.reference).parameters.values()
+    except ValueError:  # a built-in
+        return arguments, len(arguments) - 1
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return arguments, len(arguments) - 1
+    return arguments, sum(p.default is p.empty and p.kind < p.KEYWORD_ONLY for p in parameters)
+
+
+def lower(workload: Custom, config: Config) -> Any:
+    """An IRModule whose entry has the workload's name for it."""
+    module, entry = _scheduled(workload.code, config)
+    found, wanted = _arguments(module[entry]), workload.arguments
+    if [(a.shape, a.dtype) for a in found] != [(a.shape, a.dtype) for a in wanted]:
+        ours, others = (" ".join(map(str, each)) for each in (found, wanted))
+        raise _refusal(f"this config's kernel takes {ours}, and the others take {others}")
+    module = module.clone()
+    module[entry] = module[entry].with_attr("global_symbol", workload.function)
+    return module

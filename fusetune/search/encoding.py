@@ -1,0 +1,72 @@
+"""Configs as rows of whole numbers, so that thousands can be changed and compared at once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusetune.spaces.space import Config, Space
+from fusetune.spaces.table import ABSENT
+from fusetune.workload import Array
+
+
+class Encoding:
+    """A value that is no choice of its knob, as in an older row, gets a code past the choices."""
+
+    def __init__(self, space: Space) -> None:
+        self.knobs = space.knobs
+        self.values = [list(knob.choices) for knob in self.knobs]
+        self.counts = np.array([len(knob.choices) for knob in self.knobs])
+        self.defaults = np.array([knob.positions[knob.default] for knob in self.knobs])
+        self._space = space
+        self._codes = [dict(knob.positions) for knob in self.knobs]
+
+    def value_code(self, column: int, value: Any) -> int:
+        if value not in self._codes[column]:
+            self._codes[column][value] = len(self.values[column])
+            self.values[column].append(value)
+        return self._codes[column][value]
+
+    def code(self, config: Config) -> Array:
+        return np.array(
+            [
+                self.value_code(column, config[knob.name])
+                if knob.name in config and knob.applies(config)
+                else ABSENT
+                for column, knob in enumerate(self.knobs)
+            ],
+            np.int32,
+        )
+
+    def codes(self, configs: Any) -> Array:
+        return np.array([*map(self.code, configs)], np.int32).reshape(-1, len(self.knobs))
+
+    def config(self, code: Array) -> Config:
+        parts = zip(self.knobs, self.values, code.tolist(), strict=True)
+        return {knob.name: values[place] for knob, values, place in parts if place != ABSENT}
+
+    def snap(self, codes: Array) -> Array:
+        """With each value replaced by the closest choice."""
+        codes = codes.copy()
+        for row, column in zip(*np.nonzero(codes >= self.counts), strict=True):
+            knob = self.knobs[column]
+            value = self.values[column][codes[row, column]]
+            codes[row, column] = knob.positions[knob.closest(value)]
+        return self.settle(codes, self.defaults)
+
+    def settle(self, codes: Array, fresh: Array) -> Array:
+        """Obey the knobs' conditions, in place. A knob that comes to apply is set from `fresh`."""
+        for column, knob in enumerate(self.knobs):
+            if not knob.when:
+                continue
+            applies = np.ones(len(codes), bool)
+            for name, allowed in knob.when:
+                met = np.zeros(len(codes), bool)
+                for parent in (p for p in range(column) if self.knobs[p].name == name):
+                    for value in allowed:
+                        met |= codes[:, parent] == self._codes[parent].get(value, -2)
+                applies &= met
+            held = np.where(codes[:, column] == ABSENT, fresh[..., column], codes[:, column])
+            codes[:, column] = np.where(applies, held, ABSENT)
+        return codes

@@ -1,0 +1,129 @@
+"""Valid configs to choose among: at random, or near given ones. Nothing large is walked."""
+
+from __future__ import annotations
+
+import time
+from functools import lru_cache
+
+import numpy as np
+
+from fusetune.search.columns import KnobColumns
+from fusetune.search.encoding import Encoding
+from fusetune.spaces.knob import Kind
+from fusetune.spaces.space import Space
+from fusetune.spaces.table import ABSENT, TableSpace, keys_of
+from fusetune.workload import Array
+
+_FRESH_DRAWS = 150  # a call, once there is a stock to draw on
+_STOCK = 20_000
+_MOVES_OF_A_KNOB = 32
+_MOVES = 120  # of a parent
+_MUTANTS = 70  # of a parent, with several knobs changed
+_REMEMBERED = 200_000
+# The hunt for a valid config ends after this many, or this long, and a smaller space is walked.
+HUNT_CONFIGS, _HUNT_S = 500_000, 20.0
+_HUNT_STEP = 500
+
+
+def distinct(codes: Array) -> Array:
+    return codes[np.sort(np.unique(keys_of(codes), return_index=True)[1])]
+
+
+class Pool:
+    def __init__(
+        self, space: Space, encoding: Encoding, columns: KnobColumns, rng: np.random.Generator
+    ) -> None:
+        self._space, self._encoding, self._columns, self._rng = space, encoding, columns, rng
+        self._table = space.table if isinstance(space, TableSpace) else None
+        self._stock = self._table.codes if self._table else encoding.codes([])
+        self._complete = self._table is not None
+        self._verdicts: dict[int, bool] = {}
+        self._by_distance = lru_cache(64)(self._sort_by_distance)
+
+    def valid(self, codes: Array) -> Array:
+        """Those that are, once each."""
+        codes = distinct(codes)
+        if self._table:
+            return codes[self._table.index.rows(codes) != ABSENT]
+        if len(self._verdicts) > _REMEMBERED:
+            self._verdicts.clear()
+        verdicts = []
+        for place, key in enumerate(keys_of(codes).tolist()):
+            if key not in self._verdicts:
+                self._verdicts[key] = self._space.valid(self._encoding.config(codes[place]))
+            verdicts.append(self._verdicts[key])
+        return codes[np.array(verdicts, bool)]
+
+    def scattered(self, count: int) -> Array:
+        """Up to `count`, and maybe none where valid configs are rare."""
+        if not self._complete:
+            self._keep(self._drawn(max(_FRESH_DRAWS, count - len(self._stock))))
+        if len(self._stock) <= count:
+            return self._rng.permutation(self._stock)
+        return distinct(self._stock[self._rng.integers(len(self._stock), size=count)])
+
+    def hunt(self, spent: Array) -> Array:
+        """Some whose keys aren't among `spent`, or none if a long hunt finds none."""
+
+        def unspent() -> Array:
+            return self._stock[~np.isin(keys_of(self._stock), spent)]
+
+        deadline = time.monotonic() + _HUNT_S
+        if not self._complete and self._space.size <= HUNT_CONFIGS:
+            valid = filter(self._space.valid, self._space.configs())
+            self._stock, self._complete = self._encoding.codes(valid), True
+        for _ in range(0 if self._complete else HUNT_CONFIGS // _HUNT_STEP):
+            if len(unspent()) or time.monotonic() > deadline:
+                break
+            self._keep(self._drawn(_HUNT_STEP))
+        return self._rng.permutation(unspent())[:_HUNT_STEP]
+
+    def around(self, parents: Array) -> Array:
+        """The parents, with no knob changed, with one, and with two or three."""
+        found = [parents]
+        for parent in parents:
+            columns, values = self._moves(parent)
+            if not len(columns):
+                continue
+            singles = self._rng.permutation(len(columns))[:_MOVES]
+            moves = self._rng.integers(len(columns), size=(3, len(singles) + _MUTANTS))
+            moves[:, : len(singles)] = singles
+            moves[2, : -_MUTANTS // 4] = moves[1, : -_MUTANTS // 4]
+            changed = np.tile(parent, (moves.shape[1], 1))
+            for move in moves:
+                changed[np.arange(len(changed)), columns[move]] = values[move]
+            found.append(changed)
+        codes = np.vstack(found)
+        fresh = self._random(len(codes)) if self._space.blind else self._encoding.defaults
+        return self.valid(self._encoding.settle(codes, fresh))
+
+    def _moves(self, parent: Array) -> tuple[Array, Array]:
+        """Knobs and values for them. Of very many values, the near ones are likelier."""
+        columns: list[int] = []
+        values: list[int] = []
+        for column, count in enumerate(self._encoding.counts.tolist()):
+            if parent[column] == ABSENT or count == 1:
+                continue
+            options = range(count)
+            if count > _MOVES_OF_A_KNOB:
+                ranks = (count ** self._rng.random(_MOVES_OF_A_KNOB)).astype(int)
+                if self._encoding.knobs[column].kind is Kind.LABEL:
+                    ranks = self._rng.integers(count, size=_MOVES_OF_A_KNOB)
+                options = self._by_distance(column, int(parent[column]))[ranks].tolist()
+            columns += [column] * len(options)
+            values += options
+        return np.array(columns), np.array(values)
+
+    def _sort_by_distance(self, column: int, code: int) -> Array:
+        rows = self._columns.of_knob(column)[: self._encoding.counts[column]]
+        return np.argsort(np.abs(rows - rows[code]).sum(axis=1), kind="stable")
+
+    def _random(self, count: int) -> Array:
+        counts = self._encoding.counts
+        return self._rng.integers(counts, size=(count, len(counts)), dtype=np.int32)
+
+    def _drawn(self, count: int) -> Array:
+        return self.valid(self._encoding.settle(self._random(count), self._encoding.defaults))
+
+    def _keep(self, codes: Array) -> None:
+        self._stock = distinct(np.vstack([self._stock, codes]))[-_STOCK:]

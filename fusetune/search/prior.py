@@ -1,0 +1,68 @@
+"""What timings from elsewhere, another shape or device, say about this space's configs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from fusetune.search.columns import KnobColumns
+from fusetune.search.encoding import Encoding
+from fusetune.search.trees import fit_trees
+from fusetune.spaces.table import ABSENT, Index, Table
+from fusetune.workload import Array
+
+_FAVOURITES = 200
+_MOST_LEARNT = 10_000  # rows
+_UNUSABLE = -2
+
+
+def translate(table: Table, encoding: Encoding) -> tuple[Array, Array]:
+    """The codes and times of the rows that fit these knobs. A missing one is at its default."""
+    theirs = {knob.name: column for column, knob in enumerate(table.knobs)}
+    codes = np.tile(encoding.defaults.astype(np.int32), (len(table.codes), 1))
+    for column, knob in enumerate(encoding.knobs):
+        if knob.name in theirs:
+            usable = knob.offers if knob.is_label else knob.fits
+            values = table.knobs[theirs[knob.name]].choices
+            ours = [encoding.value_code(column, v) if usable(v) else _UNUSABLE for v in values]
+            ours.append(encoding.defaults[column])  # for ABSENT
+            codes[:, column] = np.array(ours)[table.codes[:, theirs[knob.name]]]
+    codes = encoding.settle(codes, encoding.defaults)
+    usable_rows = (codes != _UNUSABLE).all(axis=1)
+    return codes[usable_rows], table.times_ms[usable_rows]
+
+
+class Prior:
+    """A config's speed there, as a share of the best: as recorded, or else as trees predict it."""
+
+    def __init__(
+        self, codes: Array, times_ms: Array, encoding: Encoding, columns: KnobColumns
+    ) -> None:
+        """At least one time is not NaN."""
+        speeds = np.nanmin(times_ms) / times_ms
+        # What failed there may well work here.
+        speeds = np.where(np.isnan(speeds), np.nanquantile(speeds, 0.25), speeds)
+        order = np.argsort(-speeds, kind="stable")
+        self._codes, self._speeds, self._columns = codes[order], speeds[order], columns
+        self._encoding = encoding
+        self._index = Index(self._filled(self._codes))
+        self.favourites = encoding.snap(self._codes[:_FAVOURITES])
+
+    def _filled(self, codes: Array) -> Array:
+        return np.where(codes == ABSENT, self._encoding.defaults, codes)
+
+    @cached_property
+    def _predict(self) -> Callable[[Array], Array]:
+        # Of very many rows, the fast ones are taken more densely.
+        shares = np.linspace(0, 1, _MOST_LEARNT, endpoint=False) ** 2
+        rows = np.unique((shares * len(self._codes)).astype(int))
+        return fit_trees(self._columns(self._codes[rows]), self._speeds[rows], 0, 7, 30)
+
+    def __call__(self, codes: Array) -> Array:
+        rows = self._index.rows(self._filled(codes))
+        speeds, unknown = self._speeds[rows], rows == ABSENT
+        if unknown.any():
+            speeds[unknown] = self._predict(self._columns(codes[unknown])).clip(self._speeds[-1], 1)
+        return speeds

@@ -1,0 +1,46 @@
+"""Pick up a search where a results folder left off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusetune.results.history import History
+from fusetune.results.parts import read_parts
+from fusetune.results.record import Identity, Role
+from fusetune.results.related import MOST_PRIORS, akin, related_tables, table_of
+from fusetune.results.store import belonging_to, measurements
+from fusetune.search.sampler import Sampler
+from fusetune.spaces.space import Space, parse_config
+from fusetune.spaces.table import Table
+
+
+def resume(
+    space: Space,
+    identity: Identity,
+    folder: Path | None,
+    seed: int,
+    priors: Sequence[Table] | None,
+    stored: Any = None,
+) -> tuple[History, Callable[[], Sampler]]:
+    """What is stored for this identity, and the means to start a sampler that has learnt it.
+
+    The folder's other rows join the `priors`, unless those are None. `stored` is the folder's
+    content, if it has been read already.
+    """
+    stored = read_parts(folder) if folder and stored is None else stored
+    rows = measurements(stored.filter(belonging_to(identity))) if folder else []
+    # A user's rows with other knobs may be of another program, so they only advise.
+    foreign = {row for row in rows if space.blind and space.adopt(parse_config(row.config)) is None}
+    history = History(space, (row for row in rows if row not in foreign))
+
+    def start_sampler() -> Sampler:
+        if priors is None:
+            return Sampler.resumed(history, seed)
+        advice = [row for row in rows if row in foreign and row.role == Role.SEARCH]
+        found = [table for table in map(table_of, [advice] * bool(advice)) if akin(table, space)]
+        found += related_tables(read_parts(folder), identity, space) if folder else []
+        return Sampler.resumed(history, seed, [*priors, *found[:MOST_PRIORS]])
+
+    return history, start_sampler

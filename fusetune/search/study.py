@@ -1,0 +1,147 @@
+"""`fusetune.RankedSampler`: the search as a sampler for any Optuna study."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.study import Study, StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from fusetune.search.sampler import Sampler
+from fusetune.spaces.knob import Knob, is_number
+from fusetune.spaces.space import Space
+
+_STEPS = 4096  # that a wider range is searched in
+
+
+class _Axis:
+    """One parameter as a knob. Sizes and listed numbers are its choices, and others go by place."""
+
+    def __init__(self, name: str, distribution: BaseDistribution) -> None:
+        self._distribution = distribution
+        self._listed = isinstance(distribution, CategoricalDistribution)
+        self._values = _values(distribution)
+        numbers = all(map(is_number, self._values)) and len({*self._values}) == len(self._values)
+        sizes = isinstance(distribution, IntDistribution) and len(self._values) < _STEPS
+        by_value = numbers and (self._listed or sizes)
+        self._choices = tuple(self._values if by_value else range(len(self._values)))
+        choices = tuple(sorted(self._choices))
+        self.knob = Knob(name, choices, choices[0], ordered=numbers)
+
+    def choice(self, value: Any) -> Any:
+        if self._listed:
+            return self._choices[int(self._distribution.to_internal_repr(value))]
+        return self._choices[int(np.abs(np.subtract(self._values, value, dtype=float)).argmin())]
+
+    def value(self, choice: Any) -> Any:
+        return self._values[self._choices.index(choice)]
+
+
+def _values(distribution: Any) -> list[Any]:
+    if isinstance(distribution, CategoricalDistribution):
+        return [*distribution.choices]
+    low, high, step = distribution.low, distribution.high, distribution.step
+    if step is not None and (last := round((high - low) / step)) < _STEPS:
+        return [min(high, low + place * step) for place in range(last + 1)]
+    spaced = (np.geomspace if distribution.log else np.linspace)(float(low), float(high), _STEPS)
+    values = spaced.tolist()
+    if step is not None:
+        values = [low + round((value - low) / step) * step for value in values]
+    return [*dict.fromkeys(min(max(value, low), high) for value in values)]
+
+
+class _Search:
+    """The sampler for one study's parameters, kept up with its trials."""
+
+    def __init__(self, study: Study, space: Mapping[str, BaseDistribution], seed: int) -> None:
+        self.of = (study.study_name, id(study._storage), dict(space))
+        self._axes = {name: _Axis(name, each) for name, each in space.items()}
+        knobs = tuple(axis.knob for axis in self._axes.values())
+        self._sampler = Sampler(Space(knobs, blind=True), seed)
+        self._told: set[int] = set()
+
+    def ask(self, study: Study) -> dict[str, Any] | None:
+        sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
+        for trial in study.get_trials(deepcopy=False):
+            if trial.number in self._told or not self._fits(trial):
+                continue
+            config = {name: axis.choice(trial.params[name]) for name, axis in self._axes.items()}
+            if not trial.state.is_finished():
+                self._sampler.reserve(config)
+                continue
+            value = trial.value if trial.state == TrialState.COMPLETE else None
+            if value is not None and not math.isfinite(value):
+                value = None
+            self._sampler.tell(config, None if value is None else sign * value)
+            self._told.add(trial.number)
+        for chosen in self._sampler.ask(1):
+            return {name: axis.value(chosen[name]) for name, axis in self._axes.items()}
+        return None
+
+    def _fits(self, trial: FrozenTrial) -> bool:
+        return all(trial.distributions.get(name) == each for name, each in self.of[2].items())
+
+
+class RankedSampler(optuna.samplers.BaseSampler):
+    """For a study with one objective, of either direction. A failed or pruned trial counts as bad.
+
+    It ranks the parameters that every complete trial has, and leaves any others to TPE.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._tpe = optuna.samplers.TPESampler(seed=seed)
+        self._search: _Search | None = None
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_rng": self._rng, "_tpe": self._tpe, "_search": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def reseed_rng(self) -> None:
+        self._rng = np.random.default_rng()
+        self._tpe.reseed_rng()
+
+    def infer_relative_search_space(
+        self, study: Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        shared = optuna.search_space.intersection_search_space(study.get_trials(deepcopy=False))
+        return {name: each for name, each in shared.items() if not each.single()}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        self._raise_error_if_multi_objective(study)
+        if not search_space:
+            return {}
+        with self._lock:
+            if not self._search or self._search.of != (
+                study.study_name,
+                id(study._storage),
+                search_space,
+            ):
+                self._search = _Search(study, search_space, int(self._rng.integers(2**32)))
+            params = self._search.ask(study)
+        # A study goes on when every combination has been tried.
+        return params or {
+            name: self.sample_independent(study, trial, name, each)
+            for name, each in search_space.items()
+        }
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        self._raise_error_if_multi_objective(study)
+        return self._tpe.sample_independent(study, trial, param_name, param_distribution)

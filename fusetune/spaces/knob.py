@@ -1,0 +1,112 @@
+"""One decision, and how its values relate to each other."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+class Kind(Enum):
+    SIZE = auto()  # positive whole numbers
+    NUMBER = auto()
+    FACTORS = auto()  # tuples of sizes, all of one length
+    LEVEL = auto()  # labels in order
+    LABEL = auto()
+
+
+def plain(value: Any) -> Any:
+    """A value as configs hold it: Python's own scalars, and tuples of them."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def show(value: Any) -> str:
+    """A knob's value as a spec would spell it."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(show, value))}]"
+    return json.dumps(value) if isinstance(value, bool | None) else str(value)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_size(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def _are_factors(value: Any, like: Any) -> bool:
+    alike = isinstance(value, tuple) and isinstance(like, tuple) and len(value) == len(like) > 0
+    return alike and all(map(is_size, value))
+
+
+@dataclass(frozen=True)
+class Knob:
+    """It is part of a config only `when` earlier knobs have one of these values.
+
+    Knobs whose conditions exclude each other may share a name. Left at None, `ordered` holds for
+    numbers and for tuples of sizes.
+    """
+
+    name: str
+    choices: tuple[Any, ...]
+    default: Any
+    when: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    ordered: bool | None = None
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.ordered is not False:
+            if all(map(is_number, self.choices)):
+                return Kind.SIZE if all(map(is_size, self.choices)) else Kind.NUMBER
+            if all(_are_factors(choice, self.choices[0]) for choice in self.choices):
+                return Kind.FACTORS
+        return Kind.LEVEL if self.ordered else Kind.LABEL
+
+    @cached_property
+    def positions(self) -> Mapping[Any, int]:
+        return {choice: position for position, choice in enumerate(self.choices)}
+
+    @property
+    def is_label(self) -> bool:
+        return self.kind in (Kind.LABEL, Kind.LEVEL)
+
+    def applies(self, config: Mapping[str, Any]) -> bool:
+        return all(name in config and config[name] in values for name, values in self.when)
+
+    def offers(self, value: Any) -> bool:
+        return self.fits(value) and value in self.positions
+
+    def fits(self, value: Any) -> bool:
+        """Whether `value` is of this knob's kind. It need not be among the choices."""
+        if self.kind is Kind.FACTORS:
+            return _are_factors(value, self.default)
+        if self.is_label:
+            return type(value) in self._types
+        return is_size(value) if self.kind is Kind.SIZE else is_number(value)
+
+    @cached_property
+    def _types(self) -> set[type]:
+        return set(map(type, self.choices))
+
+    def distance(self, a: Any, b: Any) -> float:
+        """Doublings between sizes, summed over factors. Unlike labels are one apart."""
+        if self.is_label:
+            return float(a != b)
+        if self.kind is Kind.NUMBER:
+            return abs(a - b)
+        pairs = zip(a, b, strict=True) if self.kind is Kind.FACTORS else [(a, b)]
+        return sum(abs(math.log2(x) - math.log2(y)) for x, y in pairs)
+
+    def closest(self, value: Any) -> Any:
+        if value in self.positions:
+            return self.choices[self.positions[value]]
+        return min(self.choices, key=lambda choice: self.distance(value, choice))

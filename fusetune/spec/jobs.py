@@ -1,0 +1,62 @@
+"""What every job takes from a spec, whatever its workload."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fusetune import host
+from fusetune.job import Job
+from fusetune.runners.protocol import Limits, Setup
+from fusetune.runners.reference import checking_bytes
+from fusetune.spaces.family import Family
+from fusetune.spaces.space import Space
+from fusetune.spec.document import Document
+from fusetune.spec.sections import RunnerSection
+from fusetune.target import CudaTarget, Target
+from fusetune.workload import Gemm, Workload
+
+_LARGEST_GPU_BYTES = 512e9  # more than any has, for when there is no device to ask
+# The default limit on one call: this much, and the time that a very slow GEMM would take.
+_TIMEOUT_S, _SLOW_FLOPS = 10, {"cpu": 2e9, "cuda": 2e11}
+
+
+def read_pins(document: Document) -> dict[str, Any]:
+    given = document.data.get("space") or {}
+    if not isinstance(given, dict):
+        document.report(["space"], f"space can't be {given!r}. Give it knobs and their values.")
+        given = {}
+    return {str(key): value for key, value in given.items()}
+
+
+def make_job(
+    workload: Workload,
+    target: Target,
+    families: tuple[Family, ...],
+    space: Space,
+    runner: RunnerSection,
+) -> Job:
+    # A GPU's L2 would hold a mid-sized GEMM whole, as it seldom does between a model's layers.
+    cache = runner.cache or ("cold" if target.kind == "cuda" else "warm")
+    flops = workload.flops if isinstance(workload, Gemm) else 0
+    timeout = runner.timeout or _TIMEOUT_S + round(flops / _SLOW_FLOPS[target.kind])
+    return Job(
+        Setup(workload, target, cache), families, space, Limits(runner.build_timeout, timeout)
+    )
+
+
+def memory_shortfall(workload: Workload, target: Target) -> str:
+    needs = [("memory", checking_bytes(workload), host.available_memory_bytes())]
+    if isinstance(target, CudaTarget):
+        if not target.present:
+            total = sum(each.nbytes for each in workload.arguments)
+            return f"needs {total / 1e9:,.0f} GB, which no GPU has" * (total > _LARGEST_GPU_BYTES)
+        # The inputs and their copies, the outputs, and what they should be in float64.
+        arrays = 2 * sum(each.nbytes for each in workload.inputs)
+        arrays += sum(each.nbytes + 8 * each.size for each in workload.outputs)
+        needs.append(("GPU memory", arrays, target.memory_bytes))
+    for what, needed, there in needs:
+        if needed > there:
+            return (
+                f"needs {needed / 1e9:,.1f} GB of {what} to check, and there is {there / 1e9:.1f}"
+            )
+    return ""

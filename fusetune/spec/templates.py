@@ -1,0 +1,85 @@
+"""The job of `op: custom`, or of a template that is tuned from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from fusetune.custom.space import inner_of
+from fusetune.custom.template import Template, load_template, workload_of
+from fusetune.errors import InputError, suggest
+from fusetune.job import Job
+from fusetune.runners.workers import Nursery
+from fusetune.spaces.pins import narrow
+from fusetune.spaces.space import Space
+from fusetune.spaces.table import TableSpace
+from fusetune.spec.document import Document
+from fusetune.spec.jobs import make_job, memory_shortfall, read_pins
+from fusetune.spec.sections import RunnerSection, TemplateSection, read_section
+from fusetune.spec.targets import read_target
+from fusetune.target import Target
+
+
+def read_template(document: Document) -> Template | None:
+    section = read_section(document, "workload", TemplateSection)
+    if not (section and document.path):
+        return None
+    try:
+        return load_template(section.template, document.path.parent)
+    except InputError as error:
+        document.report(["workload", "template"], f"workload.template {error}")
+        return None
+
+
+def job_in_python(
+    template: Template, target: Any, runner: Mapping[str, Any] | None, nursery: Nursery
+) -> Job:
+    document = Document(None, {"target": target, "runner": runner})
+    section = read_section(document, "runner", RunnerSection) or RunnerSection()
+    device, _ = read_target(document, None, None, needs_device=True, written_for=template.target)
+    jobs = template_jobs(document, template, device, section, nursery)
+    document.raise_errors()
+    return jobs[0]
+
+
+def template_jobs(
+    document: Document,
+    template: Template | None,
+    target: Target | None,
+    runner: RunnerSection,
+    nursery: Nursery | None = None,
+) -> list[Job]:
+    """One, or none once what is wrong has been noted in the document."""
+    if not (template and target):
+        return []
+    try:
+        space = _pinned(document, inner_of(template.space))
+        if document.errors:
+            return []
+        with ExitStack() as stack:
+            nursery = nursery or stack.enter_context(closing(Nursery()))
+            workload, config = workload_of(template, space, nursery, runner.build_timeout)
+    except InputError as error:
+        document.report(["workload"], str(error))
+        return []
+    if shortfall := memory_shortfall(workload, target):
+        document.report(["workload"], f"{workload.name} {shortfall}.")
+    return [replace(make_job(workload, target, (), space, runner), example=config)]
+
+
+def _pinned(document: Document, space: Space) -> Space:
+    pins, names = read_pins(document), [knob.name for knob in space.knobs]
+    for pin in pins.keys() - names:
+        document.report(
+            ["space", pin], f"'{pin}' is not a knob of the template. {suggest(pin, names)}"
+        )
+    if pins and isinstance(space, TableSpace):
+        document.report(["space"], "a table's space takes no pins. Filter its rows.")
+    if not pins or document.errors:
+        return space
+    space, problems = narrow(space, pins)
+    for problem in problems:
+        document.report(["space", problem.key], problem.message)
+    return space
