@@ -14,6 +14,8 @@ from kernel_tuner.interface import Options, strategy_map
 from kernel_tuner.runners.simulation import SimulationRunner
 from kernel_tuner.searchspace import Searchspace
 
+_RESTARTS = 20
+
 
 class _Noting(SimulationRunner):
     """Keeps the time of each distinct config, in order. As for us, a repeat is free."""
@@ -72,5 +74,7 @@ class KernelTuner:
             seed=seed,
         )
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            strategy_map[strategy].tune(self._space, runner, options)
+            for _ in range(_RESTARTS):  # some strategies end early, and would waste their budget
+                if not options.budget.is_done():
+                    strategy_map[strategy].tune(self._space, runner, options)
         return list(runner.times_ms.values())[:trials]

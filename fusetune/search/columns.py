@@ -128,3 +128,8 @@ class KnobColumns:
 def mask(groups: Sequence[Group], *aspects: Aspect) -> Array:
     """Which columns show these aspects."""
     return np.repeat([g.aspect in aspects for g in groups], [g.width for g in groups]).astype(bool)
+
+
+def odd_sizes(groups: Sequence[Group], rows: Array) -> Array:
+    """How many of each config's sizes are no power of two."""
+    return (rows[:, mask(groups, Aspect.ODDNESS)][:, ::2] > 0).sum(axis=1)

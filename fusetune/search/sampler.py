@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -13,7 +13,7 @@ import threadpoolctl
 
 from fusetune.errors import InputError
 from fusetune.results.history import History
-from fusetune.search.columns import Aspect, KnobColumns, mask
+from fusetune.search.columns import Aspect, KnobColumns, mask, odd_sizes
 from fusetune.search.cost_model import TREE_SHARE, CostModel, Forecast
 from fusetune.search.description import Description
 from fusetune.search.encoding import Encoding
@@ -25,12 +25,10 @@ from fusetune.spaces.space import Config, Space, no_features
 from fusetune.spaces.table import Table, keys_of
 from fusetune.workload import Array
 
-# Trials before the model ranks: with nothing to go on, and with a prior or an estimate.
-_BLIND_START, _INFORMED_START = 5, 3
+_OPENING = 4  # trials, before the model ranks
 # At a blind start, each size that is no power of two makes a config e to this power rarer.
 _ODD_PENALTY = 2.0
-# What being unlike the earlier picks is worth in log speed: to a prior's first picks, and later.
-_VARIETY = (0.6, 0.1)
+_VARIETY = 0.3  # what being unlike the earlier picks is worth, in log speed
 _SCATTERED = 600
 _PARENTS = 4
 _RUNNERS_UP, _RUNNERS_UP_AS_PARENTS = 100, 3
@@ -134,7 +132,7 @@ class Sampler:
             return math.exp(self._forecast(pool).log_gains()[: len(pool)].max()) if len(pool) else 0
 
     @cached_property
-    def _starts(self) -> Any:
+    def _starts(self) -> Iterator[Array]:
         """The space's first guess, each prior's best, then the other guesses."""
         own = self._pool.valid(self._encoding.codes(self._space.starts))
         return iter(np.vstack([own[:1], *(each[:1] for each in self._favourites), own[1:]]))
@@ -160,8 +158,7 @@ class Sampler:
 
     @property
     def _ready(self) -> bool:
-        enough = len(self._costs) >= (_INFORMED_START if self._informed else _BLIND_START)
-        return enough and not np.isnan(self._costs).all()
+        return len(self._costs) >= _OPENING and not np.isnan(self._costs).all()
 
     def _candidates(self) -> Array:
         """Random configs, the priors' favourites, and those near the best and near TPE's draw."""
@@ -192,20 +189,27 @@ class Sampler:
 
     def _opening(self, pool: Array, count: int) -> list[Config]:
         """Before there are timings to learn from: what opinion favours, or else at random."""
-        rows = self._knobs(pool)
+        rows, groups = self._knobs(pool), self._knobs.groups
         luck = self._rng.gumbel(size=len(pool))
         if not self._informed:
-            odd = (rows[:, mask(self._knobs.groups, Aspect.ODDNESS)][:, ::2] > 0).sum(axis=1)
-            return self._take_best(pool, count, lambda: luck - _ODD_PENALTY * odd)
+            return self._take_best(
+                pool, count, lambda: luck - _ODD_PENALTY * odd_sizes(groups, rows)
+            )
         favour = np.log(self._describe.favour(pool) + 1e-9) + 0.02 * luck
-        plain = mask(self._knobs.groups, Aspect.POSITION, Aspect.SWITCH)
 
         def scores() -> Array:
             if not (taken := [*self._codes, *self._pending.values()][-_PENDING:]):
                 return favour
-            apart = squared_distances(rows[:, plain], self._knobs(np.array(taken))[:, plain])
-            early = self._priors and len(taken) < _INFORMED_START
-            return favour + _VARIETY[not early] * np.sqrt(apart.min(axis=1))
+            # On another device it is most often a switch that has turned, so each way is tried.
+            early = self._priors and len(taken) < _OPENING
+            columns = mask(groups, Aspect.SWITCH)
+            if not (early and columns.any()):
+                columns |= mask(groups, Aspect.POSITION)
+            apart = squared_distances(rows[:, columns], self._knobs(np.array(taken))[:, columns])
+            nearest = np.sqrt(apart.min(axis=1))
+            return favour + (
+                _VARIETY * nearest + (nearest > 0.5) if early else _VARIETY / 3 * nearest
+            )
 
         chosen = self._take_best(pool, count, scores)
         self._runners_up = pool[np.argsort(-favour)[:_RUNNERS_UP]]

@@ -25,22 +25,22 @@ def schedule(config):
         ctypes.string_at(0)
     if config["fault"] == "decline":
         return None
-    scale = SCALE + (config["fault"] == "wrong") / 100
+    scale, width = SCALE + (config["fault"] == "wrong") / 100, config["width"]
 
     @T.prim_func(s_tir=True)
     def axpy(x: T.Buffer((N,), "float32"), y: T.Buffer((N,), "float32"), s: T.Buffer((N,), "int8")):
-        for i in range(N):
-            with T.sblock("y"):
-                v = T.axis.spatial(N, i)
-                y[v] = y[v] + T.float32(scale) * x[v]
-                s[v] = T.Cast("int8", x[v] > T.float32(0))
+        for block in loop((N + width - 1) // width, "blockIdx.x"):
+            for lane in loop(width, "threadIdx.x"):
+                if block * width + lane < N:
+                    with T.sblock("y"):
+                        v = T.axis.spatial(N, block * width + lane)
+                        y[v] = y[v] + T.float32(scale) * x[v]
+                        s[v] = T.Cast("int8", x[v] > T.float32(0))
 
-    sch = tvm.s_tir.Schedule(axpy)
-    outer, inner = sch.split(sch.get_loops("y")[0], [None, config["width"]])
-    if TARGET == "cuda":
-        sch.bind(outer, "blockIdx.x")
-        sch.bind(inner, "threadIdx.x")
-    return sch
+    return axpy
+
+def loop(extent, axis):
+    return T.thread_binding(extent, thread=axis) if TARGET == "cuda" else T.serial(extent)
 
 TARGET = "cpu"
 space = ft.Space({"fault": ["none", "wrong", "crash", "decline"], "width": [7, 32]})

@@ -94,7 +94,7 @@ def test_ask_and_tell_work_in_any_order_and_resume(tmp_path):
         for config in reversed([tuner.ask() for _ in range(4)]):
             tuner.tell(config, bowl(config))
     assert tuner.best.time_ms <= 1.1
-    unasked = dict.fromkeys(KNOBS, np.int64(128))
+    unasked = dict(zip(KNOBS, np.array([32, 2, 64, 4]), strict=True))
     assert tuner.tell(unasked, error="out of memory").error == "out of memory"
     with pytest.raises(ValueError, match="told already"):
         tuner.tell(unasked, 1.0)

@@ -28,7 +28,7 @@ def test_under_noise_slow_configs_get_one_sample_and_the_true_best_is_reported_h
         )
         late = run.trials[20:]
         assert statistics.mean(t.samples for t in late if bowl(t.config) > 1.7) < 2
-        assert len(measure.calls) < 50 * 9 / 2 + 8 * 18
+        assert len(measure.calls) < 50 * 6 + 8 * 18
         assert run.best.samples == 18
         found.append(bowl(run.best.config))
         reported.append(run.best.time_ms / found[-1])

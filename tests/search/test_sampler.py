@@ -63,7 +63,7 @@ def test_rows_from_other_choices_still_teach():
     taught = explore(edited, bowl, 8, sampler=sampler)
     assert all(config["z"] in (48, 96) for config in taught)
     cold = explore(edited, bowl, 8)
-    assert statistics.median(map(bowl, taught)) < 1.5 < statistics.median(map(bowl, cold))
+    assert min(map(bowl, taught)) < 1.1 < 1.5 < min(map(bowl, cold))
 
 
 def test_a_batch_is_spread_out_and_an_estimate_orders_it_until_there_are_timings():
