@@ -10,6 +10,6 @@ workload:
   # b_constant: false    # B is a weight, so it may be packed once
   # epilogue: [bias, gelu]
 target: auto             # auto, cpu, cuda; or {kind: cpu, threads: 1}, {kind: cuda, arch: sm_90a}
-search: {trials: 64, seed: 0}      # also time_budget: 10m
+search: {trials: 64, seed: 0}      # also time_budget: 10m, patience: 20
 # space: {unroll: 4, k_block: [256, 512]}    # pins or narrows knobs; `tune check` lists them
 # results: results

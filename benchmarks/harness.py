@@ -32,13 +32,21 @@ def parse_shape(text: str) -> Shape:
     return m, n, k
 
 
-def tune(folder: Path, shape: Shape, threads: int, trials: int, **workload: Any) -> float:
-    """Tune from nothing and export to folder/out. Gives the wall time of `tune run`."""
+def tune(
+    folder: Path,
+    shape: Shape,
+    threads: int,
+    trials: int,
+    results: Path | str = "results",
+    **workload: Any,
+) -> float:
+    """Tune, from nothing unless `results` has rows, and export to folder/out. Gives its seconds."""
     folder.mkdir()
     spec = {
         "workload": {"op": "gemm", **dict(zip("mnk", shape, strict=True)), **workload},
         "target": {"kind": "cpu", "threads": threads},
         "search": {"trials": trials},
+        "results": str(results),
     }
     (folder / "spec.yaml").write_text(json.dumps(spec))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dis
 import functools
 import hashlib
 import inspect
@@ -54,14 +55,15 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, FunctionType) and _is_users(value.__code__.co_filename):
-        names = [*_names(value.__code__)]
+        names = _names(value.__code__, "LOAD_GLOBAL", "LOAD_NAME")
+        attributes = [*_names(value.__code__, "LOAD_ATTR", "LOAD_METHOD")]
         parts = [value.__globals__[name] for name in names if name in value.__globals__]
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # not yet set
                 parts.append(cell.cell_contents)
         for module in [part for part in parts if isinstance(part, ModuleType)]:
             if _is_users(getattr(module, "__file__", None) or _INSTALLED[0]):
-                parts += [vars(module)[name] for name in names if name in vars(module)]
+                parts += [vars(module)[name] for name in attributes if name in vars(module)]
         return [*parts, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     if hasattr(value, "__wrapped__"):
         return [value.__wrapped__]
@@ -76,11 +78,11 @@ def _is_users(file: str) -> bool:
     return not file.startswith((*_INSTALLED, "<frozen"))
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names(code: CodeType, *operations: str) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in operations)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from _names(inner, *operations)
 
 
 def _text(function: FunctionType) -> str:

@@ -16,6 +16,7 @@ import pytest
 import fusetune
 from fusetune.cuda.libraries import header_folder
 from tests.support.commands import ROOT, SMALL, alive, wait_until
+from tests.support.templates import SPEC, write_spec
 
 CUDA = "workload: {op: gemm, m: 32, n: 48, k: 128, dtype: bfloat16, epilogue: [bias, gelu]}\n"
 
@@ -188,3 +189,25 @@ def test_a_bundle_of_format_1_still_runs_and_its_results_import(gpu_project, on_
     gpu_project.finish(on_host(gpu_project, ROOT / "tests/samples/bundle-1.pyz"))
     gpu_project.tune("bundle", "import", "bundle-1-results")
     assert list(gpu_project.results().status) == ["ok", "ok"]
+
+
+def test_a_bundle_of_format_2_still_runs_and_its_results_import(gpu_project, on_host):
+    gpu_project.finish(on_host(gpu_project, ROOT / "tests/samples/bundle-2.pyz"))
+    gpu_project.tune("bundle", "import", "bundle-2-results")
+    assert list(gpu_project.results().status) == ["ok"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_template_is_checked_on_a_host_that_cannot_run_its_python(gpu_project, on_host, target):
+    write_spec(gpu_project, target)
+    gpu_project.write(SPEC.replace("[none, wrong]", "none, width: 32"))
+    pack(gpu_project, 1)
+    if target == "cuda":  # the emulator looks for a cubin's source
+        gpu_project.tune("check", "spec.yaml", "--emit", "source")
+    gpu_project.finish(on_host(gpu_project, "spec.pyz"))
+    gpu_project.tune("bundle", "import", "spec-results")
+    assert list(gpu_project.results("confirm").status) == ["ok"]
+    if target == "cpu":
+        gpu_project.write(SPEC.replace("[none, wrong]", "wrong, width: 32"))
+        pack(gpu_project, 1)
+        assert "outputs are wrong" in gpu_project.finish(on_host(gpu_project, "spec.pyz"), 1)[1]

@@ -1,3 +1,4 @@
+import json
 import signal
 
 import psutil
@@ -141,3 +142,13 @@ def test_doctor_tries_what_it_reports(project):
     assert findings["run on the CPU"].startswith("yes")
     assert findings["build for CUDA"] == "yes  with nvrtc"
     assert findings["run on a GPU"].startswith("no ")
+
+
+def test_shapes_share_a_budget_and_a_new_one_starts_from_its_neighbours_best(project):
+    spec = SMALL + "space: {family: faulty, fault: none, passes: [2, 8, 64, 512]}\n"
+    project.write(spec.replace("m: 24", "m: [24, 200]") + "search: {total_trials: 8}")
+    assert [each["trials"] for each in project.json("run", "spec.yaml")] == [4, 4]
+    project.write(spec.replace("m: 24", "m: 28") + "search: {trials: 4, patience: 1}")
+    project.tune("run", "spec.yaml")
+    tried = [json.loads(config)["passes"] for config in project.results().config[8:]]
+    assert (tried[:2], len(tried)) == ([8, 2], 3)

@@ -143,3 +143,19 @@ def test_format_1_still_runs():
     a, b, bias, expected = case(Gemm(5, 12, 8, epilogue=("bias", "relu")))
     kernel = fusetune.load(ROOT / "tests/samples/export-1")
     np.testing.assert_allclose(kernel.bind(b=b)(a, bias), expected, atol=1e-5)
+
+
+@pytest.mark.skipif(bool(host.missing_features("avx2")), reason="the sample is built for AVX2")
+def test_format_2_still_runs_with_an_updated_input_and_a_second_output():
+    kernel = fusetune.load(ROOT / "tests/samples/export-2")
+    x, y, signs = np.linspace(-1, 1, 1001, dtype="f4"), np.ones(1001, "f4"), np.zeros(1001, "i1")
+    assert [*map(id, kernel.bind(x=x)(y, out=signs))] == [id(y), id(signs)]
+    np.testing.assert_allclose(y, 1 + 3 * x, atol=1e-6)
+    assert np.array_equal(signs, x > 0)
+    for misuse, message in [
+        (lambda: kernel(y, y), "y overlaps x"),
+        (lambda: kernel.bind(y=y), "the kernel updates it"),
+        (lambda: kernel(x, y, out=(y, signs)), "out takes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            misuse()

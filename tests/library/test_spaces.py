@@ -104,12 +104,15 @@ def test_features_tell_the_model_what_the_knobs_hide():
     def hidden(config):
         return (37 * config["a"] + 11 * config["b"] ** 2) % 1009
 
-    def best(seed, **features):
-        space = ft.Space({"a": range(100), "b": range(100)}, **features)
-        return ft.tune(space, lambda c: 1 + abs(hidden(c) - 500), trials=20, seed=seed).best.time_ms
+    def measure(config):
+        return 1 + ((hidden(config) - 500) / 200) ** 2
 
-    told = [best(seed, features=lambda c: {"hidden": hidden(c)}) for seed in range(5)]
-    assert np.median(told) <= 3 < np.median([best(seed) for seed in range(5)])
+    def miss(**features):
+        space = ft.Space({"a": range(100), "b": range(100)}, **features)
+        runs = (ft.tune(space, measure, trials=20, seed=seed) for seed in range(7))
+        return np.median([abs(hidden(run.best.config) - 500) for run in runs])
+
+    assert miss(features=lambda config: {"hidden": hidden(config)}) < miss() / 2
 
 
 def test_a_table_offers_its_rows_alone_in_plain_types(tmp_path):

@@ -10,60 +10,9 @@ import pytest
 
 import fusetune as ft
 from fusetune.custom.fingerprint import fingerprint
+from fusetune.spec.plan import read_plan
 from tests.support.commands import ROOT
-
-# TVMScript, which parses its own source, with a fault for each way that a candidate can fail.
-AXPY = """
-import ctypes, time
-import tvm, fusetune as ft
-from tvm.script import tirx as T
-
-N, SCALE = 1001, 3.0
-
-def schedule(config):
-    if config["fault"] == "crash":
-        ctypes.string_at(0)
-    if config["fault"] == "decline":
-        return None
-    scale, width = SCALE + (config["fault"] == "wrong") / 100, config["width"]
-
-    @T.prim_func(s_tir=True)
-    def axpy(x: T.Buffer((N,), "float32"), y: T.Buffer((N,), "float32"), s: T.Buffer((N,), "int8")):
-        for block in loop((N + width - 1) // width, "blockIdx.x"):
-            for lane in loop(width, "threadIdx.x"):
-                if block * width + lane < N:
-                    with T.sblock("y"):
-                        v = T.axis.spatial(N, block * width + lane)
-                        y[v] = y[v] + T.float32(scale) * x[v]
-                        s[v] = T.Cast("int8", x[v] > T.float32(0))
-
-    return axpy
-
-def loop(extent, axis):
-    return T.thread_binding(extent, thread=axis) if TARGET == "cuda" else T.serial(extent)
-
-TARGET = "cpu"
-space = ft.Space({"fault": ["none", "wrong", "crash", "decline"], "width": [7, 32]})
-axpy = ft.Template(
-    "axpy", space, schedule, lambda x, y: (y + SCALE * x, x > 0), updates=["y"], target=TARGET
-)
-"""
-CALL = """
-import numpy as np, fusetune as ft
-x, y = np.random.randn(2, 1002).astype("float32")[:, 1:]  # neither is aligned
-expected = y + 3 * x
-updated, signs = ft.load("out")(x, y)
-assert updated is y
-np.testing.assert_allclose(y, expected, atol=1e-5)
-assert np.array_equal(signs, x > 0)
-"""
-SPEC = "workload: {op: custom, template: kernels/axpy.py:axpy}\nspace: {fault: [none, wrong]}\n"
-
-
-def write_spec(project, target="cpu"):
-    (project.folder / "kernels").mkdir(exist_ok=True)
-    (project.folder / "kernels/axpy.py").write_text(AXPY.replace('= "cpu"', f'= "{target}"'))
-    project.write(SPEC)
+from tests.support.templates import AXPY, CALL, SPEC, write_spec
 
 
 def test_a_notebook_gets_isolation_checking_the_store_and_an_export(project):
@@ -87,11 +36,11 @@ def test_a_notebook_gets_isolation_checking_the_store_and_an_export(project):
 def test_a_spec_names_it_and_only_a_change_of_code_starts_afresh(project):
     write_spec(project)
     (report,) = project.json("check", "spec.yaml")
-    assert report["knobs"] == {"custom": {"fault": ["none", "wrong"], "width": [7, 32]}}
+    assert report["knobs"] == {"custom": {"fault": ["none", "wrong"], "width": [32, 96]}}
     assert report["workload"] == "axpy x=float32[1001] y=float32[1001] s=int8[1001]"
     project.tune("run", "spec.yaml", "--trials", "3")
     source = project.folder / "kernels/axpy.py"
-    source.write_text("# A comment.\n" + source.read_text().replace("[7, 32]", "[7, 32, 64]"))
+    source.write_text("# A comment.\n" + source.read_text().replace("[32, 96]", "[32, 96, 64]"))
     assert "resuming after 3 trials" in project.tune("run", "spec.yaml")[1]
     assert len(project.results()) == 6
     project.tune("export", "spec.yaml", "--out", "out")
@@ -122,8 +71,6 @@ def test_it_runs_on_a_gpu(gpu_project):
     ],
 )
 def test_a_bad_spec_names_its_cause(tmp_path, project, spec, message):
-    from fusetune.spec.plan import read_plan
-
     write_spec(project)
     project.write(spec)
     with pytest.raises(ValueError, match=re.escape(message)):
