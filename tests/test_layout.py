@@ -3,6 +3,8 @@
 import ast
 import re
 
+import pytest
+
 from fusetune.spec.plan import read_plan
 from tests.support.commands import ROOT
 
@@ -31,3 +33,11 @@ def test_the_spec_pages_example_is_valid(tmp_path):
 def test_the_mma_schedule_example_runs(capsys):
     exec(blocks("docs/cuda.md", "python")[0], {})
     assert "mma.sync" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["docs/library.md", "docs/templates.md"])
+def test_the_library_pages_examples_run(project, page):
+    (project.folder / "page.py").write_text("\n".join(blocks(page, "python")))
+    out, err = project.finish(project.start(program=("page.py",)))
+    assert "Warning" not in err
+    assert "{'tile': 32, 'unroll': 4}" in out or (project.folder / "out/kernel.so").exists()
