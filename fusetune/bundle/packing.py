@@ -28,9 +28,8 @@ from fusetune.results.store import as_row
 from fusetune.runners.builder import Builder
 from fusetune.runners.protocol import Candidate, CandidateError, Recipe
 from fusetune.runners.workers import Nursery, Worker
-from fusetune.search.loop import finalists_of
+from fusetune.search.loop import Proposer, finalists_of
 from fusetune.search.resuming import resume
-from fusetune.search.sampler import Sampler
 from fusetune.spaces.space import config_json
 from fusetune.workload import Custom
 
@@ -83,7 +82,7 @@ def pack(
 
 
 def _batch(
-    job: Job, nursery: Nursery, history: History, sampler: Sampler, staging: Path, count: int
+    job: Job, nursery: Nursery, history: History, sampler: Proposer, staging: Path, count: int
 ) -> tuple[Batch, int]:
     """The finalists so far go along, with their rows, to be confirmed beside the new ones."""
     finalists = finalists_of(history)

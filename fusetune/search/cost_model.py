@@ -14,12 +14,12 @@ from fusetune.search.trees import fit_trees
 from fusetune.workload import Array
 
 TREE_SHARE = 0.3  # of a prediction
-_TREES_FROM = 12  # trials
+_TREES_FROM = 24  # trials
 _FAILURES_FROM, _CAUTION = 3, 3  # a gain is scaled by this power of the chance of success
 _OPTIMISM = 1.1
 # With only the knobs to go on, each size that is no power of two costs this share of a spread.
 _ODD_DOUBT = 0.2
-_BLUR, _RUNGS = 0.03, 128
+_BLUR, _RUNGS = 0.06, 128
 # The process costs the cube of its trials, so it learns from this many: the best, and the latest.
 _BEST, _LATEST = 130, 120
 _SETTLED_FROM = 60  # trials, from when one step of learning a trial is enough
@@ -99,9 +99,10 @@ class CostModel:
         # What a step of the target is worth in speed, among the better half.
         better = targets >= np.median(targets)
         worth = np.full(len(means), (speeds[better].std() + 1e-6) / (targets[better].std() + 0.1))
-        if self._tree_share and count >= _TREES_FROM and self._for_trees.any():
+        if self._tree_share and self._for_trees.any():
             seen, unseen = known[:, self._for_trees], candidates[:, self._for_trees]
-            means += self._tree_share * (fit_trees(seen, targets, count)(unseen) - means)
+            if count >= _TREES_FROM:
+                means += self._tree_share * (fit_trees(seen, targets, count)(unseen) - means)
             if (failed := np.isnan(costs)).sum() >= _FAILURES_FROM:
                 success = fit_trees(seen, 1.0 - failed, count, depth=3, rounds=5)(unseen)
                 worth *= success.clip(0.02, 1) ** _CAUTION

@@ -11,9 +11,18 @@ from fusetune.results.parts import read_parts
 from fusetune.results.record import Identity, Role
 from fusetune.results.related import MOST_PRIORS, akin, related_tables, table_of
 from fusetune.results.store import belonging_to, measurements
+from fusetune.search.hedge import Hedged
+from fusetune.search.loop import Proposer
 from fusetune.search.sampler import Sampler
 from fusetune.spaces.space import Space, parse_config
 from fusetune.spaces.table import Table
+
+
+def taught(history: History, seed: int, priors: Sequence[Table] = ()) -> Proposer:
+    sampler = Hedged(history.space, seed, priors) if priors else Sampler(history.space, seed)
+    for config, time_ms in history.lessons():
+        sampler.tell(config, time_ms)
+    return sampler
 
 
 def resume(
@@ -23,7 +32,7 @@ def resume(
     seed: int,
     priors: Sequence[Table] | None,
     stored: Any = None,
-) -> tuple[History, Callable[[], Sampler]]:
+) -> tuple[History, Callable[[], Proposer]]:
     """What is stored for this identity, and the means to start a sampler that has learnt it.
 
     The folder's other rows join the `priors`, unless those are None. `stored` is the folder's
@@ -35,12 +44,12 @@ def resume(
     foreign = {row for row in rows if space.blind and space.adopt(parse_config(row.config)) is None}
     history = History(space, (row for row in rows if row not in foreign))
 
-    def start_sampler() -> Sampler:
+    def start_sampler() -> Proposer:
         if priors is None:
-            return Sampler.resumed(history, seed)
+            return taught(history, seed)
         advice = [row for row in rows if row in foreign and row.role == Role.SEARCH]
         found = [table for table in map(table_of, [advice] * bool(advice)) if akin(table, space)]
         found += related_tables(read_parts(folder), identity, space) if folder else []
-        return Sampler.resumed(history, seed, [*priors, *found[:MOST_PRIORS]])
+        return taught(history, seed, [*priors, *found[:MOST_PRIORS]])
 
     return history, start_sampler

@@ -12,7 +12,6 @@ import numpy as np
 import threadpoolctl
 
 from fusetune.errors import InputError
-from fusetune.results.history import History
 from fusetune.search.columns import Aspect, KnobColumns, mask, odd_sizes
 from fusetune.search.cost_model import TREE_SHARE, CostModel, Forecast
 from fusetune.search.description import Description
@@ -92,13 +91,6 @@ class Sampler:
         self._described: list[Array] = []
         self._runners_up = encoding.codes([])
 
-    @classmethod
-    def resumed(cls, history: History, seed: int, priors: Sequence[Table] = ()) -> Sampler:
-        sampler = cls(history.space, seed, priors)
-        for config, time_ms in history.lessons():
-            sampler.tell(config, time_ms)
-        return sampler
-
     def tell(self, config: Config, cost: float | None) -> None:
         """Learn from a config, which need not be among today's choices. None is a failure."""
         code = self._encoding.code(config)
@@ -122,6 +114,17 @@ class Sampler:
                 choose = self._ranked if self._ready else self._opening
                 chosen += choose(pool, count - len(chosen))
         return chosen
+
+    def offer(self, config: Config) -> bool:
+        """Reserve a config that was chosen elsewhere, unless it or its like has been given."""
+        return bool(self._take(self._encoding.code(config)))
+
+    @property
+    def stalled_for(self) -> int:
+        """The trials since the best one."""
+        return len(self._costs) - int(
+            np.argmin(np.nan_to_num([math.inf, *self._costs], nan=np.inf))
+        )
 
     def expected_gain(self) -> float:
         """What the next trial should add to the best speed, as a share of it."""
@@ -218,7 +221,7 @@ class Sampler:
     def _ranked(self, pool: Array, count: int) -> list[Config]:
         chosen: list[Config] = []
         asked = len(self._costs) + len(self._pending)
-        stalled = len(self._costs) - np.nanargmin(self._costs) > _STALL
+        stalled = self.stalled_for > _STALL
         if self._blend.tpe and stalled and (asked + count) // _TPE_EVERY > asked // _TPE_EVERY:
             apart = squared_distances(self._knobs(pool), self._knobs(self._tpe.proposal()[None]))[
                 :, 0

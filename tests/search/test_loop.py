@@ -9,7 +9,7 @@ from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role, Status
 from fusetune.results.store import open_store, read_measurements
 from fusetune.search.loop import Budget
-from fusetune.search.sampler import Sampler
+from fusetune.search.resuming import taught
 from fusetune.spaces.space import config_json, parse_config
 from fusetune.workload import Gemm
 from tests.support.jobs import Unwatched, job_for
@@ -24,7 +24,7 @@ def tune(nursery, tmp_path):
             task = tuning.Task(
                 job.identity,
                 history,
-                lambda: Sampler.resumed(history, 0),
+                lambda: taught(history, 0),
                 lambda: job.runner(nursery),
             )
             tuning.tune([task], store, Budget(trials, deadline), Unwatched())
