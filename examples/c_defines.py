@@ -31,7 +31,7 @@ def transpose_ms(config):
 
 
 def report(run, trial):
-    if trial == run.best:
+    if run.best and trial.config == run.best.config:
         print(f"trial {len(run.trials)}: {trial.time_ms:.3f} ms")
 
 

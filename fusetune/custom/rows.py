@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
@@ -11,20 +12,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from fusetune.custom.values import checked_value
+from fusetune.custom.values import NOT_KNOBS, checked_value
 from fusetune.errors import InputError
-from fusetune.results.parts import load_results
-from fusetune.results.record import Measurement, Role, Status
-from fusetune.results.related import GROUP_COLUMNS, table_of
+from fusetune.results.parts import SCHEMA, load_results
+from fusetune.results.record import Status
+from fusetune.results.related import GROUP_COLUMNS, rows_of, table_of, trials_of
+from fusetune.results.store import measurements
 from fusetune.search.encoding import Encoding
 from fusetune.search.prior import translate
 from fusetune.spaces.space import Space
 from fusetune.spaces.table import Table
 from fusetune.workload import Array
 
-_NOT_KNOBS = ("time_ms", "status", "error", "spread_ms", "samples")
-_STORED = {"config", "role", "time_ms", "program", "yardstick", "relative_time", *GROUP_COLUMNS}
 _MOST_PRIORS = 8
 
 
@@ -52,8 +53,9 @@ def read_priors(prior: Any, space: Space) -> list[Table]:
         usable = [t for t in found if not np.isnan(translate(t, Encoding(space))[1]).all()]
         if not usable:
             raise InputError(
-                "The prior has no row with a time and with values of the knobs' kinds. "
-                f"Its first is {dict(found[0].config(0))}, at {found[0].times_ms[0]} ms."
+                "The prior has no row with a time and with values like the knobs' choices. One is "
+                f"{dict(found[0].config(0))} at {found[0].times_ms[0]} ms, and a config is like "
+                f"{dict(space.default)}."
             )
         had = {knob.name for table in usable for knob in table.knobs}
         if missing := [k.name for k in space.knobs if k.name not in had and len(k.choices) > 1]:
@@ -98,7 +100,7 @@ def frame_of(rows: Sequence[Any]) -> Any:
 
     frame = pd.DataFrame([*map(flat, rows)], dtype=object)
     for name in frame:  # None is a value that a knob may have, and pandas would make it NaN
-        if name in _NOT_KNOBS or not any(value is None for value in frame[name]):
+        if name in NOT_KNOBS or not any(value is None for value in frame[name]):
             frame[name] = frame[name].infer_objects()
     return frame
 
@@ -107,32 +109,30 @@ def _read(path: Path) -> Any:
     if path.is_dir():
         return load_results(path)
     try:
-        return pd.read_csv(path) if path.suffix.lower() == ".csv" else pd.read_parquet(path)
+        if path.suffix.lower() != ".csv":
+            return pd.read_parquet(path)
+        frame = pd.read_csv(path, keep_default_na=False, na_values=["", "nan", "NaN"])
+        return frame.apply(lambda c: c if pd.api.types.is_numeric_dtype(c) else c.map(_factors))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Can't read {path} as a parquet or CSV table: {cause}") from None
 
 
+def _factors(cell: Any) -> Any:
+    """A tuple of numbers, from the text that CSV makes of one."""
+    spelt = isinstance(cell, str) and re.fullmatch(r"[(\[](\d+, ?)+\d*[)\]]", cell)
+    return tuple(map(int, re.findall(r"\d+", cell))) if spelt else cell
+
+
 def _tables(frame: Any, needs_times: bool, knobs: Collection[str] = ()) -> dict[str, Table]:
     """By what each is of. With `knobs`, only their columns count."""
-    stored = set(frame.columns) >= _STORED
-    if stored:
-        frame = frame[frame.role == Role.SEARCH]
+    if set(frame.columns) >= set(SCHEMA.names):
+        return _stored(frame, knobs)
     if not len(frame):
         raise InputError("The table has no rows, so the space is empty.")
-    if stored:
-        groups = frame.groupby([*GROUP_COLUMNS, "family_version"][: 4 + _is_custom(frame)])
-        tables = {
-            " on ".join(key[:2]) + f" ({', '.join(map(str, key[2:]))})": _stored(rows)
-            for key, rows in groups
-        }
-        names = [*{knob.name: 0 for table in tables.values() for knob in table.knobs}]
-        _knob_columns(names, knobs)
-        return {
-            title: table
-            for title, table in tables.items()
-            if not knobs or any(knob.name in knobs for knob in table.knobs)
-        }
+    named = [name for name in frame.index.names if name and name not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
+    frame = frame.drop(columns="Unnamed: 0", errors="ignore")  # the index that to_csv writes
     if frame.columns.has_duplicates:
         raise InputError(
             f"The table has two columns named {frame.columns[frame.columns.duplicated()][0]}."
@@ -144,19 +144,22 @@ def _tables(frame: Any, needs_times: bool, knobs: Collection[str] = ()) -> dict[
     return {"": Table.of(columns, _times_ms(frame, needs_times))}
 
 
-def _is_custom(frame: Any) -> bool:
-    """A template's versions are apart. Built-in families each have their own, in one space."""
-    return "family_version" in frame and frame.get("family", pd.Series()).nunique() == 1
-
-
-def _stored(rows: Any) -> Table:
-    fields = rows[["config", "time_ms", "program", "yardstick", "relative_time"]].astype(object)
-    records = fields.where(fields.notna(), None).to_dict("records")
-    return table_of([Measurement(**record) for record in records])
+def _stored(frame: Any, knobs: Collection[str]) -> dict[str, Table]:
+    trials = trials_of(pa.Table.from_pandas(frame[SCHEMA.names], SCHEMA, preserve_index=False))
+    tables = {}
+    for group in trials.group_by(GROUP_COLUMNS, use_threads=False).aggregate([]).to_pylist():
+        title = f"{group['workload']} on {group['device']}"
+        title += f", version {group['custom_version']}, {group['timing']}" * (title in tables)
+        tables[title] = table_of(measurements(rows_of(trials, group)))
+    if not tables:
+        raise InputError("The results hold no trials.")
+    _knob_columns([*{knob.name: 0 for each in tables.values() for knob in each.knobs}], knobs)
+    shared = {t: table for t, table in tables.items() if any(k.name in knobs for k in table.knobs)}
+    return shared if knobs else tables
 
 
 def _knob_columns(columns: Sequence[Any], knobs: Collection[str]) -> list[str]:
-    found = [name for name in columns if (name in knobs if knobs else name not in _NOT_KNOBS)]
+    found = [name for name in columns if (name in knobs if knobs else name not in NOT_KNOBS)]
     listed = ", ".join(map(str, columns))
     if not found and knobs:
         raise InputError(
@@ -190,7 +193,9 @@ def _times_ms(frame: Any, needed: bool) -> Array:
             columns = ", ".join(map(str, frame.columns))
             raise InputError(f"The rows need a time_ms column, and they have: {columns}.")
         return np.full(len(frame), np.nan)
-    times_ms = pd.to_numeric(frame["time_ms"], errors="coerce").to_numpy(float, na_value=np.nan)
+    times = frame["time_ms"]
+    times = times / pd.Timedelta(milliseconds=1) if times.dtype.kind == "m" else times
+    times_ms = pd.to_numeric(times, errors="coerce").to_numpy(float, na_value=np.nan)
     good = (times_ms > 0) & (times_ms < np.inf)
     if "status" in frame and (passed := frame["status"].isin([Status.OK.value]).to_numpy()).any():
         good &= passed

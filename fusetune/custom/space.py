@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from fusetune.custom.values import checked_value
+from fusetune.custom.values import NOT_KNOBS, checked_value
 from fusetune.errors import InputError, Problem, suggest
 from fusetune.spaces import knob as inner
 from fusetune.spaces.knob import is_size, plain
@@ -21,7 +21,6 @@ Features = Callable[[dict[str, Any]], Mapping[str, float]]
 
 _MOST_CHOICES = 100_000
 _LARGEST_EXTENT = 2**40
-_RESERVED = ("time_ms", "status", "error", "spread_ms", "samples")  # a trial's other columns
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,8 @@ def splits(extent: int, parts: int) -> list[tuple[int, ...]]:
     extent, parts = plain(extent), plain(parts)
     if not (is_size(extent) and is_size(parts) and extent <= _LARGEST_EXTENT and parts <= 64):
         raise InputError(
-            f"splits takes a positive whole extent and count, not {extent!r} and {parts!r}."
+            "splits takes a whole extent from 1 to 2**40, and from 1 to 64 parts, "
+            f"not {extent!r} and {parts!r}."
         )
     small = [each for each in range(1, math.isqrt(extent) + 1) if extent % each == 0]
     divisors = sorted({*small, *(extent // each for each in small)})
@@ -59,7 +59,9 @@ def splits(extent: int, parts: int) -> list[tuple[int, ...]]:
 
 
 class Space:
-    """The configs that some knobs span. A config is a dict of each knob's value.
+    """The configs that some knobs span. Each has a list of choices, or a Knob.
+
+    A config is a dict of each knob's value.
 
     `valid(config)` rules configs out, at no cost in trials. `features(config)` gives named numbers
     that bear on the time, for the cost model. `start` is a config, or a list, to measure first.
@@ -67,7 +69,7 @@ class Space:
 
     def __init__(
         self,
-        knobs: Mapping[str, Iterable[Any] | Knob],
+        knobs: Mapping[str, Any],
         valid: Valid | None = None,
         *,
         features: Features | None = None,
@@ -156,8 +158,8 @@ def _listed(name: str, choices: Any) -> list[Any]:
 
 
 def _knob(name: Any, given: Knob, earlier: list[inner.Knob]) -> inner.Knob:
-    if not isinstance(name, str) or not name or name in _RESERVED:
-        raise InputError(f"A knob can't be named {name!r}. Use a string other than {_RESERVED}.")
+    if not isinstance(name, str) or not name or name in NOT_KNOBS:
+        raise InputError(f"A knob can't be named {name!r}. Use a string other than {NOT_KNOBS}.")
     choices: dict[Any, Any] = {}
     for value in (checked_value(name, each) for each in _listed(name, given.choices)):
         if isinstance(choices.setdefault(value, value), bool) != isinstance(value, bool):

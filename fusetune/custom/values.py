@@ -9,6 +9,8 @@ from typing import Any
 from fusetune.errors import InputError
 from fusetune.spaces.knob import is_number, plain
 
+NOT_KNOBS = ("time_ms", "status", "error", "spread_ms", "samples")  # a trial's other columns
+
 
 def _storable(value: Any) -> bool:
     if isinstance(value, tuple):

@@ -29,6 +29,7 @@ class Replay:
             raise InputError("No row has a positive time_ms, so there is nothing to replay.")
         self.space = of_inner(TableSpace.over(self._table))
         self.best_ms = float(np.nanmin(self._table.times_ms))
+        self.__name__ = f"replay of {self.space.size} rows, best {self.best_ms} ms"  # when stored
 
     def __call__(self, config: Mapping[str, Any]) -> float:
         row = self._table.find({name: plain(value) for name, value in config.items()})

@@ -45,13 +45,13 @@ class Run:
         return [*self._trials]
 
     @property
-    def best(self) -> Trial | None:
-        """With its confirmed time, if it has one. None until a trial has succeeded."""
+    def best(self) -> Trial | Any:  # so that a caller need not rule None out for the type checker
+        """With its fresh time, if it was confirmed. None until a trial has succeeded."""
         winner = self._history.best_so_far()
         return self._trial(winner) if winner else None
 
     def stop(self) -> None:
-        """From a callback: end the search after this trial."""
+        """End the search after this trial, as from a callback."""
         self._stopped = True
 
     def to_frame(self) -> Any:

@@ -39,8 +39,10 @@ def writable(results: Folder) -> Path | None:
     return folder
 
 
-def measured_by_caller(name: str, device: str | None) -> Identity:
+def measured_by_caller(name: str, device: str | None, version: int = 1) -> Identity:
     for argument, value in (("name", name), ("device", device or "this machine")):
         if not isinstance(value, str) or not value:
             raise InputError(f"{argument} can't be {value!r}. Give it as text.")
-    return Identity(name, device or f"host {host.host_cpu().model}", "caller", "", {CUSTOM: 1})
+    return Identity(
+        name, device or f"host {host.host_cpu().model}", "caller", "", {CUSTOM: version}
+    )

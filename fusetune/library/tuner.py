@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 from fusetune.custom.rows import read_priors
 from fusetune.custom.space import Space, checked_config, inner_of
@@ -29,10 +29,14 @@ class Tuner(Run):
         seed: int = 0,
         prior: Any = None,
         results: Folder = None,
-        name: str = "tuner",
+        name: str | None = None,
         device: str | None = None,
     ) -> None:
-        inner, self._identity = inner_of(space), measured_by_caller(name, device)
+        if results is not None and name is None:
+            raise InputError(
+                "Give name= with results=, to say what the stored rows are timings of."
+            )
+        inner, self._identity = inner_of(space), measured_by_caller(name or "tuner", device)
         seed, priors, folder = whole("seed", seed, 0), read_priors(prior, inner), writable(results)
         history, start_sampler = resume(inner, self._identity, folder, seed, priors)
         super().__init__(history)
@@ -45,6 +49,8 @@ class Tuner(Run):
 
     def ask(self) -> dict[str, Any] | None:
         """A config never given before, unlike those not yet told. None once the space is spent."""
+        if self._stopped:
+            return None
         if configs := self._sampler.ask(1):
             self._asked = True
             return dict(configs[0])
@@ -53,17 +59,22 @@ class Tuner(Run):
         return None
 
     def tell(
-        self, config: Mapping[str, Any], time_ms: float | None = None, *, error: str | None = None
+        self,
+        config: Mapping[str, Any],
+        time_ms: SupportsFloat | None = None,
+        *,
+        error: str | BaseException | None = None,
     ) -> Trial:
         """Record a time or a failure. The config may be any of the space's, asked for or not."""
-
-        def times() -> list[float]:
-            if error is not None:
-                raise CandidateError(Status.RUN_ERROR, str(error))
-            return [checked_ms(time_ms)]
-
         config = checked_config(self._history.space, config)
-        row = measurement(config, Role.SEARCH, times)
+        try:
+            if error is not None:
+                raise CandidateError(
+                    Status.RUN_ERROR, error if isinstance(error, str) else repr(error)
+                )
+            row = measurement(config, Role.SEARCH, [checked_ms(time_ms)])
+        except CandidateError as failure:
+            row = measurement(config, Role.SEARCH, failure)
         if row.program in self._told:
             raise InputError(f"{config} has been told already. Tell the median of its repeats.")
         self._history.add(self._store.add(self._identity, [row]) if self._store else [row])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import time
 import warnings
@@ -9,9 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, SupportsFloat
 
 from fusetune import tuning
+from fusetune.custom.fingerprint import fingerprint
 from fusetune.custom.rows import read_priors
 from fusetune.custom.space import Space, inner_of
 from fusetune.custom.template import Template
@@ -20,6 +22,7 @@ from fusetune.errors import InputError
 from fusetune.library.run import Run, Trial
 from fusetune.library.settings import Folder, measured_by_caller, whole, writable
 from fusetune.requirements import require
+from fusetune.results.record import Identity
 from fusetune.results.store import Store, open_store
 from fusetune.runners.function import FunctionRunner
 from fusetune.runners.workers import Nursery
@@ -34,7 +37,7 @@ Callback = Callable[[Run, Trial], object]
 
 def tune(
     space: Space | Template,
-    measure: Callable[[dict[str, Any]], float | None] | None = None,
+    measure: Callable[[dict[str, Any]], SupportsFloat | None] | None = None,
     *,
     trials: int | None = None,
     time_budget: float | str | None = None,
@@ -60,7 +63,7 @@ def tune(
     waits = math.inf if patience is None else whole("patience", patience)
     seed, repeats = whole("seed", seed, 0), whole("repeats", repeats)
     listeners = [*callbacks] if isinstance(callbacks, Iterable) else [callbacks]
-    if not all(map(callable, listeners)):
+    if not all(map(_takes_run_and_trial, listeners)):
         raise InputError("Each callback must be a function of (run, trial).")
 
     with ExitStack() as stack:
@@ -72,14 +75,12 @@ def tune(
             job = job_in_python(space, target, runner, nursery)
             require(job.setup.target.kind, to_run=True)
             inner, identity = job.space, job.identity
-            open_runner: Any = partial(job.runner, nursery)
         else:
             _refuse("`measure`", target=target, runner=runner)
             inner, job = inner_of(space), None
             if not callable(measure):
                 raise InputError("Give measure=, a function from a config to its time in ms.")
-            identity = measured_by_caller(_name_of(measure) if name is None else name, device)
-            open_runner = partial(nullcontext, FunctionRunner(measure, repeats))
+            identity = _identity(measure, name, device, stores=results is not None)
         priors, folder, store = read_priors(prior, inner), writable(results), None
         if folder and job:
             waiting = partial(warnings.warn, f"Waiting for another run in {folder} to finish.")
@@ -87,15 +88,27 @@ def tune(
         elif folder:
             store = stack.enter_context(closing(Store(folder)))
 
+        deadline = time.monotonic() + seconds
+        open_runner: Any = partial(job.runner, nursery) if job else None
+        if measure is not None:
+            open_runner = partial(nullcontext, FunctionRunner(measure, repeats, deadline))
         task = tuning.Task(identity, *resume(inner, identity, folder, seed, priors), open_runner)
         run = Run(task.history, job)
-        budget = Budget(most, time.monotonic() + seconds, waits, lambda: run._stopped)
-        confirms = job is not None or repeats > 1
-        tuning.tune([task], store, budget, _Callbacks(run, listeners), confirms=confirms)
+        resumed = len(task.history.trials)
+        budget = Budget(most, deadline, waits, lambda: run._stopped)
+        try:
+            confirms = job is not None or repeats > 1
+            tuning.tune([task], store, budget, _Callbacks(run, listeners), confirms=confirms)
+        except KeyboardInterrupt as interrupt:
+            vars(interrupt)["run"] = run
+            interrupt.add_note(f"So far: {run}. It is this exception's `run`.")
+            raise
     if not task.history.eligible():
         raise nothing_valid(inner)
     if run.best is None:
-        warnings.warn(f"Every trial failed. {task.history.commonest_failure()}", stacklevel=2)
+        stored = f" {resumed} trials are from {folder}, and aren't tried again." * bool(resumed)
+        cause = task.history.commonest_failure()
+        warnings.warn(f"No config succeeded.{stored} {cause}", stacklevel=2)
     return run
 
 
@@ -126,8 +139,22 @@ def _refuse(what: str, **arguments: object) -> None:
         raise InputError(f"{given[0]}= doesn't go with {what}. Remove it.")
 
 
-def _name_of(measure: Any) -> str:
-    if isinstance(measure, partial):
-        plain = [v for v in (*measure.args, *measure.keywords.values()) if isinstance(v, int | str)]
-        return " ".join([_name_of(measure.func), *map(str, plain)])
-    return getattr(measure, "__name__", type(measure).__name__)
+def _takes_run_and_trial(callback: Any) -> bool:
+    try:
+        inspect.signature(callback).bind("run", "trial")
+    except TypeError:
+        return False
+    except ValueError:  # a built-in
+        pass
+    return True
+
+
+def _identity(measure: Any, name: str | None, device: str | None, stores: bool) -> Identity:
+    """With no name to go by, rows belong to the function's code and the values that it names."""
+    if name is not None:
+        return measured_by_caller(name, device)
+    function = measure.func if isinstance(measure, partial) else measure
+    version = fingerprint(measure, stateful=True) if stores else 0
+    return measured_by_caller(
+        getattr(function, "__name__", type(function).__name__), device, version
+    )

@@ -63,7 +63,7 @@ class History:
         for row in self.trials:
             time_ms = self.steady_ms(row) or math.inf
             best_ms, stale = (time_ms, 0) if time_ms < _PROGRESS * best_ms else (best_ms, stale + 1)
-        return stale
+        return stale if best_ms < math.inf else 0
 
     def commonest_failure(self) -> str:
         failed = [row for row in self.rows if not row.ok and row.role != Role.BASELINE]

@@ -10,17 +10,30 @@ from typing import Any
 import pyarrow.compute as pc
 
 from fusetune.results.history import History
-from fusetune.results.record import Identity, Measurement, Role
+from fusetune.results.record import CUSTOM, Identity, Measurement, Role
 from fusetune.results.store import belonging_to, measurements
 from fusetune.spaces.space import Space, parse_config
 from fusetune.spaces.table import Table
 
 # Rows are ranked together only if they agree in these.
-GROUP_COLUMNS = ("workload", "device", "timing", "tvm_version")
+GROUP_COLUMNS = ("workload", "device", "timing", "tvm_version", "custom_version")
 MOST_PRIORS = 3
 _FEWEST_ROWS = 4
 _LOOKED_AT = 12  # groups
 _SIZE = re.compile(r"(?<=[=\[,])\d+")
+
+
+def trials_of(stored: Any) -> Any:
+    """With a column that tells versions of a user's code apart. Built-in families share a space."""
+    trials = stored.filter(pc.field("role") == Role.SEARCH.value)
+    version = pc.if_else(pc.equal(trials["family"], CUSTOM), trials["family_version"], 0)
+    return trials.append_column("custom_version", version.fill_null(0))
+
+
+def rows_of(trials: Any, group: dict[str, Any]) -> Any:
+    for column in GROUP_COLUMNS:
+        trials = trials.filter(pc.field(column) == group[column])
+    return trials
 
 
 def table_of(trials: Sequence[Measurement]) -> Table:
@@ -33,16 +46,14 @@ def table_of(trials: Sequence[Measurement]) -> Table:
 def related_tables(stored: Any, identity: Identity, space: Space) -> list[Table]:
     """The few groups of rows that are most like this identity and have most of these knobs."""
     same_code = pc.field("family").isin(list(identity.family_versions))
-    trials = stored.filter((pc.field("role") == Role.SEARCH.value) & same_code)
+    trials = trials_of(stored.filter(same_code))
     others = trials.filter(~belonging_to(identity))
     groups = others.group_by(GROUP_COLUMNS, use_threads=False).aggregate([("time_ms", "count")])
     usable = [group for group in groups.to_pylist() if group["time_ms_count"] >= _FEWEST_ROWS]
     usable.sort(key=lambda group: (_unlikeness(group, identity), -group["time_ms_count"]))
     tables: list[Table] = []
     for group in usable[:_LOOKED_AT]:
-        rows = others
-        for column in GROUP_COLUMNS:
-            rows = rows.filter(pc.field(column) == group[column])
+        rows = rows_of(others, group)
         if len(tables) < MOST_PRIORS and akin(table := table_of(measurements(rows)), space):
             tables.append(table)
     return tables

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -31,13 +32,13 @@ def checked_ms(value: Any) -> float:
     return time_ms
 
 
-def measurement(config: Config, role: Role, times: Callable[[], Sequence[float]]) -> Measurement:
-    """Of what `times` gives, or of the failure that it raises."""
+def measurement(
+    config: Config, role: Role, outcome: Sequence[float] | CandidateError
+) -> Measurement:
     row = Measurement(config_json(config), role, program=config_digest(config))
-    try:
-        return replace(row, **asdict(summarise(np.array(times())[:, None])[0]))
-    except CandidateError as failure:
-        return replace(row, status=failure.status, error=failure.message)
+    if isinstance(outcome, CandidateError):
+        return replace(row, status=outcome.status, error=outcome.message)
+    return replace(row, **asdict(summarise(np.array(outcome)[:, None])[0]))
 
 
 class FunctionRunner:
@@ -45,8 +46,10 @@ class FunctionRunner:
 
     batch_size, build_ahead = 1, 0
 
-    def __init__(self, measure: Callable[[dict[str, Any]], Any], repeats: int) -> None:
-        self._measure, self._repeats = measure, repeats
+    def __init__(
+        self, measure: Callable[[dict[str, Any]], Any], repeats: int, deadline: float = math.inf
+    ) -> None:
+        self._measure, self._repeats, self._deadline = measure, repeats, deadline
 
     def build(self, config: Config) -> Future[Candidate]:
         built: Future[Candidate] = Future()
@@ -56,36 +59,34 @@ class FunctionRunner:
     def measure(
         self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
     ) -> Measurement:
-        def times() -> list[float]:
+        best_ms = best.time_ms if best and best.time_ms else math.inf
+        try:
             times_ms = [self._sample(candidate.config)]
-            while len(times_ms) < self._repeats:
-                best_ms = best.time_ms if best and best.time_ms else math.inf
+            while len(times_ms) < self._repeats and time.monotonic() < self._deadline:
                 if race(np.array(times_ms) / best_ms) is Race.LOST:
                     break
                 times_ms.append(self._sample(candidate.config))
-            return times_ms
-
-        return measurement(candidate.config, Role.SEARCH, times)
+        except CandidateError as failure:
+            return measurement(candidate.config, Role.SEARCH, failure)
+        return measurement(candidate.config, Role.SEARCH, times_ms)
 
     def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
+        """Unless the deadline leaves each as many samples as a trial, only failures are given."""
         times_ms: dict[int, list[float]] = {place: [] for place in range(len(finalists))}
-        failures: dict[int, CandidateError] = {}
+        failures = []
         for turn in range(_CONFIRM_REPEATS * self._repeats):
-            for place in sorted(times_ms.keys() - failures.keys(), reverse=turn % 2 == 1):
+            for place in sorted(times_ms, reverse=turn % 2 == 1):
+                if time.monotonic() >= self._deadline:
+                    break
                 try:
                     times_ms[place].append(self._sample(finalists[place].config))
                 except CandidateError as failure:
-                    failures[place] = failure
-
-        def row(place: int) -> Measurement:
-            def times() -> list[float]:
-                if place in failures:
-                    raise failures[place]
-                return times_ms[place]
-
-            return measurement(finalists[place].config, Role.CONFIRM, times)
-
-        return [*map(row, times_ms)]
+                    failures.append(measurement(finalists[place].config, Role.CONFIRM, failure))
+                    del times_ms[place]
+        if any(len(samples) < self._repeats for samples in times_ms.values()):
+            return failures
+        timed = times_ms.items()
+        return failures + [measurement(finalists[n].config, Role.CONFIRM, ms) for n, ms in timed]
 
     def _sample(self, config: Config) -> float:
         try:

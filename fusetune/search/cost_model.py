@@ -86,8 +86,8 @@ class CostModel:
         self._odd_doubt = 0 if mask(groups, Aspect.FEATURE, Aspect.OPINION).any() else _ODD_DOUBT
         self._learnt = 0
 
-    def forecast(self, known: Array, costs: Array, candidates: Array) -> Forecast:
-        """At least one cost is not NaN."""
+    def forecast(self, known: Array, costs: Array, offered: Array, candidates: Array) -> Forecast:
+        """At least one cost is not NaN. The best to beat is among those that are still `offered`."""
         count, speeds = len(costs), _speeds(costs)
         targets = _targets(speeds)
         kept = np.union1d(np.argsort(-targets)[:_BEST], np.arange(count)[-_LATEST:])
@@ -106,6 +106,7 @@ class CostModel:
             if (failed := np.isnan(costs)).sum() >= _FAILURES_FROM:
                 success = fit_trees(seen, 1.0 - failed, count, depth=3, rounds=5)(unseen)
                 worth *= success.clip(0.02, 1) ** _CAUTION
+        best = targets[offered].max(initial=np.median(targets))
         doubts = self._odd_doubt * odd_sizes(self._groups, candidates)
         return Forecast(
             self._process,
@@ -113,7 +114,7 @@ class CostModel:
             means,
             variances,
             explained,
-            targets.max(),
+            best,
             doubts,
             np.log(worth),
         )

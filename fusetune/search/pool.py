@@ -36,7 +36,7 @@ class Pool:
         self._space, self._encoding, self._columns, self._rng = space, encoding, columns, rng
         self._table = space.table if isinstance(space, TableSpace) else None
         self._stock = self._table.codes if self._table else encoding.codes([])
-        self._complete = self._table is not None
+        self.complete = self._table is not None  # whether the stock is every valid config
         self._verdicts: dict[int, bool] = {}
         self._by_distance = lru_cache(64)(self._sort_by_distance)
 
@@ -56,26 +56,32 @@ class Pool:
 
     def scattered(self, count: int) -> Array:
         """Up to `count`, and maybe none where valid configs are rare."""
-        if not self._complete:
+        if not self.complete:
             self._keep(self._drawn(max(_FRESH_DRAWS, count - len(self._stock))))
         if len(self._stock) <= count:
             return self._rng.permutation(self._stock)
         return distinct(self._stock[self._rng.integers(len(self._stock), size=count)])
 
-    def hunt(self, spent: Array) -> Array:
-        """Some whose keys aren't among `spent`, or none if a long hunt finds none."""
+    def hunt(self, spent: Array, known: Array) -> Array:
+        """Some whose keys aren't among `spent`, or none if a long hunt finds none.
+
+        Where valid configs are rare, they are often near `known` ones.
+        """
 
         def unspent() -> Array:
             return self._stock[~np.isin(keys_of(self._stock), spent)]
 
-        deadline = time.monotonic() + _HUNT_S
-        if not self._complete and self._space.size <= HUNT_CONFIGS:
+        if not self.complete and self._space.size <= HUNT_CONFIGS:
             valid = filter(self._space.valid, self._space.configs())
-            self._stock, self._complete = self._encoding.codes(valid), True
-        for _ in range(0 if self._complete else HUNT_CONFIGS // _HUNT_STEP):
+            self._stock, self.complete = self._encoding.codes(valid), True
+        deadline = time.monotonic() + _HUNT_S
+        for step in range(0 if self.complete else HUNT_CONFIGS // _HUNT_STEP):
             if len(unspent()) or time.monotonic() > deadline:
                 break
-            self._keep(self._drawn(_HUNT_STEP))
+            if len(known) and step % 4:
+                self._keep(self.around(known[self._rng.integers(len(known), size=3)]))
+            else:
+                self._keep(self._drawn(_HUNT_STEP))
         return self._rng.permutation(unspent())[:_HUNT_STEP]
 
     def around(self, parents: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +19,22 @@ _MOST_LEARNT = 10_000  # rows
 _UNUSABLE = -2
 
 
+def _value_code(encoding: Encoding, column: int, value: Any) -> int:
+    """Tables bend types: 4 may come as 4.0, and True as 1."""
+    knob = encoding.knobs[column]
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    usable = value in knob.positions or (knob.fits(value) and not knob.is_label)
+    return encoding.value_code(column, value) if usable else _UNUSABLE
+
+
 def translate(table: Table, encoding: Encoding) -> tuple[Array, Array]:
     """The codes and times of the rows that fit these knobs. A missing one is at its default."""
     theirs = {knob.name: column for column, knob in enumerate(table.knobs)}
     codes = np.tile(encoding.defaults.astype(np.int32), (len(table.codes), 1))
     for column, knob in enumerate(encoding.knobs):
         if knob.name in theirs:
-            usable = knob.offers if knob.is_label else knob.fits
             values = table.knobs[theirs[knob.name]].choices
-            ours = [encoding.value_code(column, v) if usable(v) else _UNUSABLE for v in values]
+            ours = [_value_code(encoding, column, value) for value in values]
             ours.append(encoding.defaults[column])  # for ABSENT
             codes[:, column] = np.array(ours)[table.codes[:, theirs[knob.name]]]
     codes = encoding.settle(codes, encoding.defaults)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -146,7 +147,7 @@ class Sampler:
         sample = [self._pool.scattered(_SCATTERED), starts, *self._favourites, *self._codes]
         sample += [self._pool.around(starts[:1]), *self._pending.values()]
         if not len(np.vstack(sample)):
-            sample.append(self._pool.hunt(np.zeros(0)))
+            sample.append(self._hunt(np.zeros(0)))
         return Description(
             self._space, self._encoding, self._knobs, self._priors, np.vstack(sample)
         )
@@ -181,13 +182,17 @@ class Sampler:
         )
         spent = np.fromiter(self._spent, np.uint64)
         pool = distinct(pool[~np.isin(keys_of(pool), spent)])
-        known = [*self._codes, *self._pending.values()]
-        if not len(pool) and known:  # where valid configs are rare, they are near others
-            others = self._rng.permutation(np.vstack(known))[:_RUNNERS_UP]
-            pool = self._pool.around(self._encoding.snap(others))
-            pool = pool[~np.isin(keys_of(pool), spent)]
-        pool = pool if len(pool) else self._pool.hunt(spent)
+        return pool if len(pool) else self._hunt(spent)
+
+    def _hunt(self, spent: Array) -> Array:
+        known = np.vstack([self._encoding.codes([]), *self._codes, *self._pending.values()])
+        pool = self._pool.hunt(spent, self._encoding.snap(known))
         self._exhausted = not len(pool)
+        if self._exhausted and len(known) and not self._pool.complete:
+            message = (
+                "The search ends early: it finds no more valid configs, though some may be left."
+            )
+            warnings.warn(message, stacklevel=2)
         return pool
 
     def _opening(self, pool: Array, count: int) -> list[Config]:
@@ -241,7 +246,10 @@ class Sampler:
         if fresh := self._codes[len(self._described) :]:
             self._described.extend(self._describe(np.array(fresh)))
         rows = self._describe(np.vstack([pool, *[*self._pending.values()][-_PENDING:]]))
-        forecast = self._model.forecast(np.array(self._described), np.array(self._costs), rows)
+        offered = (np.array(self._codes) < self._encoding.counts).all(axis=1)
+        forecast = self._model.forecast(
+            np.array(self._described), np.array(self._costs), offered, rows
+        )
         for place in range(len(pool), len(rows)):
             forecast.assume(place)
         return forecast

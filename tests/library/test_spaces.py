@@ -100,6 +100,15 @@ def test_rare_valid_configs_are_found_from_a_start():
     assert (run.trials[0].config, len(run.trials)) == (start, 30)
 
 
+def test_giving_up_on_rare_valid_configs_is_said():
+    start = {"a": 1, "b": 1, "c": 1, "d": 8}
+    space = ft.Space(
+        dict.fromkeys(start, range(1, 200)), lambda c: math.prod(c.values()) == 8, start=start
+    )
+    with pytest.warns(UserWarning, match="ends early"):
+        assert len(ft.tune(space, lambda config: config["a"]).trials) == len(ft.splits(8, 4))
+
+
 def test_features_tell_the_model_what_the_knobs_hide():
     def hidden(config):
         return (37 * config["a"] + 11 * config["b"] ** 2) % 1009
@@ -142,7 +151,7 @@ def test_a_table_offers_its_rows_alone_in_plain_types(tmp_path):
         (lambda: ft.Space({"a": [1], "b": ft.Knob([1], when={"a": 2})}), "never is"),
         (lambda: ft.Space({"a": [1]}, valid="a > 0"), "`valid` must be a function"),
         (lambda: ft.Space({"a": [1]}, start={"a": 2}), "2 is not a choice of a"),
-        (lambda: ft.splits(0, 2), "positive whole"),
+        (lambda: ft.splits(0, 2), "extent from 1"),
         (lambda: ft.splits(2**40, 12), "over 100,000 choices"),
         (lambda: ft.Space.from_table(pd.DataFrame({"a": []})), "no rows"),
         (lambda: ft.Space.from_table(pd.DataFrame({"time_ms": [1]})), "column for each knob"),

@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+import time
 from functools import partial
 
 import numpy as np
@@ -66,15 +67,56 @@ def test_an_interrupted_run_resumes_and_other_names_keep_their_own_rows(tmp_path
         if len(run.trials) == 7:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         ft.tune(SPACE, bowl, results=tmp_path, callbacks=interrupt)
-    assert len(ft.load_results(tmp_path)) == 7
+    assert len(ft.load_results(tmp_path)) == len(caught.value.run.trials) == 7
     assert len(ft.tune(SPACE, bowl, trials=10, results=tmp_path).trials) == 10
     slower = ft.tune(SPACE, lambda c: 100 * bowl(c), trials=5, results=tmp_path, name="slower")
     assert slower.best.time_ms >= 100
     assert ft.load_results(tmp_path).workload.value_counts().to_dict() == {"bowl": 10, "slower": 5}
     with pytest.raises(ValueError, match="2 workloads or devices"):
         ft.Replay(tmp_path)
+
+
+class Bench:
+    def __init__(self, size):
+        self.size, self.calls, self.seen = size, 0, []
+
+    def __call__(self, config):
+        self.calls += 1
+        self.seen.append(config)
+        return self.size * bowl(config)
+
+
+def test_unnamed_functions_resume_their_own_rows_and_no_others(tmp_path):
+    tune = partial(ft.tune, SPACE, trials=3, results=tmp_path)
+    for size in (1, 1000):
+        sized = partial(lambda array, config: len(array) * bowl(config), np.zeros(size))
+        for measure in (lambda config: size * bowl(config), Bench(size), sized):  # noqa: B023
+            assert size <= tune(measure).best.time_ms < 100 * size
+    bench = Bench(5)
+    assert [len(tune(bench, trials=trials).trials) for trials in (2, 5)] == [2, 5]
+    assert bench.calls == 5
+
+
+def test_a_spent_time_budget_stops_the_repeats_too():
+    calls = []
+    run = ft.tune(
+        SPACE, lambda c: calls.append(time.sleep(0.01)) or 1, time_budget="1ms", repeats=9
+    )
+    assert (len(calls), run.best.samples) == (1, 1)
+
+
+def test_rows_survive_what_pandas_does_to_them(tmp_path):
+    space = ft.Space({"n": [1, 2, 4], "flag": [False, True], "split": ft.splits(4, 2)})
+    run = ft.tune(space, lambda c: 9 - c["n"] - c["flag"] - c["split"][0] / 2)
+    frame = run.to_frame()
+    frame.to_csv(tmp_path / "rows.csv")
+    bent = frame.astype({"n": float, "flag": int})
+    timed = frame.assign(time_ms=pd.to_timedelta(frame.time_ms, "ms"))
+    for rows in (tmp_path / "rows.csv", bent, timed, frame.set_index(["n", "flag"])):
+        assert ft.Replay(rows)(run.best.config) == ft.Replay(rows).best_ms == run.best.time_ms
+        assert ft.tune(space, lambda _: 1, trials=1, prior=rows).best.config == run.best.config
 
 
 def test_edited_choices_resume_and_an_added_knob_starts_from_the_old_rows(tmp_path):
@@ -89,7 +131,7 @@ def test_edited_choices_resume_and_an_added_knob_starts_from_the_old_rows(tmp_pa
 
 
 def test_ask_and_tell_work_in_any_order_and_resume(tmp_path):
-    tuner = ft.Tuner(SPACE, results=tmp_path)
+    tuner = ft.Tuner(SPACE, results=tmp_path, name="bowl")
     for _ in range(10):
         for config in reversed([tuner.ask() for _ in range(4)]):
             tuner.tell(config, bowl(config))
@@ -100,7 +142,7 @@ def test_ask_and_tell_work_in_any_order_and_resume(tmp_path):
         tuner.tell(unasked, 1.0)
     with pytest.raises(ValueError, match="z is missing"):
         tuner.tell({"w": 1, "x": 1, "y": 1}, 1.0)
-    assert ft.Tuner(SPACE, results=tmp_path).trials == tuner.trials
+    assert ft.Tuner(SPACE, results=tmp_path, name="bowl").trials == tuner.trials
     small = ft.Tuner(ft.Space({"a": [1, 2]}))
     assert [small.ask() is None for _ in range(4)] == [False, False, True, True]
 
@@ -148,7 +190,7 @@ def test_a_prior_that_lacks_a_knob_is_used_with_a_warning():
         ({"trials": 0}, "trials can't be 0"),
         ({"seed": -1}, "seed can't be -1"),
         ({"time_budget": "soon"}, "time_budget can't be 'soon'"),
-        ({"callbacks": [3]}, "function of (run, trial)"),
+        ({"callbacks": [lambda trial: None]}, "function of (run, trial)"),
         ({"target": "cpu"}, "target= doesn't go with `measure`"),
         ({"measure": None}, "Give measure="),
         ({"space": KNOBS}, "must be a fusetune.Space"),

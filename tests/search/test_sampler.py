@@ -1,9 +1,11 @@
 import statistics
 
 from fusetune.errors import Problem
+from fusetune.search.hedge import Hedged
 from fusetune.search.sampler import Sampler
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Space, config_json
+from fusetune.spaces.table import Table
 from tests.support.surfaces import SIZES, bowl
 
 KNOBS = tuple(Knob(name, SIZES, 1) for name in "wxyz")
@@ -84,3 +86,13 @@ def test_expected_gain_falls_as_the_best_is_found():
     early = sampler.expected_gain()
     explore(space, bowl, 60, sampler=sampler)
     assert sampler.expected_gain() < early / 10
+
+
+def test_a_stalled_search_with_a_prior_takes_up_the_trials_of_a_cold_one():
+    space = Space(KNOBS, blind=True)
+    configs = [*space.configs()]
+    prior = Table.from_configs(configs, [*map(bowl, configs)])
+    hedged = explore(space, bowl, 48, sampler=Hedged(space, 0, [prior]))
+    assert bowl(hedged[0]) == 1
+    assert len(set(map(config_json, hedged))) == 48
+    assert all(config in hedged for config in explore(space, bowl, 1))
