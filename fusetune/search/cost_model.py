@@ -87,7 +87,7 @@ class CostModel:
         self._learnt = 0
 
     def forecast(self, known: Array, costs: Array, offered: Array, candidates: Array) -> Forecast:
-        """At least one cost is not NaN. The best to beat is among those that are still `offered`."""
+        """At least one cost is not NaN. The best to beat is among those still `offered`."""
         count, speeds = len(costs), _speeds(costs)
         targets = _targets(speeds)
         kept = np.union1d(np.argsort(-targets)[:_BEST], np.arange(count)[-_LATEST:])

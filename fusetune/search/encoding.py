@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,20 @@ class Encoding:
             np.int32,
         )
 
-    def codes(self, configs: Any) -> Array:
-        return np.array([*map(self.code, configs)], np.int32).reshape(-1, len(self.knobs))
+    def stack(self, *codes: Array) -> Array:
+        """Single codes and arrays of them, or none at all, as one array."""
+        return np.vstack([np.zeros((0, len(self.knobs)), np.int32), *codes])
+
+    def codes(self, configs: Iterable[Config]) -> Array:
+        return self.stack(*map(self.code, configs))
 
     def config(self, code: Array) -> Config:
         parts = zip(self.knobs, self.values, code.tolist(), strict=True)
         return {knob.name: values[place] for knob, values, place in parts if place != ABSENT}
+
+    def offered(self, codes: Array) -> Any:
+        """For each code, whether all its values are among today's choices."""
+        return (codes < self.counts).all(axis=-1)
 
     def snap(self, codes: Array) -> Array:
         """With each value replaced by the closest choice."""

@@ -37,7 +37,7 @@ class Hedged:
 
     def ask(self, count: int) -> list[Config]:
         chosen: list[Config] = []
-        for _ in range(count if self._advised.stalled_for > _STALL else 0):
+        for _ in range(count if self._advised.ledger.stalled_for > _STALL else 0):
             self._picks += 1
             if self._picks % _ADVISED_EVERY:
                 chosen += self._second_opinion()
@@ -59,6 +59,6 @@ class Hedged:
                     self._unadvised.tell(config, self._costs[signature])
                     continue
                 self._awaited.add(signature)
-                if self._advised.offer(config):
+                if self._advised.ledger.reserve(config):
                     return [config]
         return []

@@ -35,7 +35,7 @@ class Pool:
     ) -> None:
         self._space, self._encoding, self._columns, self._rng = space, encoding, columns, rng
         self._table = space.table if isinstance(space, TableSpace) else None
-        self._stock = self._table.codes if self._table else encoding.codes([])
+        self._stock = self._table.codes if self._table else encoding.stack()
         self.complete = self._table is not None  # whether the stock is every valid config
         self._verdicts: dict[int, bool] = {}
         self._by_distance = lru_cache(64)(self._sort_by_distance)

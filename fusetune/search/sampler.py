@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -13,10 +14,12 @@ import numpy as np
 import threadpoolctl
 
 from fusetune.errors import InputError
-from fusetune.search.columns import Aspect, KnobColumns, mask, odd_sizes
+from fusetune.search import opening
+from fusetune.search.columns import KnobColumns
 from fusetune.search.cost_model import TREE_SHARE, CostModel, Forecast
 from fusetune.search.description import Description
 from fusetune.search.encoding import Encoding
+from fusetune.search.ledger import Ledger
 from fusetune.search.pool import HUNT_CONFIGS, Pool, distinct
 from fusetune.search.prior import Prior, translate
 from fusetune.search.process import squared_distances
@@ -25,10 +28,6 @@ from fusetune.spaces.space import Config, Space, no_features
 from fusetune.spaces.table import Table, keys_of
 from fusetune.workload import Array
 
-_OPENING = 4  # trials, before the model ranks
-# At a blind start, each size that is no power of two makes a config e to this power rarer.
-_ODD_PENALTY = 2.0
-_VARIETY = 0.3  # what being unlike the earlier picks is worth, in log speed
 _SCATTERED = 600
 _PARENTS = 4
 _RUNNERS_UP, _RUNNERS_UP_AS_PARENTS = 100, 3
@@ -83,49 +82,24 @@ class Sampler:
             if not np.isnan(times_ms).all()
         ]
         self._favourites = [self._pool.valid(prior.favourites) for prior in self._priors]
-        self._spent: set[int] = set()  # keys of codes that are never to be offered again
-        self._signatures: set[Hashable] = set()
+        self.ledger = Ledger(space, encoding)
+        self._described: list[Array] = []  # the ledger's trials, as the models see them
+        self._runners_up = encoding.stack()
         self._exhausted = False
-        self._pending: dict[int, Array] = {}
-        self._codes: list[Array] = []
-        self._costs: list[float] = []
-        self._described: list[Array] = []
-        self._runners_up = encoding.codes([])
 
     def tell(self, config: Config, cost: float | None) -> None:
         """Learn from a config, which need not be among today's choices. None is a failure."""
-        code = self._encoding.code(config)
-        self._pending.pop(self._spend(code, config), None)
-        self._codes.append(code)
-        self._costs.append(math.nan if cost is None else cost)
-        self._tpe.tell(code, self._costs[-1])
-
-    def reserve(self, config: Config) -> None:
-        """Note a config that is being measured."""
-        code = self._encoding.code(config)
-        self._pending[self._spend(code, config)] = code
+        self.ledger.tell(config, cost)
+        self._tpe.tell(self.ledger.codes[-1], self.ledger.costs[-1])
 
     def ask(self, count: int) -> list[Config]:
         """Up to `count` valid configs never given before. None once the space is spent."""
-        chosen: list[Config] = []
+        chosen = [*itertools.islice(filter(self.ledger.reserve, self._starts), max(0, count))]
         with _one_thread():
-            while len(chosen) < count and (start := next(self._starts, None)) is not None:
-                chosen += self._take(start)
             while len(chosen) < count and len(pool := self._candidates()):
                 choose = self._ranked if self._ready else self._opening
                 chosen += choose(pool, count - len(chosen))
         return chosen
-
-    def offer(self, config: Config) -> bool:
-        """Reserve a config that was chosen elsewhere, unless it or its like has been given."""
-        return bool(self._take(self._encoding.code(config)))
-
-    @property
-    def stalled_for(self) -> int:
-        """The trials since the best one."""
-        return len(self._costs) - int(
-            np.argmin(np.nan_to_num([math.inf, *self._costs], nan=np.inf))
-        )
 
     def expected_gain(self) -> float:
         """What the next trial should add to the best speed, as a share of it."""
@@ -136,21 +110,22 @@ class Sampler:
             return math.exp(self._forecast(pool).log_gains()[: len(pool)].max()) if len(pool) else 0
 
     @cached_property
-    def _starts(self) -> Iterator[Array]:
+    def _guesses(self) -> Array:
+        return self._pool.valid(self._encoding.codes(self._space.starts))
+
+    @cached_property
+    def _starts(self) -> Iterator[Config]:
         """The space's first guess, each prior's best, then the other guesses."""
-        own = self._pool.valid(self._encoding.codes(self._space.starts))
-        return iter(np.vstack([own[:1], *(each[:1] for each in self._favourites), own[1:]]))
+        codes = [self._guesses[:1], *(each[:1] for each in self._favourites), self._guesses[1:]]
+        return map(self._encoding.config, np.vstack(codes))
 
     @cached_property
     def _describe(self) -> Description:
-        starts = self._pool.valid(self._encoding.codes(self._space.starts))
-        sample = [self._pool.scattered(_SCATTERED), starts, *self._favourites, *self._codes]
-        sample += [self._pool.around(starts[:1]), *self._pending.values()]
-        if not len(np.vstack(sample)):
-            sample.append(self._hunt(np.zeros(0)))
-        return Description(
-            self._space, self._encoding, self._knobs, self._priors, np.vstack(sample)
-        )
+        parts = [self._pool.scattered(_SCATTERED), self._guesses, *self._favourites]
+        parts += [self._pool.around(self._guesses[:1]), *self.ledger.codes, *self.ledger.pending]
+        sample = np.vstack(parts)
+        sample = sample if len(sample) else self._hunt()
+        return Description(self._space, self._encoding, self._knobs, self._priors, sample)
 
     @cached_property
     def _model(self) -> CostModel:
@@ -162,128 +137,89 @@ class Sampler:
 
     @property
     def _ready(self) -> bool:
-        return len(self._costs) >= _OPENING and not np.isnan(self._costs).all()
+        costs = self.ledger.costs
+        return len(costs) >= opening.OPENING_TRIALS and not np.isnan(costs).all()
 
     def _candidates(self) -> Array:
         """Random configs, the priors' favourites, and those near the best and near TPE's draw."""
         if self._exhausted:
-            return self._encoding.codes([])
+            return self._encoding.stack()
         parents = [self._runners_up[:_RUNNERS_UP_AS_PARENTS]]
         if self._ready:
-            parents += [self._codes[place] for place in np.argsort(self._costs)[:_PARENTS]]
-            if self._blend.tpe:
-                parents.append(self._tpe.proposal())
+            parents += [self.ledger.codes[n] for n in np.argsort(self.ledger.costs)[:_PARENTS]]
+            parents += [self._tpe.proposal()] if self._blend.tpe else []
         elif self._informed:
-            parents.append(self._encoding.codes(self._space.starts))
-            parents += [prior.favourites[:1] for prior in self._priors]
+            parents += [self._guesses, *(prior.favourites[:1] for prior in self._priors)]
         near = self._pool.around(self._encoding.snap(np.vstack(parents)))
-        pool = np.vstack(
-            [near, self._runners_up, *self._favourites, self._pool.scattered(_SCATTERED)]
-        )
-        spent = np.fromiter(self._spent, np.uint64)
-        pool = distinct(pool[~np.isin(keys_of(pool), spent)])
-        return pool if len(pool) else self._hunt(spent)
+        scattered = self._pool.scattered(_SCATTERED)
+        pool = np.vstack([near, self._runners_up, *self._favourites, scattered])
+        pool = distinct(pool[~np.isin(keys_of(pool), self.ledger.spent)])
+        return pool if len(pool) else self._hunt()
 
-    def _hunt(self, spent: Array) -> Array:
-        known = np.vstack([self._encoding.codes([]), *self._codes, *self._pending.values()])
-        pool = self._pool.hunt(spent, self._encoding.snap(known))
+    def _hunt(self) -> Array:
+        known = self._encoding.stack(*self.ledger.codes, *self.ledger.pending)
+        pool = self._pool.hunt(self.ledger.spent, self._encoding.snap(known))
         self._exhausted = not len(pool)
         if self._exhausted and len(known) and not self._pool.complete:
-            message = (
-                "The search ends early: it finds no more valid configs, though some may be left."
-            )
+            message = "The search ends early: it finds no more valid configs, but some may be left."
             warnings.warn(message, stacklevel=2)
         return pool
 
     def _opening(self, pool: Array, count: int) -> list[Config]:
-        """Before there are timings to learn from: what opinion favours, or else at random."""
         rows, groups = self._knobs(pool), self._knobs.groups
         luck = self._rng.gumbel(size=len(pool))
         if not self._informed:
-            return self._take_best(
-                pool, count, lambda: luck - _ODD_PENALTY * odd_sizes(groups, rows)
-            )
-        favour = np.log(self._describe.favour(pool) + 1e-9) + 0.02 * luck
+            return self._take(pool, count, lambda: opening.blind(groups, rows, luck))
+        favour = opening.favoured(self._describe.favour(pool), luck)
+        self._runners_up = pool[np.argsort(-favour)[:_RUNNERS_UP]]
 
         def scores() -> Array:
-            if not (taken := [*self._codes, *self._pending.values()][-_PENDING:]):
-                return favour
-            # On another device it is most often a switch that has turned, so each way is tried.
-            early = self._priors and len(taken) < _OPENING
-            columns = mask(groups, Aspect.SWITCH)
-            if not (early and columns.any()):
-                columns |= mask(groups, Aspect.POSITION)
-            apart = squared_distances(rows[:, columns], self._knobs(np.array(taken))[:, columns])
-            nearest = np.sqrt(apart.min(axis=1))
-            return favour + (
-                _VARIETY * nearest + (nearest > 0.5) if early else _VARIETY / 3 * nearest
-            )
+            taken = self._encoding.stack(*[*self.ledger.codes, *self.ledger.pending][-_PENDING:])
+            return favour + opening.variety(groups, rows, self._knobs(taken), bool(self._priors))
 
-        chosen = self._take_best(pool, count, scores)
-        self._runners_up = pool[np.argsort(-favour)[:_RUNNERS_UP]]
-        return chosen
+        return self._take(pool, count, scores)
 
     def _ranked(self, pool: Array, count: int) -> list[Config]:
         chosen: list[Config] = []
-        asked = len(self._costs) + len(self._pending)
-        stalled = self.stalled_for > _STALL
-        if self._blend.tpe and stalled and (asked + count) // _TPE_EVERY > asked // _TPE_EVERY:
-            apart = squared_distances(self._knobs(pool), self._knobs(self._tpe.proposal()[None]))[
-                :, 0
-            ]
-            chosen += self._take_best(pool, 1, lambda: -apart)
+        asked = len(self.ledger.costs) + len(self.ledger.pending)
+        tpes_turn = (asked + count) // _TPE_EVERY > asked // _TPE_EVERY
+        if self._blend.tpe and tpes_turn and self.ledger.stalled_for > _STALL:
+            apart = squared_distances(self._knobs(pool), self._knobs(self._tpe.proposal()[None]))
+            chosen += self._take(pool, 1, lambda: -apart[:, 0])
         if len(chosen) < count:
             forecast = self._forecast(pool)
             order = np.argsort(-forecast.log_gains()[: len(pool)])
             self._runners_up = pool[order[1 : _RUNNERS_UP + 1]]
-            chosen += self._take_best(
-                pool, count - len(chosen), forecast.log_gains, forecast.assume
-            )
+            chosen += self._take(pool, count - len(chosen), forecast.log_gains, forecast.assume)
         return chosen
 
     def _forecast(self, pool: Array) -> Forecast:
         """Of the pool, and after it the configs that are being measured."""
-        if fresh := self._codes[len(self._described) :]:
-            self._described.extend(self._describe(np.array(fresh)))
-        rows = self._describe(np.vstack([pool, *[*self._pending.values()][-_PENDING:]]))
-        offered = (np.array(self._codes) < self._encoding.counts).all(axis=1)
-        forecast = self._model.forecast(
-            np.array(self._described), np.array(self._costs), offered, rows
-        )
+        codes, costs = np.array(self.ledger.codes), np.array(self.ledger.costs)
+        self._described.extend(self._describe(codes[len(self._described) :]))
+        rows = self._describe(np.vstack([pool, *self.ledger.pending[-_PENDING:]]))
+        offered = self._encoding.offered(codes)
+        forecast = self._model.forecast(np.array(self._described), costs, offered, rows)
         for place in range(len(pool), len(rows)):
             forecast.assume(place)
         return forecast
 
-    def _take_best(
+    def _take(
         self,
         pool: Array,
         count: int,
         scores: Callable[[], Array],
         on_taken: Callable[[int], None] = lambda _: None,
     ) -> list[Config]:
+        """The highest scoring, one at a time, since each pick may change the scores."""
         chosen: list[Config] = []
         while len(chosen) < count:
-            order: Iterable[int] = np.argsort(-scores()[: len(pool)], kind="stable")
-            found = next(((p, taken) for p in order if (taken := self._take(pool[p]))), None)
-            if found is None:
-                break
-            chosen += found[1]
+            for place in np.argsort(-scores()[: len(pool)], kind="stable"):
+                if self.ledger.reserve(config := self._encoding.config(pool[place])):
+                    break
+            else:
+                return chosen
+            chosen.append(config)
             if len(chosen) < count:
-                on_taken(found[0])
+                on_taken(place)
         return chosen
-
-    def _take(self, code: Array) -> list[Config]:
-        """The config, unless it or one with its signature has been given."""
-        config = self._encoding.config(code)
-        if self._space.signature(config) in self._signatures:
-            self._spent.add(int(keys_of(code[None])[0]))
-            return []
-        self.reserve(config)
-        return [config]
-
-    def _spend(self, code: Array, config: Config) -> int:
-        key = int(keys_of(code[None])[0])
-        self._spent.add(key)
-        if (code < self._encoding.counts).all():
-            self._signatures.add(self._space.signature(config))
-        return key
