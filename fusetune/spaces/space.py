@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 from fusetune.errors import Problem
@@ -27,6 +27,36 @@ def parse_config(text: str) -> Config:
 
 def no_features(config: Config) -> Mapping[str, float]:
     return {}
+
+
+def _unrelated(knobs: Sequence[Knob]) -> list[list[Knob]]:
+    """Groups that no condition joins, each in the knobs' order."""
+    groups: list[set[str]] = []
+    for knob in knobs:
+        joined = {knob.name, *(name for name, _ in knob.when)}
+        apart = [group for group in groups if not group & joined]
+        groups = [*apart, joined.union(*(group for group in groups if group & joined))]
+    return [[knob for knob in knobs if knob.name in group] for group in groups]
+
+
+def _given(knobs: Sequence[Knob], parent: str, value: Any) -> list[Knob]:
+    """Those that can still apply, without their conditions on `parent`."""
+    left: list[Knob] = []
+    for knob in knobs:
+        others = tuple(pair for pair in knob.when if pair[0] != parent)
+        met = all(value in values for name, values in knob.when if name == parent)
+        if met and {name for name, _ in others} <= {each.name for each in left}:
+            left.append(replace(knob, when=others))
+    return left
+
+
+def _count(knobs: Sequence[Knob]) -> int:
+    return math.prod(
+        sum(_count(_given(rest, first.name, value)) for value in first.choices)
+        if rest
+        else len(first.choices)
+        for first, *rest in _unrelated(knobs)
+    )
 
 
 @dataclass(frozen=True)
@@ -50,22 +80,7 @@ class Space:
     @property
     def size(self) -> int:
         """The number of configs, valid or not."""
-
-        @cache
-        def count(place: int, parents: tuple[tuple[str, Any], ...]) -> int:
-            """Of the knobs from `place` on, given the values that they depend on."""
-            free = 1
-            for at, knob in enumerate(self.knobs[place:], place + 1):
-                if not knob.applies(dict(parents)):
-                    continue
-                needed = {name for later in self.knobs[at:] for name, _ in later.when}
-                if knob.name in needed:
-                    kept = tuple(pair for pair in parents if pair[0] in needed)
-                    return free * sum(count(at, (*kept, (knob.name, v))) for v in knob.choices)
-                free *= len(knob.choices)
-            return free
-
-        return count(0, ())
+        return _count(self.knobs)
 
     @property
     def default(self) -> Config:

@@ -171,3 +171,9 @@ def test_a_table_offers_its_rows_alone_in_plain_types(tmp_path):
 def test_a_bad_space_names_its_cause(make, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         make()
+
+
+def test_many_conditions_are_counted_without_walking_them():
+    parents = {f"p{i}": [False, True] for i in range(40)}
+    children = {f"c{i}": ft.Knob([1, 2, 3], when={f"p{i}": True}) for i in range(40)}
+    assert ft.Space(parents | children).size == 4**40
