@@ -6,12 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from importlib import metadata
 
-from fusetune.results.record import CUSTOM, Identity
+from fusetune.results.record import CUSTOM, Identity, Measurement
 from fusetune.runners.local import LocalRunner
 from fusetune.runners.protocol import Limits, Recipe, Setup
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.family import Family
-from fusetune.spaces.space import Config, Space
+from fusetune.spaces.space import Config, Space, parse_config
 from fusetune.spaces.union import FAMILY
 from fusetune.workload import Custom
 
@@ -39,6 +39,12 @@ class Job:
 
     def family(self, config: Config) -> str:
         return config[FAMILY] if self.families else CUSTOM
+
+    def built_as(self, row: Measurement) -> Config:
+        """The config that builds a row's program again."""
+        config = self.space.adopt(parse_config(row.config))
+        assert config is not None
+        return config
 
     def runner(self, nursery: Nursery) -> closing[LocalRunner]:
         recipe = Recipe(

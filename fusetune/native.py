@@ -31,8 +31,8 @@ ALIGNMENT_BYTES = 64
 _PIN_EACH_THREAD, _SHARE_CPUS = -2, -3
 # TVMFFITypeIndex, DLDeviceType and DLDataTypeCode
 _INT, _BOOL, _TENSOR_POINTER, _RAW_STRING, _FIRST_OBJECT = 1, 2, 7, 8, 64
-_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4}
+DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 _ERROR_MESSAGE_OFFSET = 40  # after an object's header, and the error's kind
 
 _pool = threading.local()  # like TVM's, which belongs to the calling thread
@@ -109,20 +109,22 @@ def _call(name: str, *arguments: int | str | _Any) -> _Any:
 
 def bind(
     library: Path, kind: str, name: str, arrays: Sequence[tuple[Argument, int]]
-) -> Callable[[], None]:
-    """A call of a library's function on the arrays at these addresses."""
+) -> Callable[..., None]:
+    """A call of a library's function on the arrays at these addresses, and on a number if given."""
     start(kind)
     module = _call("ffi.ModuleLoadFromFile", str(library))
     function = _call("ffi.ModuleGetFunction", module, name, _Any(_BOOL, 0, 0))
     tensors = [_tensor(argument, address, kind) for argument, address in arrays]
-    packed = (_Any * len(tensors))(
-        *(_Any(_TENSOR_POINTER, 0, ctypes.addressof(t)) for t in tensors)
-    )
+    pointers = (_Any(_TENSOR_POINTER, 0, ctypes.addressof(each)) for each in tensors)
+    packed = (_Any * (len(tensors) + 1))(*pointers, _Any(_INT))
+    last = packed[len(tensors)]
     invoke, handle, count = _ffi().TVMFFIFunctionCall, c_void_p(function.value), len(tensors)
     result = byref(_Any())
 
-    def call(_keep_alive: object = (module, tensors, function)) -> None:
-        if invoke(handle, packed, count, result):
+    def call(number: int | None = None, _keep_alive: object = (module, tensors, function)) -> None:
+        if number is not None:
+            last.value = number
+        if invoke(handle, packed, count if number is None else count + 1, result):
             _raise_last_error()
 
     return call
@@ -132,8 +134,13 @@ def _tensor(argument: Argument, address: int, kind: str) -> _Tensor:
     shape, dtype = argument.shape, argument.dtype
     sizes = c_int64 * len(shape)
     strides = sizes(*(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
-    item = _TYPE_CODES[dtype.rstrip("0123456789")], 8 * ITEM_BYTES[dtype], 1
-    return _Tensor(address, _DEVICE_TYPES[kind], 0, len(shape), *item, sizes(*shape), strides)
+    item = *item_type(dtype), 1
+    return _Tensor(address, DEVICE_TYPES[kind], 0, len(shape), *item, sizes(*shape), strides)
+
+
+def item_type(dtype: str) -> tuple[int, int]:
+    """DLPack's code for it, and its bits."""
+    return _TYPE_CODES[dtype.rstrip("0123456789")], 8 * ITEM_BYTES[dtype]
 
 
 def _configure_pool(mode: int, threads: int, cpus: Sequence[int]) -> None:

@@ -29,6 +29,7 @@ class Task:
     history: History
     start_proposer: Callable[[], Proposer]
     open_runner: Callable[[], AbstractContextManager[Runner]]
+    calls: float = 0  # in one run of the model that it is part of, if any
 
     @cached_property
     def proposer(self) -> Proposer:

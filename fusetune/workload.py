@@ -32,6 +32,7 @@ ITEM_BYTES = {
     "int8": 1,
     "uint32": 4,
     "uint8": 1,
+    "bool": 1,
 }
 EPILOGUES = ("bias", "relu", "gelu", "silu")
 
@@ -182,4 +183,44 @@ class Custom:
         return " ".join([self.slug, *map(str, self.arguments)])
 
 
-Workload = Gemm | Custom
+@dataclass(frozen=True)
+class IndexLimit:
+    """The values that an input may hold, since they pick rows of a table."""
+
+    name: str
+    least: int
+    most: int
+
+    def complaint(self, array: Array) -> str | None:
+        if self.least <= array.min() and array.max() <= self.most:
+            return None
+        value = array.min() if array.min() < self.least else array.max()
+        return f"{self.name} holds {value}, and the model takes {self.least} to {self.most}."
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a graph computes. Its weights' values are no part of its identity."""
+
+    function: ClassVar[str] = "model"
+
+    slug: str
+    digest: str  # of its operators and shapes
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    tolerance: float
+    limits: tuple[IndexLimit, ...]
+    stored_cases: str  # a folder of inputs and answers
+    onnx: str  # a file for onnxruntime, or empty
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (*self.inputs, *self.outputs)
+
+    @property
+    def name(self) -> str:
+        """The workload's identity in stored results. Changing it orphans them."""
+        return " ".join(["graph", self.slug, self.digest, *map(str, self.inputs[:3])])
+
+
+Workload = Gemm | Custom | Model

@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import shutil
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fusetune.cli import text
+from fusetune.cli import models, text
 from fusetune.errors import FusetuneError, InputError
 from fusetune.export.manifest import FILE_NAME
 from fusetune.job import Job
+from fusetune.models.job import ModelJob
 from fusetune.requirements import require
-from fusetune.results.record import CUSTOM, Status
+from fusetune.results.record import GRAPH, Status
 from fusetune.runners.protocol import CandidateError
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.knob import show
@@ -25,11 +27,11 @@ _LONGEST_LIST = 80
 def check_spec(
     spec: Path, emit: Path | None, kind: str | None, arch: str | None, as_json: bool
 ) -> None:
-    plan = read_plan(spec, needs_device=False, kind=kind, arch=arch)
     if emit and (emit / FILE_NAME).exists():
         raise InputError(f"{emit} holds an export, which this would spoil. Give another --emit.")
-    require(plan.target.kind, to_run=False)
     with closing(Nursery()) as nursery:
+        plan = read_plan(spec, needs_device=False, kind=kind, arch=arch, nursery=nursery)
+        require(plan.target.kind, to_run=False)
         several = len(plan.jobs) > 1
         reports = [
             _check(job, nursery, emit / job.setup.workload.slug if emit and several else emit)
@@ -49,14 +51,18 @@ def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
             if getattr(candidate.outcome, "status", None) != Status.LOCAL_MEMORY:
                 break
     if isinstance(candidate.outcome, CandidateError):
-        raise FusetuneError(f"{text.as_pins(start)} doesn't build: {candidate.outcome.message}")
+        what = "The model" if isinstance(job, ModelJob) else text.as_pins(start)
+        raise FusetuneError(f"{what} doesn't build: {candidate.outcome.message}")
     assert candidate.outcome
     built = candidate.outcome.path.parent
     if emit:
         try:
             emit.mkdir(parents=True, exist_ok=True)
             for file in built.iterdir():
-                shutil.copy(file, emit)
+                copy = (
+                    partial(shutil.copytree, dirs_exist_ok=True) if file.is_dir() else shutil.copy
+                )
+                copy(file, emit / file.name)
         except OSError as error:
             raise InputError(
                 f"Can't write to {emit}: {error.strerror}. Give another --emit."
@@ -70,13 +76,14 @@ def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
         "start": start,
         "build_ms": candidate.build_ms,
         "files": sorted(str(emit / file.name) for file in built.iterdir()) if emit else [],
+        **(models.describe(job, candidate.config) if isinstance(job, ModelJob) else {}),
     }
 
 
 def _knobs(job: Job) -> dict[str, Any]:
     """The choices, by family."""
-    if not job.families:
-        return {CUSTOM: {knob.name: knob.choices for knob in job.space.knobs}}
+    if not job.families or isinstance(job, ModelJob):
+        return {job.family({}): {knob.name: knob.choices for knob in job.space.knobs}}
     return {
         family.default: {knob.name: knob.choices for knob in knobs}
         for family, *knobs in job.space.branches()
@@ -84,6 +91,13 @@ def _knobs(job: Job) -> dict[str, Any]:
 
 
 def _render(report: dict[str, Any]) -> str:
+    rows = models.check_rows(report) if report["family"] == GRAPH else _space_rows(report)
+    rows.append(("built", f"in {report['build_ms'] / 1e3:.1f} s, and not run"))
+    rows += [("wrote", file) for file in report["files"]]
+    return text.table(report["workload"], rows)
+
+
+def _space_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [("space", f"{report['size']:,} configs before validity rules")]
     for family, knobs in report["knobs"].items():
         rows.append(("family", family))
@@ -92,7 +106,4 @@ def _render(report: dict[str, Any]) -> str:
             if len(shown) > _LONGEST_LIST:
                 shown = f"{len(choices)} choices, from {show(choices[0])} to {show(choices[-1])}"
             rows.append((f"  {name}", shown))
-    rows.append(("start", text.as_pins(report["start"])))
-    rows.append(("built", f"in {report['build_ms'] / 1e3:.1f} s, and not run"))
-    rows += [("wrote", file) for file in report["files"]]
-    return text.table(report["workload"], rows)
+    return [*rows, ("start", text.as_pins(report["start"]))]

@@ -8,36 +8,29 @@ from pathlib import Path
 from fusetune.cli import text
 from fusetune.errors import FusetuneError
 from fusetune.export.writer import export
+from fusetune.job import Job
 from fusetune.requirements import require
 from fusetune.results.history import History
+from fusetune.results.record import Measurement
 from fusetune.results.store import read_measurements
 from fusetune.runners.workers import Nursery
-from fusetune.spec.plan import read_plan
-from fusetune.workload import Gemm
+from fusetune.spec.plan import Plan, read_plan
+from fusetune.workload import Gemm, Model
 
 
 def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -> None:
-    plan = read_plan(spec, kind=kind, results=results)
-    require(plan.target.kind, to_run=True)
-    winners = []
-    for job in plan.jobs:
-        history = History(job.space, read_measurements(plan.results, job.identity))
-        if (winner := history.winner()) is None:
-            outside = " It has some outside that space, which pinning their knobs would offer."
-            raise FusetuneError(
-                f"{plan.results} has no correct candidate in this spec's space for "
-                f"{job.setup.workload.name} on {plan.target.name}."
-                + outside * bool(history.sound(history.trials))
-                + f" Run `{text.command('run', spec, kind, results)}` first."
-            )
-        winners.append((job, winner))
     with closing(Nursery()) as nursery:
-        manifest = export(winners, nursery, out)
+        plan = read_plan(spec, kind=kind, results=results, nursery=nursery)
+        require(plan.target.kind, to_run=True)
+        remedy = f"Run `{text.command('run', spec, kind, results)}` first."
+        manifest = export([(job, _winner(job, plan, remedy)) for job in plan.jobs], nursery, out)
     for entry in manifest.kernels:
         caveat = "" if entry.confirmed else " (not confirmed: its run was cut short)"
         rows = [
             ("tuned to", text.milliseconds(entry.time_ms or 0) + caveat),
-            ("config", text.as_pins(entry.config)),
+            ("weights", str(out / entry.model.weights_file))
+            if entry.model
+            else ("config", text.as_pins(entry.config)),
             ("library", str(out / entry.library)),
         ]
         print(text.table(entry.workload, rows))
@@ -47,4 +40,22 @@ def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -
     if isinstance(workload, Gemm) and workload.b_constant:
         call = f".bind(b=b)({', '.join(name for name in names if name != 'b')})"
     outputs = ", ".join(argument.name for argument in workload.outputs)
+    if isinstance(workload, Model):
+        outputs, call = (
+            "outputs",
+            f"(**inputs), with {', '.join(names[:8])}" + ", …" * bool(names[8:]),
+        )
     print(f"next, in Python: {outputs} = fusetune.load({str(out)!r}){call}")
+
+
+def _winner(job: Job, plan: Plan, remedy: str) -> Measurement:
+    history = History(job.space, read_measurements(plan.results, job.identity))
+    if winner := history.winner():
+        return winner
+    outside = " It has some outside that space, which pinning their knobs would offer."
+    raise FusetuneError(
+        f"{plan.results} has no correct candidate in this spec's space for "
+        f"{job.setup.workload.name} on {plan.target.name}."
+        + outside * bool(history.sound(history.trials))
+        + f" {remedy}"
+    )

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fusetune.cli import text
 from fusetune.cli.summary import render, summarise
 from fusetune.errors import FusetuneError, InputError
 from fusetune.job import Job
+from fusetune.models.job import ModelJob
 from fusetune.requirements import require
 from fusetune.results.history import History
 from fusetune.runners.workers import Nursery
@@ -27,12 +29,12 @@ _say = partial(print, file=sys.stderr, flush=True)
 def run_spec(
     spec: Path, trials: int | None, kind: str | None, results: Path | None, as_json: bool
 ) -> int:
-    plan = read_plan(spec, kind=kind, trials=trials, results=results)
-    require(plan.target.kind, to_run=True)
-    _say(f"device: {text.device_line(plan)}")
     begun: list[tuple[Job, History]] = []
     status = 0
     with closing(Nursery()) as nursery:
+        plan = read_plan(spec, kind=kind, trials=trials, results=results, nursery=nursery)
+        require(plan.target.kind, to_run=True)
+        _say(f"device: {text.device_line(plan)}")
         try:
             _tune(plan, nursery, begun)
         except KeyboardInterrupt:
@@ -73,6 +75,7 @@ def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> Non
     """`begun` holds what is known when something cuts the tuning short."""
     # These take seconds to import, which they now do while the nursery imports TVM.
     from fusetune.cli.progress import Progress
+    from fusetune.models.tuning import Observer, tune_model
     from fusetune.results.parts import read_parts
     from fusetune.results.store import open_store
     from fusetune.search.loop import Budget
@@ -88,5 +91,12 @@ def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> Non
             tasks.append(Task(job.identity, *resumed, partial(job.runner, nursery)))
             begun.append((job, tasks[-1].history))
         budget = Budget(plan.trials, time.monotonic() + plan.seconds, plan.patience)
+        if isinstance(job, ModelJob):
+            whole = replace(budget, trials=min(plan.trials, plan.total_trials))
+            observer = Observer(Progress, _say)
+            tune_model(
+                job, tasks[0].history, nursery, store, whole, plan.seed, plan.transfer, observer
+            )
+            return
         with Progress(tasks, budget, plan.total_trials) as progress:
             tune(tasks, store, budget, progress, plan.total_trials)

@@ -6,23 +6,25 @@ import json
 from collections import Counter
 from typing import Any
 
-from fusetune.cli import text
+from fusetune.cli import models, text
 from fusetune.cuda.libraries import install_hint
 from fusetune.job import Job
+from fusetune.models.job import ModelJob
 from fusetune.results.history import History
-from fusetune.results.record import CUSTOM, Measurement, Role
+from fusetune.results.record import CUSTOM, GRAPH, Measurement, Role
 from fusetune.workload import Gemm
 
 
 def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
     """The job's entry in `tune run --json`."""
+    histories = [history, *(job.histories.values() if isinstance(job, ModelJob) else ())]
     summary: dict[str, Any] = {
         "workload": job.setup.workload.name,
         "device": job.setup.target.name,
         "timing": job.setup.cache,
         "family": None,
-        "trials": len(history.trials),
-        "failures": dict(history.failures()),
+        "trials": sum(len(each.trials) for each in histories),
+        "failures": dict(sum((each.failures() for each in histories), Counter[str]())),
         "best": None,
         "baseline": None,
     }
@@ -33,6 +35,9 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
     config = history.config(best) or {}
     summary["family"] = job.family(config)
     summary["best"] = {"config": config, "confirmed": confirmed, **_speed(job, best)}
+    if summary["family"] == GRAPH:
+        summary["best"]["config"] = job.built_as(best)
+        summary |= models.explain(history, best)
     if confirmed and (baseline := history.baseline(best.run_id)):
         summary["baseline"] = {**json.loads(baseline.config), "error": baseline.error}
         if baseline.time_ms:
@@ -65,16 +70,19 @@ def render(summary: dict[str, Any]) -> str:
             rows.append(("baseline", f"failed: {baseline['error']}"))
         elif baseline:
             details = [
-                baseline.get("blas"),
+                baseline.get("blas") or baseline.get("version"),
                 baseline.get("epilogue") and f"epilogue {baseline['epilogue']}",
                 baseline.get("through") and f"in {baseline['through']}",
             ]
             which = f" ({', '.join(filter(None, details))})" if any(details) else ""
             rows.append((baseline["library"], _time(baseline) + which))
             rows.append(("speed", f"{best['speedup']:.2f}× {baseline['library']}"))
-        elif best["confirmed"] and summary["family"] != CUSTOM:
+        elif best["confirmed"] and summary["family"] not in (CUSTOM, GRAPH):
             rows.append(("baseline", f"cuBLAS was not found. {install_hint('cublas')}"))
-        rows.append(("config", text.as_pins(best["config"])))
+        is_model = summary["family"] == GRAPH
+        rows += (
+            models.result_rows(summary) if is_model else [("config", text.as_pins(best["config"]))]
+        )
     return text.table(summary["workload"], rows)
 
 

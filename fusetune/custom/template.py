@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -12,14 +10,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import cloudpickle
 import numpy as np
 
+from fusetune.custom.files import run_file
 from fusetune.custom.fingerprint import fingerprint
 from fusetune.custom.space import Space, inner_of
 from fusetune.errors import InputError, suggest
 from fusetune.runners import shipping
-from fusetune.runners.cases import explain
 from fusetune.runners.protocol import CandidateError
 from fusetune.runners.workers import Nursery, Worker, WorkerError, WorkerTimeout
 from fusetune.spaces.knob import is_number
@@ -28,7 +25,6 @@ from fusetune.spaces.space import Space as InnerSpace
 from fusetune.workload import Argument, Custom, Functions
 
 _TRIES, _TIMEOUTS = 64, 2  # to find a config that the schedule takes
-_MODULE = "fusetune_template"
 
 
 @dataclass(frozen=True)
@@ -65,22 +61,9 @@ class Template:
 
 
 def load_template(reference: str, folder: Path) -> Template:
-    """From "file.py:name". Running the file runs the user's code, as an import would."""
-    file, _, name = reference.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        raise InputError(f"can't be {reference!r}. Give a file and a name: kernels.py:softmax.")
-    path = (folder / Path(file).expanduser()).absolute()
-    spec = importlib.util.spec_from_file_location(_MODULE, path)
-    if not path.is_file() or not spec or not spec.loader:
-        raise InputError(f"names {path}, and there is no such file.")
-    sys.path.append(str(path.parent))  # for its neighbours, here and in the workers
-    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        raise InputError(f"names {file}, which raised {explain(error)}") from None
-    templates = {key: each for key, each in vars(module).items() if isinstance(each, Template)}
+    names, name = run_file(reference, folder, "kernels.py:softmax")
+    file = reference.rpartition(":")[0]
+    templates = {key: each for key, each in names.items() if isinstance(each, Template)}
     if name not in templates:
         hint = suggest(name, templates) if templates else "It defines none."
         raise InputError(f"names {name}, which is not a fusetune.Template in {file}. {hint}")

@@ -17,6 +17,7 @@ from fusetune.errors import InputError
 from fusetune.export import tensors
 from fusetune.export.arrays import GpuMemory, HostMemory, Memory, accept, check_type, overlap
 from fusetune.export.manifest import Entry, Manifest, file_sha256, read_manifest
+from fusetune.export.model import ModelArrays
 from fusetune.export.variant import Variant, shortcut
 from fusetune.target import VECTOR_UNITS, compute_capability
 from fusetune.workload import Argument
@@ -38,11 +39,14 @@ class Kernel:
         workloads = "; ".join(variant.entry.workload for variant in self._variants)
         return f"<kernel({', '.join(self._names)}): {workloads}>"
 
-    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+    def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """Compute the output from the inputs that aren't bound. `out` receives it if given.
 
-        It is a numpy array, or a DLPack tensor if the inputs were on a GPU. Several are a tuple.
+        It is a numpy array, or a DLPack tensor if the inputs were on a GPU. Several are a tuple,
+        and a model's always are.
         """
+        if out is not None and "out" in self._names[len(inputs) :]:  # a model's input
+            named, out = {**named, "out": out}, None
         if not named and (c := self._shortcut(inputs, out)) is not None:
             return c
         given = dict(zip(self._names, inputs, strict=False), **named)
@@ -73,7 +77,7 @@ class Kernel:
         }
         placed |= {n: memory.place(n, result) for n, result in results.items() if n not in placed}
         native.use_threads(self._threads)
-        variant.function(*placed.values())
+        variant.function(*placed.values(), *variant.last_arguments())
 
         from_numpy = all(isinstance(array, np.ndarray) for array in arrays.values())
         for each in entry.outputs:
@@ -81,12 +85,12 @@ class Kernel:
                 results[each.name] = memory.to_numpy(each, results[each.name])
             elif target is not None and target is not results[each.name]:
                 target[...] = memory.to_numpy(each, results[each.name])
-        if out is not None and len(results) == 1:
+        if out is not None and len(results) == 1 and not entry.model:
             return out
         first, *others = (targets.get(name, result) for name, result in results.items())
-        return (first, *others) if others else first
+        return (first, *others) if others or entry.model else first
 
-    def bind(self, **constants: Any) -> Kernel:
+    def bind(self, /, **constants: Any) -> Kernel:
         """A kernel with these inputs fixed. A constant b is packed, or sent to the GPU, once.
 
         Don't change the arrays afterwards: the kernel may hold them or copies of them.
@@ -108,6 +112,10 @@ class Kernel:
 
     def _place(self, variant: Variant, argument: Argument, array: Any) -> Any:
         check_type(argument, array)
+        for limit in variant.entry.model.limits if variant.entry.model else ():
+            on_host = limit.name == argument.name and isinstance(array, np.ndarray)
+            if on_host and (complaint := limit.complaint(array)):
+                raise InputError(complaint)
         tensor = self._memory.place(argument.name, array)
         if argument.name != "b" or not variant.entry.packed_b:
             return tensor
@@ -156,12 +164,14 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
     manifest = read_manifest(path)
     if refusal := _refusal(manifest):
         raise InputError(f"{path} {refusal}. Tune and export on a machine like this one.")
-    variants = []
+    alignment, variants = manifest.kernels[0].alignment_bytes, []
+    memory: Memory = GpuMemory(alignment) if manifest.kind == "cuda" else HostMemory(alignment)
     for entry in manifest.kernels:
         module = _load_library(path / entry.library, entry.sha256, manifest.kind)
-        variants.append(Variant(entry, module[entry.function], entry.packed_b and module["pack_b"]))
-    memory = GpuMemory if manifest.kind == "cuda" else HostMemory
-    return Kernel(variants, memory(manifest.kernels[0].alignment_bytes), manifest.threads)
+        last = ModelArrays(path, entry.model, memory) if entry.model else tuple
+        pack_b = entry.packed_b and module["pack_b"]
+        variants.append(Variant(entry, module[entry.function], pack_b, last))
+    return Kernel(variants, memory, manifest.threads)
 
 
 def _refusal(manifest: Manifest) -> str | None:

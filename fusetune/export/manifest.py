@@ -9,12 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from fusetune.errors import InputError
-from fusetune.workload import Argument
+from fusetune.workload import Argument, IndexLimit
 
 FORMAT_VERSION = 2
 FILE_NAME = "manifest.json"
 _VERSION_KEY = "fusetune_export"
 GEMM_ALIGNMENT_BYTES = (1, 16)  # on the CPU, and on a GPU, where it is that of the widest load
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """A model's function takes the weights and a workspace after its outputs."""
+
+    weights_file: str
+    weights_sha256: str
+    weights: Argument
+    workspace: Argument
+    limits: tuple[IndexLimit, ...]
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Entry:
     config: dict[str, Any]
     time_ms: float | None
     confirmed: bool
+    model: ModelEntry | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,8 @@ class Manifest:
 
 
 def file_sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -68,6 +81,10 @@ def read_manifest(folder: Path) -> Manifest:
             "outputs": tuple(map(argument, fields["outputs"])),
             "packed_b": fields["packed_b"] and argument(fields["packed_b"]),
         }
+        if model := fields.get("model"):
+            arrays = {name: argument(model[name]) for name in ("weights", "workspace")}
+            limits = tuple(IndexLimit(**each) for each in model["limits"])
+            arguments["model"] = ModelEntry(**model | arrays | {"limits": limits})
         return Entry(**fields | arguments)
 
     path = folder / FILE_NAME

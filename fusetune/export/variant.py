@@ -25,6 +25,7 @@ class Variant:
     entry: Entry
     function: Any
     pack_b: Any
+    last_arguments: Callable[[], tuple[Any, ...]] = tuple
     bound: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -16,15 +17,16 @@ from fusetune.export.manifest import (
     GEMM_ALIGNMENT_BYTES,
     Entry,
     Manifest,
+    ModelEntry,
     file_sha256,
     read_manifest,
 )
 from fusetune.job import Job
 from fusetune.results.record import Measurement, Role
-from fusetune.runners.protocol import Library
+from fusetune.runners.protocol import Library, ModelParts
 from fusetune.runners.workers import Nursery
-from fusetune.spaces.space import parse_config
 from fusetune.target import CpuTarget
+from fusetune.workload import Gemm, Model
 
 
 def export(winners: Sequence[tuple[Job, Measurement]], nursery: Nursery, out: Path) -> Manifest:
@@ -54,9 +56,10 @@ def export(winners: Sequence[tuple[Job, Measurement]], nursery: Nursery, out: Pa
 
 
 _KERNEL_FILES = (
-    "config.json",
+    *("config.json", "model.c", ModelParts.FILE_NAME),
     *(f"kernel.{end}" for end in ("so", "tir", "ll", "s", "cu", "cubin")),
 )
+_KERNEL_SOURCE = re.compile(r"(gemm|rows|default)_[0-9a-f]{16}\.(tir|cu|cubin)")  # of a model
 
 
 def _earlier_kernels(out: Path) -> set[Path]:
@@ -71,13 +74,14 @@ def _earlier_kernels(out: Path) -> set[Path]:
         message = f"{out} has a {FILE_NAME} that this fusetune can't read. Give another --out."
         raise InputError(message) from None
     files = {Path(folder, name) for folder in folders - {".."} for name in _KERNEL_FILES}
+    sources = (path.relative_to(out) for path in out.glob("kernels/*"))
+    files |= {file for file in sources if _KERNEL_SOURCE.fullmatch(file.name)}
     return {file for file in files if (out / file).exists()}
 
 
 def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, shapes: int) -> Entry:
     workload, on_gpu = job.setup.workload, job.setup.target.kind == "cuda"
-    config = job.space.adopt(parse_config(winner.config))
-    assert config is not None
+    config = job.built_as(winner)
     with job.runner(nursery) as runner:
         candidate = runner.build(config, sources=True).result()
         trial = runner.measure(candidate)
@@ -90,6 +94,11 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
     shutil.copytree(candidate.outcome.path.parent, folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config) + "\n")
     library = folder / candidate.outcome.path.name
+    model = None
+    if isinstance(workload, Model) and (parts := candidate.outcome.model):
+        sha256 = file_sha256(folder / parts.FILE_NAME)
+        model = ModelEntry(parts.FILE_NAME, sha256, parts.weights, parts.workspace, workload.limits)
+    is_gemm = isinstance(workload, Gemm)
     return Entry(
         workload=workload.name,
         library=library.relative_to(out).as_posix(),
@@ -97,12 +106,13 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
         function=workload.function,
         inputs=workload.inputs,
         outputs=workload.outputs,
-        alignment_bytes=GEMM_ALIGNMENT_BYTES[on_gpu] if job.families else native.ALIGNMENT_BYTES,
+        alignment_bytes=GEMM_ALIGNMENT_BYTES[on_gpu] if is_gemm else native.ALIGNMENT_BYTES,
         packed_b=candidate.outcome.packed_b,
         family=job.family(config),
         config=dict(config),
         time_ms=winner.time_ms,
         confirmed=winner.role == Role.CONFIRM,
+        model=model,
     )
 
 

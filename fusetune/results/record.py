@@ -10,6 +10,7 @@ from enum import StrEnum
 
 # The family of every row from a user's own space.
 CUSTOM = "custom"
+GRAPH = "graph"  # and of every row of a whole model
 
 
 class Status(StrEnum):
@@ -28,6 +29,10 @@ class Role(StrEnum):
     SEARCH = "search"
     CONFIRM = "confirm"
     BASELINE = "baseline"
+    # Only models have these.
+    PROBE = "probe"
+    DECISION = "decision"
+    KERNEL = "kernel"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from fusetune.spaces.table import Table
 GROUP_COLUMNS = ("workload", "device", "timing", "tvm_version", "custom_version")
 MOST_PRIORS = 3
 _FEWEST_ROWS = 4
+_CLOSE = 2  # doublings
 _LOOKED_AT = 12  # groups
 _SIZE = re.compile(r"(?<=[=\[,])\d+")
 
@@ -57,6 +58,16 @@ def related_tables(stored: Any, identity: Identity, space: Space) -> list[Table]
         if len(tables) < MOST_PRIORS and akin(table := table_of(measurements(rows)), space):
             tables.append(table)
     return tables
+
+
+def has_close_kin(stored: Any, identity: Identity, apart_from: Sequence[str]) -> bool:
+    """Whether this device has tuned a workload that differs only by a doubling or two."""
+    rows = trials_of(stored.filter(~pc.field("workload").isin(apart_from)))
+    groups = rows.group_by(GROUP_COLUMNS, use_threads=False).aggregate([("time_ms", "count")])
+    usable = (group for group in groups.to_pylist() if group["time_ms_count"] >= _FEWEST_ROWS)
+    return any(
+        g["device"] == identity.device and _unlikeness(g, identity) <= _CLOSE for g in usable
+    )
 
 
 def akin(table: Table, space: Space) -> bool:

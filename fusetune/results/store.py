@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from fusetune.errors import FusetuneError, InputError
 from fusetune.results.parts import read_parts, write_part
-from fusetune.results.record import CUSTOM, Identity, Measurement, Role
+from fusetune.results.record import CUSTOM, GRAPH, Identity, Measurement, Role
 
 # Room set aside for the measurement in hand when the disk fills.
 _RESERVE_BYTES = 64 * 1024
@@ -47,8 +47,8 @@ def measurements(table: Any) -> list[Measurement]:
 
 
 def as_row(identity: Identity, measurement: Measurement) -> dict[str, Any]:
-    custom = CUSTOM in identity.family_versions
-    family = CUSTOM if custom else json.loads(measurement.config).get("family")
+    implied = (each for each in (CUSTOM, GRAPH) if each in identity.family_versions)
+    family = next(implied, None) or json.loads(measurement.config).get("family")
     return {
         **{column: getattr(identity, column) for column in _IDENTITY_COLUMNS},
         "family": family,

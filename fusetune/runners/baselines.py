@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import threadpoolctl
@@ -16,7 +17,7 @@ from fusetune.runners.devices import Buffer, Call, Device, as_array
 from fusetune.runners.gpu import Gpu
 from fusetune.spaces.gpu.source import epilogue_program
 from fusetune.target import CpuTarget, Target
-from fusetune.workload import Gemm
+from fusetune.workload import Gemm, Model, Workload
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,12 @@ class Baseline:
 
 
 def find_baseline(
-    gemm: Gemm, target: Target, device: Device, buffers: Mapping[str, Buffer]
+    gemm: Workload, target: Target, device: Device, buffers: Mapping[str, Buffer]
 ) -> Baseline | None:
+    if isinstance(gemm, Model) and gemm.onnx and isinstance(target, CpuTarget):
+        return _onnxruntime(gemm, target.threads, buffers)
+    if not isinstance(gemm, Gemm):
+        return None
     if isinstance(target, CpuTarget):
         return _numpy(gemm, target.threads, buffers)
     if not (library := cublas.find_cublas()):
@@ -76,3 +81,28 @@ def _numpy(gemm: Gemm, threads: int, buffers: Mapping[str, Buffer]) -> Baseline:
             c[...] = reference.narrow(reference.compute(gemm, inputs, wide), gemm.out_dtype)
 
     return Baseline(description, call)
+
+
+def onnx_session(path: str, threads: int, optimised: bool = True) -> Any:
+    import onnxruntime
+
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.graph_optimization_level = (
+        levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
+    )
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _onnxruntime(model: Model, threads: int, buffers: Mapping[str, Buffer]) -> Baseline:
+    """At the fixed sizes, and bound to the arrays, so that a call allocates and copies nothing."""
+    import onnxruntime
+
+    session = onnx_session(model.onnx, threads)
+    binding = session.io_binding()
+    names = [*(each.name for each in model.inputs), *(each.name for each in session.get_outputs())]
+    for name, each in zip(names, model.arguments, strict=True):
+        bind = binding.bind_input if each in model.inputs else binding.bind_output
+        bind(name, "cpu", 0, np.dtype(each.dtype).type, each.shape, buffers[each.name].address)
+    description = {"library": "onnxruntime", "version": onnxruntime.__version__}
+    return Baseline(description, partial(session.run_with_iobinding, binding))

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from fusetune.results.record import Status
 from fusetune.runners import cases, reference
@@ -13,7 +16,7 @@ from fusetune.runners.devices import Buffer, Call, Cpu, Device, Tolerance
 from fusetune.runners.gpu import Gpu
 from fusetune.runners.protocol import CandidateError, Library, Setup
 from fusetune.target import CudaTarget
-from fusetune.workload import Argument, Array, Custom, Gemm
+from fusetune.workload import Argument, Array, Gemm
 
 # Bytes after an output, which a kernel must leave alone.
 _GUARD = Argument("guard", (64 * 1024,), "int8")
@@ -25,7 +28,11 @@ class Bench:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         workload, target = setup.workload, setup.target
-        self.device: Device = Gpu(target) if isinstance(target, CudaTarget) else Cpu(target)
+        self.device: Device = (
+            Gpu(target)
+            if isinstance(target, CudaTarget)
+            else Cpu(target, setup.cache == "streamed")
+        )
         self._untouched: dict[str, Callable[[], bool]] = {}
         # First, while memory is fresh: recycled heap has small pages, and a user's arrays don't.
         self.buffers = {each.name: self._allocate(each) for each in workload.arguments}
@@ -47,12 +54,14 @@ class Bench:
             for each, values in zip(workload.outputs, expected, strict=True)
         ]
         self._calls: dict[Library | None, Call] = {}
+        self._weights: dict[str, Buffer] = {}  # of loaded models, by digest
+        self._workspaces: dict[Library | None, Buffer] = {}
         self._last_was_ours: bool | None = None
 
     def _allocate(self, argument: Argument) -> Buffer:
         workload = self._setup.workload
         if argument not in workload.outputs:
-            return self.device.allocate(argument, 0, aligned=isinstance(workload, Custom))
+            return self.device.allocate(argument, 0, aligned=not isinstance(workload, Gemm))
         buffer = self.device.allocate(argument, _GUARD.nbytes, aligned=True)
         guard = Buffer(_GUARD, buffer.address + argument.nbytes, buffer.owner)
         self.device.poison(guard)
@@ -62,8 +71,8 @@ class Bench:
     def _tolerances(self, output: Argument, expected: Array) -> dict[bool, Tolerance]:
         """By whether the kernel is ours."""
         workload, on_gpu = self._setup.workload, self._setup.target.kind == "cuda"
-        if isinstance(workload, Custom):
-            return {True: cases.tolerance(workload, output, expected)}
+        if not isinstance(workload, Gemm):
+            return dict.fromkeys((True, False), cases.tolerance(workload, output, expected))
         return {
             ours: reference.tolerance(workload, on_gpu, on_gpu and not ours)
             for ours in (True, False)
@@ -72,19 +81,44 @@ class Bench:
     def load(self, kernel: Library | None) -> dict[str, str] | None:
         """For the vendor's library, gives its description if there is one."""
         workload = self._setup.workload
+        if kernel in self._calls and kernel and kernel.model:
+            return None
         if kernel:
-            self._calls[kernel] = self.device.bind(kernel, self.buffers)
-        elif isinstance(workload, Gemm) and (
-            baseline := find_baseline(workload, self._setup.target, self.device, self.buffers)
-        ):
+            self._calls[kernel] = self.device.bind(kernel, self._arguments(kernel))
+        elif baseline := find_baseline(workload, self._setup.target, self.device, self.buffers):
             self._calls[None] = baseline.call
             return baseline.description
         return None
 
+    def _arguments(self, kernel: Library) -> dict[str, Buffer]:
+        if not (parts := kernel.model):
+            return self.buffers
+        if parts.weights_digest not in self._weights:
+            weights = self._weights[parts.weights_digest] = self.device.allocate(
+                parts.weights, 0, True
+            )
+            self.device.write(weights, np.memmap(kernel.path.with_name(parts.FILE_NAME), mode="r"))
+        workspace = self._workspaces[kernel] = self.device.allocate(parts.workspace, 0, True)
+        # Under keys that no input of a model can have.
+        return {**self.buffers, "": self._weights[parts.weights_digest], "\0": workspace}
+
     def unload(self, kernel: Library | None) -> None:
         del self._calls[kernel]
+        self._workspaces.pop(kernel, None)
+        used = {each.model.weights_digest for each in self._calls if each and each.model}
+        self._weights = {digest: self._weights[digest] for digest in used}
+
+    def profile(self, kernel: Library, warm_up: bool) -> list[float]:
+        """A model's kernels, each timed where it runs, in ms."""
+        assert kernel.model
+        if warm_up:
+            self._calls[kernel]()
+        steps = [partial(self._calls[kernel], step) for step in range(kernel.model.steps)]
+        return [self.device.time_ms(step, 1, cold=False) for step in steps]
 
     def check(self, kernel: Library | None) -> float:
+        if kernel in self._workspaces:
+            self.device.poison(self._workspaces[kernel])
         return self.check_call(self._calls[kernel], ours=kernel is not None)
 
     def check_call(self, call: Call, ours: bool) -> float:

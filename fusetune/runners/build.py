@@ -45,11 +45,14 @@ def build(
     if isinstance(workload, Custom):
         program = Program(templates.lower(workload, config), "default")
     else:
+        assert isinstance(workload, Gemm)
         program = lower(families, workload, target, config)
     if isinstance(program, DeviceProgram):
         assert isinstance(target, CudaTarget) and isinstance(workload, Gemm)
         cubin = build_cubin(program, target, folder)
-        host = Program(stub.host_module(workload, target, program), "tirx")
+        host = Program(
+            stub.host_module(workload.function, workload.arguments, target, program), "tirx"
+        )
         _write_host_code(host, target, folder, sources)
         _link_with_cubin(library, stub.kernel_table(program), cubin.path)
         return replace(cubin, path=library)
@@ -75,5 +78,7 @@ def _write_host_code(program: Program, target: Target, folder: Path, sources: bo
 
 
 def _link_with_cubin(library: Path, table: bytes, cubin: Path) -> None:
-    link(library, [library.with_name("host.o"), stub.write_imports(table, cubin)])
+    link(
+        library, [library.with_name("host.o"), stub.write_imports([(table, cubin)], library.parent)]
+    )
     library.with_name("imports.bin").unlink()

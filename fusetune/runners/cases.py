@@ -13,18 +13,19 @@ import numpy as np
 
 from fusetune.errors import InputError
 from fusetune.runners import reference, shipping
-from fusetune.workload import Argument, Array, Custom, numpy_dtype
+from fusetune.workload import Argument, Array, Custom, Model, numpy_dtype
 
 # Relative, by the coarsest type among the arguments.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+_MASKED = 1e30  # what a model gives beyond this stands for infinity, and is not typical
 STORED_CASES = 2  # one to search on, and one to confirm on
 
 Case = tuple[list[Array], list[Array]]
 
 
-def case(workload: Custom, seed: int) -> Case:
+def case(workload: Custom | Model, seed: int) -> Case:
     """The inputs as a device holds them, and each output in float64."""
-    if workload.stored_cases:
+    if isinstance(workload, Model) or workload.stored_cases:
         with np.load(Path(workload.stored_cases, f"{seed % STORED_CASES}.npz")) as stored:
             arrays = [*stored.values()]
         return arrays[: len(workload.inputs)], arrays[len(workload.inputs) :]
@@ -61,13 +62,18 @@ def store_cases(workload: Custom, folder: Path) -> None:
         np.savez(folder / f"{seed}.npz", *inputs, *expected)
 
 
-def tolerance(workload: Custom, output: Argument, expected: Array) -> tuple[float, float]:
+def tolerance(workload: Custom | Model, output: Argument, expected: Array) -> tuple[float, float]:
     """(absolute, relative). An output near zero is allowed the error of a typical one."""
     if "float" not in output.dtype:
         return 0.0, 0.0
     usual = max(_TOLERANCES.get(each.dtype, 0.0) for each in workload.arguments)
     relative = usual if workload.tolerance is None else workload.tolerance
-    return relative * math.sqrt(np.square(expected).mean()), relative
+    ordinary = (
+        np.where(np.abs(expected) < _MASKED, expected, 0)
+        if isinstance(workload, Model)
+        else expected
+    )
+    return relative * math.sqrt(np.square(ordinary).mean()), relative
 
 
 def _largest(dtype: str) -> float:

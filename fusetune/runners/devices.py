@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,14 +14,15 @@ from fusetune import host, native
 from fusetune.runners import reference
 from fusetune.runners.protocol import Library
 from fusetune.target import CpuTarget
-from fusetune.workload import Argument, Array
+from fusetune.workload import Argument, Array, ceil_div, round_up
 
-Call = Callable[[], object]
+Call = Callable[..., object]  # a model's takes the one step to run, or nothing
 Tolerance = tuple[float, float]
 
 # Repeated, this is NaN as a float of any width. As an int32 it is far beyond any likely sum.
 POISON = 0x7FFF
 MIB = 2**20
+_MOST_STREAMED_BYTES, _MOST_COPIES = 128 * MIB, 256
 _QUIET_STEP_S = 0.01
 _QUIET_LIMIT_S = 0.5
 
@@ -70,9 +72,9 @@ def as_array(buffer: Buffer) -> Array:
 
 
 class Cpu:
-    def __init__(self, target: CpuTarget) -> None:
+    def __init__(self, target: CpuTarget, streams_b: bool = False) -> None:
         native.use_threads(target.threads)
-        self._threads = target.threads
+        self._threads, self._streams_b = target.threads, streams_b
         # Untouched, this takes no memory until a cold timing needs it.
         self._eviction = np.zeros(2 * max(host.cache_bytes().values(), default=32 * MIB), np.uint8)
 
@@ -100,12 +102,30 @@ class Cpu:
         return lambda tolerance: reference.mismatch(actual, expected, *tolerance, name)
 
     def bind(self, kernel: Library, buffers: Mapping[str, Buffer]) -> Call:
-        if not kernel.packed_b:
+        def bound(b: Buffer) -> Call:
+            call = bind_library(kernel, "cpu", kernel.function, *{**buffers, "b": b}.values())
+            return lambda _keep_alive=b: call()
+
+        if not kernel.packed_b and not self._streams_b:
             return bind_library(kernel, "cpu", kernel.function, *buffers.values())
-        packed = self.allocate(kernel.packed_b, 0, aligned=True)
-        bind_library(kernel, "cpu", "pack_b", buffers["b"], packed)()
-        call = bind_library(kernel, "cpu", kernel.function, *{**buffers, "b": packed}.values())
-        return lambda _keep_alive=packed: call()  # type: ignore[misc]
+        b = buffers["b"]
+        if kernel.packed_b:
+            b = self.allocate(kernel.packed_b, 0, aligned=True)
+            bind_library(kernel, "cpu", "pack_b", buffers["b"], b)()
+        if not self._streams_b:
+            return bound(b)
+        calls = itertools.cycle([*map(bound, self._copies(b))])
+        return lambda: next(calls)()
+
+    def _copies(self, buffer: Buffer) -> list[Buffer]:
+        """So many that each has left the cache when its turn comes again."""
+        stride = round_up(buffer.argument.nbytes, native.ALIGNMENT_BYTES)
+        count = min(ceil_div(min(len(self._eviction), _MOST_STREAMED_BYTES), stride), _MOST_COPIES)
+        whole = self.allocate(buffer.argument, stride * (count - 1), aligned=True)
+        copies = [replace(whole, address=whole.address + n * stride) for n in range(count)]
+        for copy in copies:
+            self.write(copy, as_array(buffer))
+        return copies
 
     def time_ms(self, call: Call, repeats: int, cold: bool) -> float:
         total_s = 0.0

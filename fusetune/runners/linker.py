@@ -23,11 +23,11 @@ def find_linker() -> list[str]:
     )
 
 
-def link(library: Path, inputs: Sequence[Path]) -> None:
-    """Link files that lie beside `library`, and remove them."""
+def link(library: Path, inputs: Sequence[Path], *more: str) -> None:
+    """Link files that lie beside `library`, and remove them. `more` is for the compiler."""
     lazy = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     names = [path.name for path in inputs]
-    command = [*find_linker(), "-shared", *lazy, "-o", library.name, *names, "-lm"]
+    command = [*find_linker(), "-shared", *lazy, "-o", library.name, *more, *names, "-lm"]
     done = subprocess.run(command, cwd=library.parent, capture_output=True, text=True)
     if done.returncode:  # no config causes this, so none is blamed
         raise FusetuneError(f"`{shlex.join(command)}` failed: {done.stderr.strip()}")

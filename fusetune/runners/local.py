@@ -28,7 +28,7 @@ from fusetune.spaces.space import Config, config_json
 from fusetune.workload import Array
 
 _TRIAL_S, _TRIAL_ROUNDS = 0.25, 4
-_CONFIRM_ROUNDS = 15
+_CONFIRM_ROUNDS, _PROFILE_ROUNDS = 15, 6
 # Below this, a first call's page faults and lazy loading may be most of its time.
 _FIRST_CALL_MS = 20
 _PREPARE_LIMIT_S = 3600
@@ -52,6 +52,7 @@ class LocalRunner:
         width = max(1, min(host.usable_threads() - self._on_gpu, _MAX_BUILDERS))
         self.batch_size = 8 if self._on_gpu else 4
         self.build_ahead = max(self.batch_size, width) if self._on_gpu else 0
+        self.builders = width
         self._builder = Builder(nursery, recipe, limits.build_s, width)
         self._worker = Worker(nursery)
         self._sample_sizes: dict[Library | None, tuple[int, bool]] = {}  # of loaded kernels
@@ -125,6 +126,44 @@ class LocalRunner:
             return failures + [replace(row, **asdict(timing)) for row, timing in timed]
         return failures
 
+    def profile(self, models: Sequence[Candidate], seconds: float) -> list[Array | CandidateError]:
+        """Check them, then time their steps in turn: a row for each round, in ms."""
+        outcomes = [each.outcome for each in models]
+        found: dict[Any, Array | CandidateError] = {
+            e: e for e in outcomes if isinstance(e, CandidateError)
+        }
+
+        def attempt(kernels: Sequence[Library]) -> dict[Library, Array]:
+            self._keep_only(kernels, ())
+            rounds: dict[Library, list[list[float]]] = {kernel: [] for kernel in kernels}
+
+            def sample(kernel: Library) -> float:
+                warm_up = self._sample_sizes[kernel][1]
+                rounds[kernel].append(self._call("profile", kernel, kernel, warm_up))
+                return sum(rounds[kernel][-1])
+
+            take_turns([partial(sample, kernel) for kernel in kernels], seconds, _PROFILE_ROUNDS)
+            return {kernel: np.array(times_ms) for kernel, times_ms in rounds.items()}
+
+        self._builder.wait_until_idle()
+        while kernels := [e for e in outcomes if isinstance(e, Library) and e not in found]:
+            try:
+                found |= self._with_retry(partial(attempt, kernels))
+            except _Blame as blame:
+                found[blame.kernel] = blame.failure
+        return [found[each] for each in outcomes]
+
+    def _keep_only(
+        self, kernels: Sequence[Library | None], suspects: Sequence[Library | None]
+    ) -> None:
+        """Load these and no others. The suspects are checked, even if they were loaded before."""
+        for stale in self._sample_sizes.keys() - set(kernels):
+            self._call("unload", kernels[0], stale)
+            del self._sample_sizes[stale]
+        for kernel in kernels:
+            if kernel in suspects or kernel not in self._sample_sizes:
+                self._admit(kernel)
+
     def _time(
         self,
         kernels: Sequence[Library | None],
@@ -136,12 +175,7 @@ class LocalRunner:
         """Check the suspects, time all the kernels in turn, and check the suspects again."""
 
         def attempt() -> Array:
-            for stale in self._sample_sizes.keys() - set(kernels):
-                self._call("unload", kernels[0], stale)
-                del self._sample_sizes[stale]
-            for kernel in kernels:
-                if kernel in suspects or kernel not in self._sample_sizes:
-                    self._admit(kernel)
+            self._keep_only(kernels, suspects)
             samplers = [
                 partial(self._call, "sample", kernel, kernel, *self._sample_sizes[kernel])
                 for kernel in kernels

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from fusetune.results.record import Measurement, Status
 from fusetune.spaces.space import Config, config_json
@@ -25,7 +25,10 @@ class CandidateError(Exception):
 
 @dataclass(frozen=True)
 class Setup:
-    """What is measured and how. `cache` is warm or cold, and `seed` decides the inputs."""
+    """What is measured and how. `seed` decides the inputs.
+
+    `cache` is warm or cold, or streamed: warm but for B, which comes from memory.
+    """
 
     workload: Workload
     target: Target
@@ -40,6 +43,18 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class ModelParts:
+    """The two arrays that a model's function takes last, and how many kernels it calls."""
+
+    FILE_NAME: ClassVar[str] = "weights.bin"  # beside the library
+
+    weights: Argument
+    workspace: Argument
+    weights_digest: str
+    steps: int
+
+
+@dataclass(frozen=True)
 class Library:
     """A built kernel. Equal digests mean the same program."""
 
@@ -47,6 +62,7 @@ class Library:
     digest: str
     packed_b: Argument | None
     function: str = Gemm.function
+    model: ModelParts | None = None
 
     @property
     def bare(self) -> bool:

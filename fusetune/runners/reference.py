@@ -98,11 +98,14 @@ def mismatch(
     count, first = 0, 0
     for start in range(0, flat.size, _CHUNK):
         got, right = flat[start : start + _CHUNK], wanted[start : start + _CHUNK]
-        if got.dtype.kind in "iu" and got.dtype != np.uint16:
+        if got.dtype.kind in "iub" and got.dtype != np.uint16:
             close = got == right.astype(np.int64).astype(got.dtype)  # int32 sums wrap round
         else:
             with np.errstate(invalid="ignore"):
-                close = np.abs(widen(got, "float64") - right) <= absolute + relative * abs(right)
+                error = np.abs(widen(got, "float64") - right)
+                close = error <= absolute + relative * abs(right)
+            if np.isinf(right).any():
+                close = np.where(np.isinf(right), widen(got, "float64") == right, close)
         if not close.all():
             first = first if count else start + int(np.argmin(close))
             count += close.size - int(close.sum())

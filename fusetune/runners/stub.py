@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from tvm.script.ir_builder import tirx as T
 
 from fusetune.cuda.program import TENSOR_MAP_OPTIONS, WORKSPACE, DeviceProgram, Launch, TensorMap
 from fusetune.target import CudaTarget
-from fusetune.workload import Gemm
+from fusetune.workload import Argument
 
 _AXES = ("blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.y")
 _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
@@ -26,8 +26,10 @@ def _tags(launch: Launch) -> list[str]:
     return [*_AXES, *[_DYNAMIC_SHARED] * bool(launch.shared_bytes)]
 
 
-def host_module(gemm: Gemm, target: CudaTarget, program: DeviceProgram) -> Any:
-    """`gemm(a, b, [bias], c)`. TVM's pool keeps its workspace between calls."""
+def host_module(
+    function: str, arguments: Sequence[Argument], target: CudaTarget, program: DeviceProgram
+) -> Any:
+    """TVM's pool keeps its workspace between calls."""
 
     def sizes(values: Iterable[int]) -> list[Any]:
         return [tirx.const(value, "int64") for value in values]
@@ -45,13 +47,13 @@ def host_module(gemm: Gemm, target: CudaTarget, program: DeviceProgram) -> Any:
         return encoded
 
     with IRBuilder() as builder, T.prim_func():
-        T.func_attr({"global_symbol": "gemm", "tirx.noalias": True})
+        T.func_attr({"global_symbol": function, "tirx.noalias": True})
         arrays = {
             each.name: T.arg(
                 each.name,
                 T.buffer(sizes(each.shape), each.dtype, align=_ALIGNMENT_BYTES, layout=None),
             )
-            for each in (*gemm.inputs, gemm.output)
+            for each in arguments
         }
         if workspace := program.workspace:
             arrays[WORKSPACE] = T.alloc_buffer(sizes(workspace.shape), workspace.dtype, layout=None)
@@ -59,7 +61,7 @@ def host_module(gemm: Gemm, target: CudaTarget, program: DeviceProgram) -> Any:
             extents = [*launch.grid_on(target.multiprocessors), *launch.block, launch.shared_bytes]
             operands = [*map(operand, launch.arguments), *extents[: len(_tags(launch))]]
             T.evaluate(tirx.call_ffi_kernel(launch.kernel, *operands, launch_params=_tags(launch)))
-    return tvm.IRModule({"gemm": builder.get()})
+    return tvm.IRModule({function: builder.get()})
 
 
 def _sized(content: bytes | str) -> bytes:
@@ -77,7 +79,9 @@ def _numbers(*values: int, form: str = "<Q") -> bytes:
     return _listed(struct.pack(form, value) for value in values)
 
 
-_ONE_CUDA_IMPORT = _numbers(0, 1, 1) + _numbers(1) + _sized("_lib") + _sized("cuda")
+def _import_tree(count: int) -> bytes:
+    """A library that imports this many modules, which import nothing."""
+    return _numbers(0, *[count] * (count + 1)) + _numbers(*range(1, count + 1)) + _sized("_lib")
 
 
 def kernel_table(program: DeviceProgram) -> bytes:
@@ -94,19 +98,20 @@ def kernel_table(program: DeviceProgram) -> bytes:
 def kernel_table_of(module: Any) -> bytes:
     """The same for a module that TVM has built, in which it stands before the CUDA source."""
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
-    start = len(_sized(_ONE_CUDA_IMPORT + _sized(_sized("cuda"))))
+    start = len(_sized(_import_tree(1) + _sized("cuda") + _sized(_sized("cuda"))))
     return packed[start : -len(_sized(module.imports[0].inspect_source()))]
 
 
-def write_imports(table: bytes, cubin: Path) -> Path:
-    """An assembly file that embeds the cubin where TVM's runtime looks for device code.
+def write_imports(cubins: Sequence[tuple[bytes, Path]], folder: Path) -> Path:
+    """An assembly file that embeds cubins, each with its table, where TVM's runtime looks.
 
     Without a driver TVM itself can only embed source, which would need a compiler wherever the
-    library is loaded. So this follows its serialisation of a library with one CUDA import.
+    library is loaded. So this follows its serialisation of a library with CUDA imports.
     """
-    blob = cubin.with_name("imports.bin")
-    module = _sized("cubin") + table + _sized(cubin.read_bytes())
-    blob.write_bytes(_sized(_ONE_CUDA_IMPORT + _sized(module)))
+    blob = folder / "imports.bin"
+    modules = (_sized("cubin") + table + _sized(cubin.read_bytes()) for table, cubin in cubins)
+    imports = b"".join(_sized("cuda") + _sized(module) for module in modules)
+    blob.write_bytes(_sized(_import_tree(len(cubins)) + imports))
     symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
     assembly = blob.with_suffix(".s")
     assembly.write_text(

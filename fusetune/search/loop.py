@@ -85,10 +85,18 @@ def search(
         unneeded.cancel()
 
 
-def confirm(runner: Runner, history: History, record: Record, seconds: float) -> None:
+def confirm(
+    runner: Runner,
+    history: History,
+    record: Record,
+    seconds: float,
+    choose: Callable[[History], Sequence[Config]] | None = None,
+) -> None:
     """Time the best few afresh, beside the baseline. The best of many noisy times flatters."""
     while ranked := history.ranked():
-        configs = filter(None, map(history.config, finalists_of(history)))
+        configs = (
+            choose(history) if choose else filter(None, map(history.config, finalists_of(history)))
+        )
         finalists = [build.result() for build in [*map(runner.build, configs)]]
         outcome = runner.compare(finalists, seconds)
         record(outcome)

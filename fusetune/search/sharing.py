@@ -12,6 +12,7 @@ from fusetune.results.history import History
 from fusetune.search.loop import Budget, Proposer
 
 _OPENING = 12  # trials, before which no gain can be told
+_OPENING_IN_A_MODEL = 6  # where the time that a task takes tells most
 _OPENING_SHARE = 0.5  # of the time, at most
 _TURN = 8  # trials
 # Over the trials so far: what is added to a gain, for what no model foresees, and a gain's cap.
@@ -24,6 +25,10 @@ class Sharer(Protocol):
 
     @property
     def proposer(self) -> Proposer: ...
+
+    @property
+    def calls(self) -> float:
+        """In a model. A gain then counts by the time that it saves, and not as a share."""
 
 
 def share(
@@ -52,13 +57,16 @@ def share(
             worth.pop(place, None)
             return
         gain = min(tasks[place].proposer.expected_gain(), _MOST / done) + _SURPRISE / done
+        if tasks[place].calls and (ranked := history.ranked()):
+            gain *= tasks[place].calls * (ranked[0].time_ms or 0)
         timed = budget.deadline < math.inf
         worth[place] = gain / ((time.monotonic() - start) / max(1, done - before) if timed else 1)
 
     start = time.monotonic()
+    opening = _OPENING_IN_A_MODEL if tasks[0].calls else _OPENING
     for place, task in enumerate(tasks):
-        even = max(0, min(trials_left(), _OPENING * len(tasks)) // (len(tasks) - place))
+        even = max(0, min(trials_left(), opening * len(tasks)) // (len(tasks) - place))
         deadline = start + (budget.deadline - start) * _OPENING_SHARE * (place + 1) / len(tasks)
-        turn(place, min(even, max(0, _OPENING - len(task.history.trials))), deadline)
+        turn(place, min(even, max(0, opening - len(task.history.trials))), deadline)
     while worth and trials_left() > 0 and time.monotonic() < budget.deadline:
         turn(max(worth, key=worth.__getitem__), min(_TURN, trials_left()), budget.deadline)

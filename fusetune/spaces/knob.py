@@ -25,6 +25,8 @@ def plain(value: Any) -> Any:
     """A value as configs hold it: Python's own scalars, and tuples of them."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
+    if isinstance(value, dict):
+        return {name: plain(each) for name, each in value.items()}
     return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
 
 

@@ -23,7 +23,7 @@ def gemm_jobs(
     document: Document, section: GemmSection | None, target: Target | None, runner: RunnerSection
 ) -> list[Job]:
     """Whatever is wrong is noted in the document."""
-    families, pins = _families(document, target)
+    families, pins = read_families(document, target)
     if not (section and target and families):
         return []
     jobs = []
@@ -44,7 +44,7 @@ def gemm_jobs(
     return jobs
 
 
-def _families(document: Document, target: Target | None) -> tuple[list[Family], dict[str, Any]]:
+def read_families(document: Document, target: Target | None) -> tuple[list[Family], dict[str, Any]]:
     """Those that the spec allows, and its other pins."""
     pins = read_pins(document)
     fitting = [f.name for f in (families_for(target.kind) if target else FAMILIES.values())]

@@ -7,10 +7,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from fusetune.errors import suggest
+from fusetune.errors import InputError, suggest
 from fusetune.job import Job
+from fusetune.runners.workers import Nursery
 from fusetune.spec.document import read_document
 from fusetune.spec.gemms import gemm_jobs
+from fusetune.spec.graphs import graph_jobs, read_source
 from fusetune.spec.sections import GemmSection, RunnerSection, SearchSection, read_section
 from fusetune.spec.targets import read_target
 from fusetune.spec.templates import read_template, template_jobs
@@ -47,8 +49,12 @@ def read_plan(
     arch: str | None = None,
     trials: int | None = None,
     results: Path | None = None,
+    nursery: Nursery | None = None,
 ) -> Plan:
-    """`kind`, `arch`, `trials` and `results` override the spec's."""
+    """`kind`, `arch`, `trials` and `results` override the spec's.
+
+    A model is read by the `nursery`'s workers, and its job lasts as long as that does.
+    """
     document = read_document(path)
     for key in document.data:
         if key not in _KEYS:
@@ -61,7 +67,17 @@ def read_plan(
 
     workload = document.data.get("workload")
     keys = workload if isinstance(workload, dict) else {}
-    if "template" in keys or str(keys.get("op")).lower() == "custom":
+    is_graph = bool({"onnx", "relax"} & keys.keys()) or str(keys.get("op")).lower() == "graph"
+    if is_graph and not nursery:
+        raise InputError(
+            f"{path}: a bundle can't hold a graph. Pack its products with op: gemm: "
+            "`tune check` lists them, and the model reuses their results."
+        )
+    if is_graph and nursery:
+        source = read_source(document)
+        target, why_target = read_target(document, kind, arch, needs_device)
+        jobs = graph_jobs(document, source, target, runner, nursery)
+    elif "template" in keys or str(keys.get("op")).lower() == "custom":
         template = read_template(document)
         written_for = template.target if template else None
         target, why_target = read_target(document, kind, arch, needs_device, written_for)
@@ -77,7 +93,7 @@ def read_plan(
     document.raise_errors()
 
     assert search
-    limited = search.time_budget or search.total_trials
+    limited = search.time_budget or search.total_trials or is_graph
     return Plan(
         jobs=tuple(jobs),
         trials=trials or search.trials or (math.inf if limited else DEFAULT_TRIALS),

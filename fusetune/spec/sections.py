@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fusetune.durations import parse_seconds
 from fusetune.errors import suggest
@@ -50,6 +50,38 @@ def _epilogue(value: Any) -> tuple[str, ...]:
     return steps
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"can't be {value!r}. Give a file's path.")
+    return value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, bool | None):
+        return ("all",) * bool(value)
+    return tuple(map(str, value if isinstance(value, list) else [value]))
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(map(_whole, value if isinstance(value, list) else [value]))
+
+
+def _each(read: Callable[[Any], Any], example: str) -> BeforeValidator:
+    def read_all(value: Any) -> dict[str, Any]:
+        if not isinstance(value, dict | None):
+            raise ValueError(f"can't be {value!r}. Give names and values, such as {example}.")
+        return {str(name): read(each) for name, each in (value or {}).items()}
+
+    return BeforeValidator(read_all)
+
+
+def _fraction(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if 0 < float(value) < 1:
+            return float(value)
+    raise ValueError(f"can't be {value!r}. Give a number between 0 and 1, such as 1e-3.")
+
+
 def parse_arch(value: Any) -> str:
     if str(value) not in ARCHS:
         known = ", ".join(arch for arch in ARCHS if arch[-1].isdigit() or arch == "sm_90a")
@@ -58,6 +90,7 @@ def parse_arch(value: Any) -> str:
 
 
 Count = Annotated[int, BeforeValidator(_whole)]
+Text = Annotated[str, BeforeValidator(_text)]
 Sizes = Annotated[tuple[int, ...], BeforeValidator(_sizes)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 TARGET_KINDS = ("auto", "cpu", "cuda")
@@ -68,7 +101,7 @@ class Section(BaseModel):
 
 
 class GemmSection(Section):
-    op: Annotated[str, _one_of("gemm", "custom")]
+    op: Annotated[str, _one_of("gemm", "graph", "custom")]
     m: Sizes
     n: Sizes
     k: Sizes
@@ -83,6 +116,21 @@ class GemmSection(Section):
 class TemplateSection(Section):
     op: Annotated[str, _one_of("custom")]
     template: Annotated[str, BeforeValidator(str)]
+
+
+class GraphSection(Section):
+    op: Annotated[str, _one_of("graph")]
+    onnx: Text | None = None
+    relax: Text | None = None
+    params: Text | None = None
+    unbound: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    sample: Text | None = None
+    inputs: Annotated[dict[str, tuple[int, ...]], _each(_shape, "{x: [1, 64]}")] = Field(default={})
+    sizes: Annotated[dict[str, int], _each(_whole, "{batch: 1}")] = Field(default={})
+    dtype: Annotated[str, _one_of("float32", "float16", "bfloat16")] | None = None
+    tolerance: Annotated[float, BeforeValidator(_fraction)] | None = None
+    combine_check: Text | None = None
+    share_layers: bool = True
 
 
 class TargetSection(Section):
@@ -110,7 +158,7 @@ class RunnerSection(Section):
 S = TypeVar("S", bound=Section)
 
 _REMEDIES = {
-    "op": "Add op: gemm.",
+    "op": "Add op: gemm, or op: graph for a model.",
     "template": "Add it, such as template: kernels.py:softmax.",
     "m": "Add it, such as m: 1024.",
     "n": "Add it, such as n: 1024.",

@@ -6,21 +6,18 @@ L1 while they pass over its panels. A is read where it lies, so only B is ever p
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from fusetune.spaces.cpu.packing import Block, pack_block
 from fusetune.spaces.cpu.tile import Lookahead, Operands, Rows, dot_tile, outer_tile
 from fusetune.spaces.cpu.tiling import CACHE_LINE_BYTES, Tiling
-from fusetune.spaces.cpu.vector import Expr, Memory, branch, index, let, loop, smaller
+from fusetune.spaces.cpu.vector import Expr, Memory, branch, function, index, let, loop, smaller
 from fusetune.workload import Argument, ceil_div, round_up
 
 Span = tuple[Expr, Expr]
@@ -28,19 +25,18 @@ Span = tuple[Expr, Expr]
 
 def gemm_module(tiling: Tiling) -> Any:
     """`gemm(a, b, [bias], c)`, and `pack_b(b, packed_b)` if that is what it takes for b."""
-    functions = {"gemm": _gemm_function(tiling)}
+    functions = {"gemm": gemm_function(tiling, "gemm")}
     if tiling.packed_b:
         functions["pack_b"] = _pack_function(tiling, tiling.packed_b)
     return tvm.IRModule(functions)
 
 
-def _gemm_function(tiling: Tiling) -> Any:
+def gemm_function(tiling: Tiling, name: str) -> Any:
     gemm = tiling.gemm
-    a, b, *bias = gemm.inputs
-    with _function("gemm") as builder:
-        arguments = [a, tiling.packed_b or b, *bias, gemm.output]
-        memory = Memory.parameters(arguments, gemm.sum_dtype, tiling.lanes)
-        arrays = Operands(memory[0], memory[1], memory[2] if bias else None, memory[-1])
+    a, b, *others = tiling.in_model.arguments if tiling.in_model else gemm.arguments
+    with function(name) as builder:
+        memory = Memory.parameters([a, tiling.packed_b or b, *others], gemm.sum_dtype, tiling.lanes)
+        arrays = Operands(memory[0], memory[1], memory[2:-1], memory[-1])
         if tiling.threads == 1:
             _thread(tiling, arrays, 0)
         else:
@@ -51,19 +47,11 @@ def _gemm_function(tiling: Tiling) -> Any:
 
 def _pack_function(tiling: Tiling, layout: Argument) -> Any:
     gemm = tiling.gemm
-    with _function("pack_b") as builder:
+    with function("pack_b") as builder:
         b, packed = Memory.parameters([gemm.inputs[1], layout], gemm.sum_dtype, tiling.lanes)
         with loop(0, gemm.batch) as batch, loop(0, tiling.k_blocks) as k_block:
             pack_block(Block(tiling, batch, k_block, 0, tiling.panels), b, packed)
     return builder.get()
-
-
-@contextmanager
-def _function(name: str) -> Iterator[Any]:
-    with IRBuilder() as builder, T.prim_func():
-        T.func_name(name)
-        T.func_attr({"global_symbol": name, "tirx.noalias": True})
-        yield builder
 
 
 def _share(count: int, parts: int, part: Expr) -> Span:
@@ -119,9 +107,10 @@ def _rows_of_tiles(
 def _row_of_tiles(
     block: Block, a: Memory, arrays: Operands, ahead: Lookahead | None, first: Expr, height: int
 ) -> None:
-    tiling, gemm = block.tiling, block.tiling.gemm
+    tiling, layout = block.tiling, block.tiling.product.a
     first = let(first)
-    rows = Rows(first, height, let((block.batch * gemm.m + first) * gemm.k + block.first_k), gemm.k)
+    start = let(layout.row_start(block.batch, first) + block.first_k)
+    rows = Rows(first, height, start, layout.row_stride)
     if tiling.copy_a:
         rows = _copy_rows(block, rows, a, arrays.a)
     tile = dot_tile if tiling.method == "dot" else outer_tile
@@ -151,7 +140,7 @@ def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
     tiling, gemm = block.tiling, block.tiling.gemm
     if not tiling.prefetch:
         return None
-    turns = ceil_div(tiling.row_tiles, tiling.split[1])
+    turns, b_stride = ceil_div(tiling.row_tiles, tiling.split[1]), tiling.product.b.row_stride
     following, shift = replace(block, k_block=0), tiling.block_panels
     if tiling.k_blocks > 1:
         last = block.k_block >= tiling.k_blocks - 1
@@ -168,9 +157,9 @@ def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
         else:
             start = following.b_offset(step, (panel + shift) * tiling.columns)
             if gemm.b_transposed or gemm.n == 1:
-                runs, stride, length = tiling.columns, gemm.k, share
+                runs, stride, length = tiling.columns, b_stride, share
             else:
-                runs, stride, length = share, gemm.n * tiling.k_stride, tiling.columns
+                runs, stride, length = share, b_stride * tiling.k_stride, tiling.columns
             offsets = [run * stride + at for run in range(runs) for at in range(0, length, line)]
         start = let(start)
         for offset in offsets:

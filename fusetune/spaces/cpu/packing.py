@@ -35,11 +35,10 @@ class Block:
 
     def b_offset(self, k: Expr, column: Expr) -> Expr:
         """Where the caller's B holds this column, at step `k` of the block."""
-        gemm = self.tiling.gemm
-        start = self.batch * (gemm.k * gemm.n)
-        if gemm.b_transposed:
-            return start + column * gemm.k + self.first_k + k
-        return start + (self.first_k + k * self.tiling.k_stride) * gemm.n + column
+        tiling = self.tiling
+        if tiling.gemm.b_transposed:
+            return tiling.product.b.row_start(self.batch, column) + self.first_k + k
+        return tiling.product.b.row_start(self.batch, self.first_k + k * tiling.k_stride) + column
 
     def packed_offset(self, panel: Expr) -> Expr:
         """Where this panel starts in the packed constant, or else in the thread's scratch."""
@@ -94,11 +93,12 @@ def _pack_transposed_panel(
     tiling, lanes = block.tiling, block.tiling.lanes
     zero = splat(0, packed.dtype, lanes)
     depth, ragged = let(block.depth), tiling.gemm.k % lanes
+    b_stride = tiling.product.b.row_stride
 
     def square(k: Expr, steps: int, column: Expr, valid: int) -> None:
         source = let(block.b_offset(k, panel * tiling.columns + column))
         rows = [
-            let(b.load(source + row * tiling.gemm.k, steps)) if row < valid else zero
+            let(b.load(source + row * b_stride, steps)) if row < valid else zero
             for row in range(lanes)
         ]
         target = let(block.packed_offset(panel) + k * tiling.columns + column)

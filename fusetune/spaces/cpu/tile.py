@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fusetune.spaces.cpu.activations import activate
+from fusetune.graph.formula import Term
+from fusetune.spaces.cpu.evaluation import Row
 from fusetune.spaces.cpu.packing import Block
 from fusetune.spaces.cpu.tiling import CACHE_LINE_BYTES, Tiling
 from fusetune.spaces.cpu.vector import Expr, Memory, branch, lane_sum, let, loop, splat
@@ -18,7 +19,7 @@ class Operands:
 
     a: Memory
     b: Memory
-    bias: Memory | None
+    others: Sequence[Memory]  # the epilogue's
     c: Memory
     unpacked_b: Memory | None = None  # if given, the tile reads this, and fills `b` as it goes
 
@@ -45,7 +46,7 @@ def outer_tile(
     starts = range(0, width, lanes)
     sums = _zeroed(tiling, rows.count * len(starts))
     packed = tiling.method == "packed"
-    b_stride = tiling.columns if packed else tiling.gemm.n * tiling.k_stride
+    b_stride = tiling.columns if packed else tiling.product.b.row_stride * tiling.k_stride
     b_start = let(
         block.packed_offset(panel) if packed else block.b_offset(0, panel * tiling.columns)
     )
@@ -81,7 +82,7 @@ def outer_tile(
     if tiling.gemm.k % (tiling.unroll if tiling.k_stride == 1 else tiling.depth):
         with loop(depth // tiling.unroll * tiling.unroll, depth) as k:
             steps(k, 1)
-    _write_back(block, arrays, sums, c_start, rows.count, panel, width)
+    _write_back(block, arrays, sums, c_start, rows, panel, width)
 
 
 def dot_tile(
@@ -89,6 +90,7 @@ def dot_tile(
 ) -> None:
     """Multiply vectors along K, and add up the lanes at the end. B needs no packing."""
     tiling, lanes, depth = block.tiling, block.tiling.lanes, block.tiling.gemm.k
+    b_stride = tiling.product.b.row_stride
     partial_sums = _zeroed(tiling, rows.count * width)
     b_start = let(block.b_offset(0, panel * tiling.columns))
 
@@ -98,7 +100,7 @@ def dot_tile(
             ahead(panel, k, count)
         for step in range(0, count, lanes):
             valid = count - step
-            b_rows = [let(arrays.b.load(b_at + (j * depth + step), valid)) for j in range(width)]
+            b_rows = [let(arrays.b.load(b_at + (j * b_stride + step), valid)) for j in range(width)]
             for row in range(rows.count):
                 a_vector = let(arrays.a.load(a_at + (row * rows.a_stride + step), valid))
                 for column, b_vector in enumerate(b_rows):
@@ -117,7 +119,7 @@ def dot_tile(
         for column in range(width):
             vector = let(partial_sums.load((row * width + column) * lanes))
             sums.store_scalar(row * lanes + column, lane_sum(vector, lanes))
-    _write_back(block, arrays, sums, let(_c_offset(block, rows, panel)), rows.count, panel, width)
+    _write_back(block, arrays, sums, let(_c_offset(block, rows, panel)), rows, panel, width)
 
 
 # In a shallower block, the tile is done before a prefetch of C would arrive.
@@ -133,24 +135,24 @@ def _zeroed(tiling: Tiling, vectors: int) -> Memory:
 
 
 def _c_offset(block: Block, rows: Rows, panel: Expr) -> Expr:
-    gemm = block.tiling.gemm
-    return (block.batch * gemm.m + rows.first) * gemm.n + panel * block.tiling.columns
+    return block.tiling.product.c.row_start(block.batch, rows.first) + panel * block.tiling.columns
 
 
 def _prefetch_c(tiling: Tiling, c: Memory, start: Expr, height: int, width: int) -> None:
     for row in range(height):
         for column in (*range(0, width - 1, CACHE_LINE_BYTES // 4), width - 1):
-            c.prefetch(start + (row * tiling.gemm.n + column))
+            c.prefetch(start + (row * tiling.product.c.row_stride + column))
 
 
 def _write_back(
-    block: Block, arrays: Operands, sums: Memory, start: Expr, height: int, panel: Expr, width: int
+    block: Block, arrays: Operands, sums: Memory, start: Expr, rows: Rows, panel: Expr, width: int
 ) -> None:
     """Add what earlier blocks of K left in C. After the last block, apply the epilogue."""
     tiling, gemm, lanes = block.tiling, block.tiling.gemm, block.tiling.lanes
-    pitch = ceil_div(width, lanes) * lanes
+    height, pitch = rows.count, ceil_div(width, lanes) * lanes
+    c_stride, epilogue = tiling.product.c.row_stride, tiling.product.epilogue
     places = [
-        (row * pitch + column, start + (row * gemm.n + column), width - column)
+        (row * pitch + column, start + (row * c_stride + column), width - column)
         for row in range(height)
         for column in range(0, width, lanes)
     ]
@@ -169,25 +171,14 @@ def _write_back(
         for at, _, _ in places:
             staged.store(at, sums.load(at))
         with loop(0, height) as row:
+            number = block.batch * gemm.m + rows.first + row
+            line = Row(epilogue, arrays.others, number, sums.dtype, lanes)
             for column in range(0, width, lanes):
-                value = staged.load(row * pitch + column)
-                value = _epilogue(tiling, arrays, value, panel * tiling.columns, column, width)
-                arrays.c.store(start + row * gemm.n + column, value, width - column)
+                known = {product: staged.load(row * pitch + column)}
+                at, aligned = panel * tiling.columns + column, tiling.columns % lanes == 0
+                value = line.compute(len(epilogue.terms) - 1, known, at, width - column, aligned)
+                arrays.c.store(start + row * c_stride + column, value, width - column)
 
+    product = epilogue.terms.index(Term("product"))
     branch(block.k_block > 0, add_earlier)
-    branch(bool(gemm.epilogue) and block.k_block >= tiling.k_blocks - 1, finish, store)
-
-
-def _epilogue(
-    tiling: Tiling, arrays: Operands, value: Expr, first_column: Expr, column: int, width: int
-) -> Expr:
-    for name in tiling.gemm.epilogue:
-        if name == "bias" and arrays.bias:
-            value = value + arrays.bias.load(first_column + column, width - column)
-        else:
-            # Through memory: TVM's simplifier expands every use of a bound value, and with two
-            # activations nested that takes it over ten seconds.
-            held = Memory.stack(tiling.lanes, tiling.gemm.sum_dtype, tiling.lanes)
-            held.store(0, value)
-            value = activate(name, held.load(0), tiling.gemm.sum_dtype, tiling.lanes)
-    return value
+    branch(len(epilogue.terms) > 1 and block.k_block >= tiling.k_blocks - 1, finish, store)

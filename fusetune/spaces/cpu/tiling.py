@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from fusetune.workload import ITEM_BYTES, Argument, Gemm, ceil_div, round_up
+import numpy as np
+
+from fusetune.graph.kernels import Product
+from fusetune.workload import ITEM_BYTES, Argument, Array, Gemm, ceil_div, round_up
 
 CACHE_LINE_BYTES = 64
 PACKING = ("packed", "fused")  # the methods that copy B into panels
@@ -32,6 +36,7 @@ class Tiling:
     prefetch: bool
     packs_in_tile: bool
     split: tuple[int, int, int]  # threads over the batch, the rows and the columns
+    in_model: Product | None = None  # its strides and its epilogue there
 
     @classmethod
     def fit(cls, gemm: Gemm, lanes: int, config: Mapping[str, Any]) -> Tiling:
@@ -60,6 +65,10 @@ class Tiling:
             prefetch=config["prefetch"],
             split=tuple(config["split"]),
         )
+
+    @cached_property
+    def product(self) -> Product:
+        return self.in_model or Product.plain(self.gemm)
 
     @property
     def row_tiles(self) -> int:
@@ -102,3 +111,13 @@ class Tiling:
             return None
         shape = (self.gemm.batch, self.k_blocks, self.panels, self.depth, self.columns)
         return Argument("packed_b", shape, self.gemm.sum_dtype)
+
+    def pack(self, b: Array) -> Array:
+        """A flat constant B as `packed_b`, made before any kernel runs."""
+        gemm = self.gemm
+        b = b[: gemm.inputs[1].size].reshape(gemm.batch, *gemm.inputs[1].shape[-2:])
+        padded = (gemm.batch, self.k_blocks * self.depth, self.panels * self.columns)
+        whole = np.zeros(padded, gemm.sum_dtype)
+        whole[:, : gemm.k, : gemm.n] = b.swapaxes(1, 2) if gemm.b_transposed else b
+        blocks = whole.reshape(gemm.batch, self.k_blocks, self.depth, self.panels, self.columns)
+        return np.ascontiguousarray(blocks.swapaxes(2, 3))

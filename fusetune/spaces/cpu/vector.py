@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from fusetune.workload import Argument, numpy_dtype
@@ -26,6 +27,24 @@ def let(value: Expr) -> Expr:
 
 def smaller(a: Expr, b: Expr) -> Expr:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(index(a), index(b))
+
+
+@contextmanager
+def function(name: str) -> Iterator[Any]:
+    with IRBuilder() as builder, T.prim_func():
+        T.func_name(name)
+        T.func_attr({"global_symbol": name, "tirx.noalias": True})
+        yield builder
+
+
+def hold(value: Expr, dtype: str, lanes: int) -> Expr:
+    """Evaluate a vector once, through memory that LLVM turns into a register.
+
+    TVM's simplifier expands every use of a `let`, which takes it minutes when they nest.
+    """
+    memory = Memory.stack(lanes, dtype, lanes)
+    memory.store(0, value)
+    return memory.load(0)
 
 
 @contextmanager
@@ -104,7 +123,7 @@ class Memory:
 
         def flat(argument: Argument, shaped: Any) -> Memory:
             # TVM's own bfloat16 pass misreads a second view of an array, so we convert the bits.
-            held = "uint16" if argument.dtype == "bfloat16" else argument.dtype
+            held = {"bfloat16": "uint16", "bool": "uint8"}.get(argument.dtype, argument.dtype)
             buffer = declare(T.decl_buffer, [argument.size], held, shaped.data)
             return cls(buffer, argument.dtype, sum_dtype, lanes)
 

@@ -14,6 +14,11 @@
 #define fabs __builtin_fabs
 #define fmaxf __builtin_fmaxf
 #define fabsf __builtin_fabsf
+#define sqrtf __builtin_sqrtf
+#define logf __builtin_logf
+#define expf __builtin_expf
+#define erff __builtin_erff
+#define tanhf __builtin_tanhf
 
 struct Dim { unsigned x, y; };
 extern Dim threadIdx, blockIdx, blockDim, gridDim;

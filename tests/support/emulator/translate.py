@@ -133,10 +133,9 @@ def _source_of(image):
     for folder in (os.environ.get("TMPDIR", "."), "."):
         for parent, _, names in os.walk(folder):
             with contextlib.suppress(OSError):  # builds come and go
-                if "kernel.cubin" in names and Path(parent, "kernel.cubin").read_bytes().startswith(
-                    image
-                ):
-                    return Path(parent, "kernel.cu").read_text("utf-8")
+                for cubin in (Path(parent, name) for name in names if name.endswith(".cubin")):
+                    if cubin.read_bytes().startswith(image):
+                        return cubin.with_suffix(".cu").read_text("utf-8")
     sys.exit("The cubin's source was not found.")
 
 

@@ -1,0 +1,1 @@
+"""A model as plain data, and the kernels that its fusion decisions yield. No TVM."""

@@ -1,0 +1,125 @@
+"""Where each element of a view lies in the array that it views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Shape = tuple[int, ...]
+# One axis as (extent, stride) pairs, outermost first. Merged axes may need more than one.
+Runs = tuple[tuple[int, int], ...]
+# ("reshape", shape), ("broadcast", shape), ("permute", axes), ("slice", axis, start, count, step)
+Move = tuple[Any, ...]
+
+
+class Inexpressible(Exception):
+    """Strides can't describe this view, or no kernel can compute this group."""
+
+
+def _merged(runs: Iterable[tuple[int, int]]) -> Runs:
+    merged: list[tuple[int, int]] = []
+    for extent, stride in runs:
+        if merged and merged[-1][1] == extent * stride:
+            merged[-1] = (merged[-1][0] * extent, stride)
+        elif extent > 1:
+            merged.append((extent, stride))
+    return tuple(merged)
+
+
+def address(runs: Runs, index: Any) -> Any:
+    """How far along an axis this index lies. It may be a number or a compiler's expression."""
+    total, inner = 0, math.prod(extent for extent, _ in runs)
+    for place, (extent, stride) in enumerate(runs):
+        inner //= extent
+        if stride:
+            part = index // inner if inner > 1 else index
+            total += (part % extent if place else part) * stride
+    return total
+
+
+def stride_of(runs: Runs) -> int | None:
+    """An axis's one stride, if it has only one."""
+    return None if len(runs) > 1 else runs[0][1] if runs else 1
+
+
+def is_flat(runs: Runs) -> bool:
+    """Whether the whole axis is one element, repeated."""
+    return not any(stride for _, stride in runs)
+
+
+def comes_in_runs(runs: Runs, length: int) -> bool:
+    """Whether `length` elements, from any multiple of it, are neighbours in memory."""
+    return not runs or (runs[-1][1] == 1 and (len(runs) == 1 or runs[-1][0] % length == 0))
+
+
+@dataclass(frozen=True)
+class Layout:
+    axes: tuple[Runs, ...]
+    offset: int = 0
+
+    @classmethod
+    def dense(cls, shape: Sequence[int]) -> Layout:
+        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(tuple(_merged([run]) for run in zip(shape, strides, strict=True)))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(math.prod(extent for extent, _ in runs) for runs in self.axes)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.axes == Layout.dense(self.shape).axes
+
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        return 1 + sum((extent - 1) * stride for runs in self.axes for extent, stride in runs)
+
+    @property
+    def row_stride(self) -> int:
+        """Of a layout that is (batch, row, column), with rows at one stride."""
+        return self.axes[1][0][1] if self.axes[1] else self.shape[2]
+
+    def row_start(self, batch: Any, row: Any) -> Any:
+        if self.is_dense:
+            return (batch * self.shape[1] + row) * self.row_stride
+        return address(self.axes[0], batch) + row * self.row_stride
+
+    def after(self, moves: Iterable[Move]) -> Layout:
+        layout = self
+        for name, *details in moves:
+            layout = getattr(layout, name)(*details)
+        return layout
+
+    def reshape(self, shape: Shape) -> Layout:
+        left = list(_merged(run for runs in self.axes for run in runs))
+        axes = []
+        for wanted in reversed(shape):
+            runs = []
+            while wanted > 1:
+                extent, stride = left.pop()
+                taken = min(extent, wanted)
+                if extent % taken or wanted % taken:
+                    raise Inexpressible
+                if extent > taken:
+                    left.append((extent // taken, stride * taken))
+                runs.append((taken, stride))
+                wanted //= taken
+            axes.append(tuple(reversed(runs)))
+        return Layout(tuple(reversed(axes)), self.offset)
+
+    def broadcast(self, shape: Shape) -> Layout:
+        padded = ((),) * (len(shape) - len(self.axes)) + self.axes
+        pairs = zip(padded, shape, strict=True)
+        return Layout(tuple(runs or _merged([(size, 0)]) for runs, size in pairs), self.offset)
+
+    def permute(self, axes: Shape) -> Layout:
+        return Layout(tuple(self.axes[axis] for axis in axes), self.offset)
+
+    def slice(self, axis: int, start: int, count: int, step: int) -> Layout:
+        if (stride := stride_of(self.axes[axis])) is None:
+            raise Inexpressible
+        axes = (*self.axes[:axis], _merged([(count, stride * step)]), *self.axes[axis + 1 :])
+        return Layout(axes, self.offset + start * stride)

@@ -1,0 +1,150 @@
+"""A model's decisions as knobs, and the program that each config yields."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from functools import cache, cached_property
+from typing import Any
+
+from fusetune.errors import InputError, Problem, suggest
+from fusetune.graph.fusion import Fuser, Program
+from fusetune.graph.nodes import Kind
+from fusetune.graph.outline import NONE, Branches, Outline, Source
+from fusetune.runners.workers import Nursery, Worker, WorkerError
+from fusetune.spaces.knob import Knob, show
+from fusetune.spaces.space import Config, Space
+from fusetune.workload import Model
+
+_PASSES_LIMIT_S = 3600
+_ALTERNATIVES = 4  # of each set's partitions, whose products are tuned
+
+
+def _in_worker(nursery: Nursery, function: str, *arguments: Any) -> Any:
+    with closing(Worker(nursery)) as worker:
+        try:
+            name = f"fusetune.passes.pipeline:{function}"
+            return worker.call(name, *arguments, limit_s=_PASSES_LIMIT_S)
+        except WorkerError as error:
+            raise InputError(f"TVM's passes fail on this model: {str(error)[:600]}") from None
+
+
+class Decisions:
+    """The passes run in workers, once for each way of combining. Fusion is worked out here."""
+
+    def __init__(self, source: Source, nursery: Nursery, on_gpu: bool) -> None:
+        (folder := nursery.scratch / f"model-{id(self)}").mkdir()
+        prepared: tuple[Model, Outline] = _in_worker(nursery, "prepare", source, folder)
+        self.model, self.outline = prepared
+        self._fuser = cache(
+            lambda groups: Fuser(_in_worker(nursery, "graph_of", folder, groups), on_gpu)
+        )
+
+    def program(self, config: Config) -> Program:
+        fuser = self._fuser(self.outline.groups(config))
+        return fuser.program(self.outline.fused(fuser.graph, config))
+
+    def uncombined(self, config: Config) -> Config:
+        return {**config, **{each.knob: NONE for each in self.outline.branches}}
+
+    @cached_property
+    def values(self) -> Mapping[str, list[str]]:
+        """Those of each fusion knob that is offered: one whose value some kernel can keep."""
+        fuser = self._fuser(())
+        graph, knobs = fuser.graph, self.outline.fusion_knobs
+        names = [name for name in graph.nodes if name in knobs and graph.nodes[name].computed]
+        offered = {knobs[name] for name in names if fuser.can_fuse(name)}
+        values: dict[str, list[str]] = {}
+        for name in (name for name in names if knobs[name] in offered):
+            values.setdefault(knobs[name], []).append(name)
+        return values
+
+    @cached_property
+    def tvm_default(self) -> Config:
+        """Nothing combined, and just the edges that FuseOps fuses."""
+        graph = self._fuser(()).graph
+        fused = {knob: any(map(graph.fused_by_tvm, names)) for knob, names in self.values.items()}
+        return {**self.uncombined({}), **fused}
+
+    def space(self, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
+        """It starts with everything fused. A pin's name may hold *, and later pins win."""
+        sets = {each.knob: each for each in self.outline.branches}
+        choices: dict[str, tuple[Any, ...]] = {
+            k: tuple(map(b.spell, b.offered)) for k, b in sets.items()
+        }
+        choices |= dict.fromkeys(self.values, (True, False))
+        problems = []
+        for pin, given in pins.items():
+            if not (names := [name for name in choices if fnmatch.fnmatchcase(name, pin)]):
+                hint = suggest(pin, choices) if choices else ""
+                hint = hint if hint.startswith("Did") else "`tune check` lists them."
+                problems.append(Problem(pin, f"'{pin}' is not a decision of this model. {hint}"))
+            for name in names:
+                listed = given if isinstance(given, list) and given else [given]
+                try:
+                    read = (
+                        _partition(sets[name], v) if name in sets else _switch(v) for v in listed
+                    )
+                    choices[name] = tuple(dict.fromkeys(read))
+                except ValueError as error:
+                    problems.append(Problem(pin, f"{name} can't be {show(given)}. {error}"))
+                    break
+        knobs = tuple(Knob(name, values, values[0]) for name, values in choices.items())
+        return Space(knobs, signature=lambda config: self.program(config).digest), problems
+
+    def combinings(self, space: Space, config: Config) -> Iterator[tuple[str, str]]:
+        """For each set, a few partitions that need different products, the extremes first."""
+        nodes = self._fuser(()).graph.nodes
+        for branches, knob in zip(self.outline.branches, space.knobs, strict=False):
+            widths = [nodes[name].shape[-1] if name in nodes else 0 for name in branches.layers[0]]
+            seen: dict[object, str] = {}
+            for text in (config[knob.name], knob.choices[0], *reversed(knob.choices)):
+                groups = branches.parse(text) or ()
+                key = sorted((sum(widths[n] for n in group), len(group)) for group in groups)
+                seen.setdefault(tuple(key), text)
+            yield from ((knob.name, text) for text in [*seen.values()][1:_ALTERNATIVES])
+
+    def doubtful(self, space: Space, config: Config) -> Iterator[tuple[str, Any]]:
+        """The changes that may well pay. Cutting a chain that TVM fuses too seldom does."""
+        yield from self.combinings(space, config)
+        nodes = self._fuser(()).graph.nodes
+        for knob in (each for each in space.knobs if each.name in self.values and each.choices[1:]):
+            ends = (nodes[name].kind is Kind.PRODUCT for name in self.values[knob.name])
+            if not self.tvm_default[knob.name] or any(ends):
+                yield knob.name, not config[knob.name]
+
+    def bytes_behind(self, knob: str) -> int:
+        """What cutting this edge would write, and read again."""
+        nodes = self._fuser(()).graph.nodes
+        return sum(nodes[name].argument.nbytes for name in self.values[knob])
+
+    def unheeded(self, space: Space, config: Config) -> list[str]:
+        """The knobs that are pinned to fuse, and that no kernel of this config can keep."""
+        fused = self.program(config).fused
+        pinned = (knob.name for knob in space.knobs if knob.choices == (True,))
+        return [name for name in pinned if not fused & set(self.values[name])]
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("Use true to fuse, or false to cut.")
+    return value
+
+
+def _partition(branches: Branches, value: Any) -> str:
+    text = (
+        {None: NONE, False: NONE, True: "all"}.get(value)
+        if isinstance(value, bool | None)
+        else value
+    )
+    partition = branches.parse(str(text))
+    if partition is None:
+        raise ValueError(
+            f"Use none, all, or some of {', '.join(branches.labels)} joined by +, "
+            "with | between groups."
+        )
+    if branches.narrowed and partition not in branches.offered:
+        left = ", ".join(map(branches.spell, branches.offered))
+        raise ValueError(f"workload.combine_check leaves: {left}.")
+    return branches.spell(partition)

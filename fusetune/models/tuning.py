@@ -1,0 +1,201 @@
+"""Tune a model: its products, then its decisions. Then confirm the winner, and explain it."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from fusetune.graph.outline import NONE
+from fusetune.models.job import ModelJob, stored_kernels
+from fusetune.models.probing import Change, Prober
+from fusetune.models.products import default_trials, product_tasks
+from fusetune.results.history import History
+from fusetune.results.parts import read_parts
+from fusetune.results.record import Measurement, Role
+from fusetune.results.store import Store
+from fusetune.runners.workers import Nursery
+from fusetune.search.loop import Budget, Proposer, confirm, search
+from fusetune.search.resuming import taught
+from fusetune.spaces.space import Config, config_json
+from fusetune.tuning import Task, Watcher, tune
+
+NO_COMBINING, TVM_DEFAULT = "no combining", "TVM's default passes"
+
+_MODEL_TRIALS = 10  # timed end to end, unless the spec sets the trials
+_MODEL_SHARE = 1 / 8  # of those that it sets
+_FINALISTS = 3
+_CONFIRM_S = 8.0
+# Of a time budget, the shares by which the products, the probes and the search are done.
+_PRODUCTS_BY, _PROBES_BY, _SEARCH_BY = 0.5, 0.65, 0.72
+_BYTES_PER_MS = {"cpu": 1e7, "cuda": 5e8}  # written and read again, for a cut that isn't probed
+_FAILED = 10.0  # what a change that fails is taken to cost, in whole runs
+
+
+@dataclass(frozen=True)
+class Observer:
+    watch: Callable[[Sequence[Task], Budget, float], AbstractContextManager[Watcher]]
+    say: Callable[[str], None]
+
+
+def tune_model(
+    job: ModelJob,
+    history: History,
+    nursery: Nursery,
+    store: Store,
+    budget: Budget,
+    seed: int,
+    transfer: bool,
+    observer: Observer,
+) -> None:
+    """`budget.trials` counts the products' trials and the model's together."""
+    start = time.monotonic()
+
+    def by(share: float) -> float:
+        return start + share * (budget.deadline - start)
+
+    def record(rows: Sequence[Measurement]) -> None:
+        history.add(store.add(job.identity, rows))
+
+    stored = read_parts(store.folder)
+    tasks = product_tasks(job, nursery, store.folder, stored, seed, transfer)
+    own_trials, product_trials = _divide(job, budget.trials, len(tasks))
+    if budget.trials == budget.deadline == math.inf:
+        product_trials = default_trials(tasks, stored, transfer)
+    if tasks := tasks[: int(min(len(tasks), product_trials))]:
+        limits = Budget(deadline=by(_PRODUCTS_BY), patience=budget.patience)
+        with observer.watch(tasks, limits, product_trials) as watcher:
+            tune(tasks, store, limits, watcher, product_trials, confirms=False)
+
+    with job.runner(nursery) as runner:
+        prober = Prober(job, runner, history, record)
+        limits = Budget(own_trials, by(_SEARCH_BY), budget.patience)
+        if limits.trials_left(history) > 0 or not history.eligible():
+            observer.say("probing: each doubtful decision, within the model")
+            changes = job.decisions.doubtful(job.space, job.space.default) if own_trials > 1 else ()
+            ratios = prober.ratios(job.space.default, changes, by(_PROBES_BY))
+            task = Task(
+                job.identity,
+                history,
+                partial(_proposer, job, history, ratios, seed),
+                partial(job.runner, nursery),
+            )
+            with observer.watch([task], limits, own_trials) as watcher:
+                watcher.starting(task)
+
+                def watched(rows: Sequence[Measurement]) -> None:
+                    record(rows)
+                    watcher.searching(task)
+
+                search(runner, history, watched, limits, task.proposer)
+        if not (winner := history.winner()):
+            return
+        observer.say("confirming: the best kernels and decisions, afresh")
+        prober.pick_kernels(_finalists(job, history)[0], stored_kernels(winner))
+        seconds = min(_CONFIRM_S, 0.05 * (budget.deadline - start))
+        confirm(runner, history, record, seconds, partial(_finalists, job))
+        if (winner := history.winner()) and winner.run_id == store.run_id:
+            observer.say("explaining: what each decision and kernel is worth")
+            record(_explanation(job, history, winner, prober, budget.deadline))
+
+
+def _divide(job: ModelJob, trials: float, products: int) -> tuple[int, float]:
+    """Between the model and its products."""
+    if trials == math.inf:
+        return _MODEL_TRIALS, math.inf
+    own = max(min(3, math.ceil(trials / 2)), round(trials * (_MODEL_SHARE if products else 1)))
+    own = min(own, job.space.size)
+    return own, trials - own
+
+
+def _proposer(
+    job: ModelJob, history: History, ratios: Mapping[Change, float], seed: int
+) -> Proposer:
+    """It ranks configs by the sum of their changes: as probed, or by the memory that they move."""
+    start, decisions = job.space.default, job.decisions
+    products = decisions.program(start).products()
+    tuned = ((job.histories[gemm].ranked() if gemm in job.histories else []) for gemm in products)
+    start_ms = sum(rows[0].time_ms or 0 for rows in tuned if rows) or 1.0
+    moved_ms = {
+        k: decisions.bytes_behind(k) / _BYTES_PER_MS[job.setup.target.kind]
+        for k in decisions.values
+    }
+
+    def cost(knob: str, value: Any) -> float:
+        if not math.isnan(ratio := ratios.get((knob, value), math.nan)):
+            return math.log(min(ratio, _FAILED))
+        return 0 if value == start[knob] else math.log1p(moved_ms.get(knob, 0) / start_ms)
+
+    def estimate_ms(config: Config) -> float:
+        return start_ms * math.exp(sum(cost(knob, config[knob]) for knob in start))
+
+    best = {knob.name: min(knob.choices, key=partial(cost, knob.name)) for knob in job.space.knobs}
+    gains = sorted((change for change in ratios if cost(*change) < 0), key=lambda c: cost(*c))
+    singles = [
+        {**start, knob: value}
+        for knob, value in [*gains[:2], *decisions.combinings(job.space, start)]
+    ]
+    guesses = (best, job.space.snap(decisions.tvm_default), *singles)
+    space = replace(job.space, guesses=guesses, estimate_ms=estimate_ms)
+    return taught(History(space, history.rows), seed)
+
+
+def _finalists(job: ModelJob, history: History) -> list[Config]:
+    """The best few and the last winner, and the two that the result is set against."""
+    rows = filter(None, [*history.ranked()[:_FINALISTS], history.winner(), history.trials[0]])
+    configs = [*filter(None, map(history.config, rows))]
+    configs += [job.decisions.uncombined(configs[0]), job.decisions.tvm_default]
+    distinct: dict[object, Config] = {}
+    for config in configs:
+        distinct.setdefault(job.space.signature(config), config)
+    return [*distinct.values()]
+
+
+def _explanation(
+    job: ModelJob, history: History, winner: Measurement, prober: Prober, deadline: float
+) -> list[Measurement]:
+    """Rows for the rivals' times, for each decision that isn't TVM's own, and for each kernel."""
+    decisions, config = job.decisions, job.built_as(winner)
+    confirmed = (r for r in history.rows if r.role == Role.CONFIRM and r.run_id == winner.run_id)
+    rivals = [(row, job.built_as(row)) for row in confirmed if row.ok]
+    default = job.space.signature(decisions.tvm_default)
+    times_ms = {
+        NO_COMBINING: [r.time_ms for r, c in rivals if c == decisions.uncombined(c)],
+        TVM_DEFAULT: [r.time_ms for r, c in rivals if job.space.signature(c) == default],
+    }
+    rows = []
+    for name, found in times_ms.items():
+        if found and winner.time_ms and (time_ms := min(each or math.inf for each in found)):
+            ratio = time_ms / winner.time_ms
+            rows.append(
+                Measurement(
+                    config_json({"against": name}),
+                    Role.DECISION,
+                    time_ms=time_ms,
+                    relative_time=ratio,
+                )
+            )
+
+    changes = [
+        (k, v) for k, v in decisions.tvm_default.items() if k in decisions.values and config[k] != v
+    ]
+    for each in reversed(decisions.outline.branches):
+        other = NONE if config[each.knob] != NONE else each.spell(each.offered[-1])
+        changes.insert(0, (each.knob, other))
+    for (knob, other), ratio in prober.ratios(config, changes, deadline).items():
+        described = config_json({"knob": knob, "value": config[knob], "against": other})
+        rows.append(
+            Measurement(
+                described, Role.DECISION, relative_time=ratio if math.isfinite(ratio) else None
+            )
+        )
+    for knob in decisions.unheeded(job.space, config):
+        warnings.warn(
+            f"{knob} is pinned to true, but beside the other decisions it is cut.", stacklevel=2
+        )
+    return rows + prober.kernel_rows(config)

@@ -1,0 +1,106 @@
+"""The arrays and sizes that a spec gives, checked against what the model declares."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fusetune.errors import InputError, suggest
+from fusetune.graph.layout import Shape
+from fusetune.graph.outline import Source
+from fusetune.workload import Array, numpy_dtype
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A size is a number, a name, or None if it is neither. `sizes` is None for any rank."""
+
+    sizes: Sequence[int | str | None] | None
+    dtype: str
+
+
+def read_npz(path: Path | None, key: str) -> dict[str, Array]:
+    if path is None:
+        return {}
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as stored:
+            return {name: np.asarray(array) for name, array in stored.items()}
+    except OSError as error:
+        raise InputError(f"workload.{key}: {error.strerror or error}: {path}.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"workload.{key}: {path} is not a whole .npz of plain arrays ({error}). "
+            "Write it with numpy.savez(path, name=array)."
+        ) from None
+
+
+def require_known(key: str, names: Iterable[str], known: Iterable[str], what: str) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            remedy = suggest(name, known[:40] if len(known) < 40 else known) if known else ""
+            remedy = remedy if len(remedy) < 400 else f"It has {len(known)}, such as {known[0]}."
+            raise InputError(f"workload.{key} has '{name}', which is not {what}. {remedy}".strip())
+
+
+def typed(key: str, name: str, array: Array, dtype: str) -> Array:
+    """An .npz holds bfloat16 as bare pairs of bytes."""
+    if dtype == "bfloat16" and array.dtype == np.dtype("V2"):
+        return array.view(numpy_dtype(dtype))
+    if array.dtype.name != dtype:
+        raise InputError(
+            f"workload.{key} has {name} as {array.dtype}, and the model takes {dtype}. "
+            f"Save it with .astype('{dtype}')."
+        )
+    return array.astype(numpy_dtype(dtype), order="C", copy=False)
+
+
+def fix_sizes(
+    declared: Mapping[str, Declared], source: Source, **given: Mapping[str, Array]
+) -> tuple[dict[str, Shape], dict[str, int]]:
+    """Each input's shape and each named size, from the spec and the arrays under its keys."""
+    named = {size for each in declared.values() for size in each.sizes or () if type(size) is str}
+    require_known("sizes", source.sizes, sorted(named), "a size that the model names")
+    sizes = {name: (size, "workload.sizes") for name, size in source.sizes.items()}
+    shapes: dict[str, Shape] = {}
+    sources = {key: {n: a.shape for n, a in arrays.items()} for key, arrays in given.items()}
+    for key, entries in {"inputs": source.inputs, **sources}.items():
+        require_known(key, entries, declared, "an input of the model")
+        for name, shape in entries.items():
+            wanted, where = shapes.get(name, declared[name].sizes), f"{name} in workload.{key}"
+            pairs = list(zip(wanted or (), shape, strict=False))
+            differs = any(type(size) is int and size != actual for size, actual in pairs)
+            if differs or 0 in shape or (wanted is not None and len(wanted) != len(shape)):
+                expected = "no empty axis" if 0 in shape else _spell(wanted or ())
+                raise InputError(f"{where} is {_spell(shape)}, and the model takes {expected}.")
+            for size, actual in pairs:
+                if type(size) is str and sizes.setdefault(size, (actual, where))[0] != actual:
+                    other, there = sizes[size]
+                    raise InputError(f"{size} is {other} for {there}, but {actual} for {where}.")
+            shapes[name] = shape
+    fixed = {name: size for name, (size, _) in sizes.items()}
+    return {n: shapes.get(n) or _shape(n, each, fixed) for n, each in declared.items()}, fixed
+
+
+def _shape(name: str, declared: Declared, fixed: Mapping[str, int]) -> Shape:
+    shape = [fixed.get(s, s) if type(s) is str else s for s in declared.sizes or ()]
+    if unknown := [size for size in shape if type(size) is str]:
+        example = ", ".join(f"{size}: 1" for size in dict.fromkeys(unknown))
+        raise InputError(
+            f"Input {name} is {_spell(shape)}, and nothing fixes {' or '.join(unknown)}. "
+            f"Add sizes: {{{example}}} to the workload, or a sample."
+        )
+    if None in shape or declared.sizes is None:
+        raise InputError(
+            f"Input {name} has a size that the model leaves open. "
+            f"Add inputs: {{{name}: [...]}} to the workload, or a sample."
+        )
+    return tuple(size for size in shape if isinstance(size, int))
+
+
+def _spell(sizes: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in sizes)}]"

@@ -1,0 +1,84 @@
+"""A kernel for operators with no family: TVM's definitions, fused, under a default schedule."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.s_tir import Schedule, ScheduleError, dlight
+
+from fusetune.graph.kernels import Fallback
+from fusetune.passes.rewriting import Expr, Writer, bindings, substitute, with_main
+from fusetune.target import CpuTarget, Target
+
+_STEPS_FOR_THREADS = 8192
+
+
+@lru_cache(4)
+def _load(file: str) -> Any:
+    return tvm.ir.load_json(Path(file).read_text())
+
+
+def fallback_function(kernel: Fallback, target: Target, name: str) -> Any:
+    function = _fused(kernel).with_attr("global_symbol", name)
+    if isinstance(target, CpuTarget):
+        return _for_cpu(function, target)
+    with tvm.target.Target(target.tvm_target()):
+        return dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({name: function}))[
+            name
+        ]
+
+
+def _fused(kernel: Fallback) -> Any:
+    """The members as one TIR function, by LegalizeOps and FuseTIR."""
+    module = _load(kernel.module_file)
+    values = dict(bindings(module["main"]))
+    by_name = {each.name: each for each in (*module["main"].params, *values)}
+    new = {
+        by_name[n]: relax.Var(f"array{at}", by_name[n].ty) for at, n in enumerate(kernel.sources)
+    }
+    inner = Writer(list(new.values()))
+
+    def computed(variable: Any) -> Expr:
+        if variable not in new:
+            new[variable] = inner.emit(substitute(values[variable], computed))
+        return new[variable]
+
+    body = inner.finish([computed(by_name[kernel.members[-1]])]).without_attr("global_symbol")
+    builder = relax.BlockBuilder(with_main(module, body))
+    group = builder.add_func(body.with_attr("Primitive", True), "group")
+    params = [relax.Var(each.name, each.ty) for each in inner.params]
+    with builder.function("caller", params):
+        with builder.dataflow():
+            result = builder.emit_output(relax.Call(group, params))
+        builder.emit_func_output(result)
+    whole = builder.get()
+    del whole["main"]
+    return relax.transform.FuseTIR()(relax.transform.LegalizeOps()(whole))["group"]
+
+
+def _for_cpu(function: Any, target: CpuTarget) -> Any:
+    """Inline what is elementwise. Share the outer loops among threads, and put the last innermost.
+
+    That loop then runs along memory inside any reduction, where LLVM vectorises it.
+    """
+    schedule = Schedule(function)
+    try:
+        for block in dlight.try_inline_contiguous_spatial(
+            schedule, dlight.normalize_prim_func(schedule)
+        ):
+            loops = list(zip(schedule.get_loops(block.block_rv), block.dom_kind(), strict=True))
+            *outer, inner = (loop for loop, kind in loops if kind == "S")
+            reduced = [loop for loop, kind in loops if kind == "R"]
+            schedule.reorder(*outer, *reduced, inner)
+            if outer and target.threads > 1 and math.prod(block.dom()) >= _STEPS_FOR_THREADS:
+                schedule.parallel(schedule.fuse(*outer))
+            if reduced:
+                schedule.decompose_reduction(block.block_rv, reduced[0])
+    except (ScheduleError, TypeError, ValueError):  # not loops over blocks, as in a scan
+        return function
+    return schedule.mod["main"]

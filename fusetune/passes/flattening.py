@@ -1,0 +1,255 @@
+"""From Relax, once its weights are bound and folded, to the plain graph."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import uuid
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.relax import op as R
+
+from fusetune.graph.formula import MAPS, POWERS, ROWS
+from fusetune.graph.layout import Move
+from fusetune.graph.nodes import FLOATS, Graph, Kind, Node
+from fusetune.passes.normalising import REDUCTIONS, over_last_axis
+from fusetune.passes.rewriting import (
+    Expr,
+    Writer,
+    bindings,
+    dtype_of,
+    is_tensor,
+    op_of,
+    outputs_of,
+    rewrite,
+    scalar_of,
+    shape_of,
+    substitute,
+    tensors_in,
+    with_main,
+)
+from fusetune.workload import ITEM_BYTES, OUT_DTYPES
+
+_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+
+
+def simplify(module: Any) -> Any:
+    """Leave only matmuls of matrices with like batches, and slices in place of splits."""
+    return rewrite(rewrite(rewrite(module, _slices), _rejoin), _matrices)
+
+
+def _slices(writer: Writer, variable: Any, value: Expr) -> Expr:
+    whole: Expr = value.tuple_value if isinstance(value, relax.TupleGetItem) else None
+    if (split := writer.source(whole, "split")) is None:
+        return value
+    axis = split.attrs.axis % split.args[0].ty.ndim
+    sizes = [int(piece.shape.values[axis]) for piece in whole.ty.fields]
+    start = sum(sizes[: value.index])
+    return R.strided_slice(split.args[0], [axis], [start], [start + sizes[value.index]])
+
+
+def _rejoin(writer: Writer, variable: Any, value: Expr) -> Expr:
+    """Neighbouring slices of one array, concatenated, are one slice of it."""
+    if op_of(value) != "concat" or not isinstance(value.args[0], relax.Tuple):
+        return value
+    pieces = [writer.source(each, "strided_slice") for each in value.args[0].fields]
+    if not all(each is not None and each.args[0].same_as(pieces[0].args[0]) for each in pieces):
+        return value
+    whole, cuts = pieces[0].args[0], [_slice_moves(each) for each in pieces]
+    axis = (value.attrs.axis or 0) % whole.ty.ndim
+    if any(len(moves) != 1 or (moves[0][1], moves[0][4]) != (axis, 1) for moves in cuts):
+        return value
+    spans = [(moves[0][2], moves[0][2] + moves[0][3]) for moves in cuts]
+    if any(before[1] != after[0] for before, after in itertools.pairwise(spans)):
+        return value
+    if shape_of(whole) == shape_of(variable):
+        return whole
+    return R.strided_slice(whole, [axis], [spans[0][0]], [spans[-1][1]])
+
+
+def _matrices(writer: Writer, variable: Any, value: Expr) -> Expr:
+    if op_of(value) != "matmul":
+        return value
+    lhs, rhs = value.args
+    lhs = writer.emit(R.expand_dims(lhs, 0)) if lhs.ty.ndim == 1 else lhs
+    rhs = writer.emit(R.expand_dims(rhs, 1)) if rhs.ty.ndim == 1 else rhs
+    batch = shape_of(writer.emit(R.matmul(lhs, rhs)))[:-2]
+    if math.prod(shape_of(rhs)[:-2]) > 1:
+        lhs, rhs = (
+            each
+            if math.prod(shape_of(each)[:-2]) == math.prod(batch)
+            else writer.emit(R.broadcast_to(each, (*batch, *shape_of(each)[-2:])))
+            for each in (lhs, rhs)
+        )
+    product = writer.emit(relax.Call(value.op, [lhs, rhs], value.attrs), variable.name)
+    return (
+        product
+        if shape_of(product) == shape_of(variable)
+        else R.reshape(product, shape_of(variable))
+    )
+
+
+def flatten(
+    module: Any, inputs: Collection[str], fused_by_tvm: Collection[str], folder: Path
+) -> Graph:
+    """Constants go to files in `folder`, named by their content."""
+    function = module["main"]
+    writer = Writer([param for param in function.params if param.name in inputs])
+    nodes = {
+        p.name: Node(p.name, "input", Kind.INPUT, shape_of(p), dtype_of(p)) for p in writer.params
+    }
+    new: dict[Any, Any] = {param: param for param in writer.params}
+    tuples: dict[Any, Expr] = {}
+    taken = set(nodes)
+
+    def unique(name: str) -> str:
+        name = name if name not in taken else f"{name}#{len(taken)}"
+        taken.add(name)
+        return name
+
+    def leaf(tensor: Expr) -> Any:
+        if tensor not in new:
+            node = _constant(tensor, unique("constant"), folder)
+            nodes[node.name], new[tensor] = node, relax.Var(node.name, tensor.ty)
+            writer.params.append(new[tensor])
+        return new[tensor]
+
+    def add(value: Expr, name: str) -> Any:
+        call = substitute(value, leaf)
+        variable = writer.emit(call, unique(name))
+        if not is_tensor(variable):
+            tuples[variable] = call
+            return variable
+        item = isinstance(call, relax.TupleGetItem)
+        whole = tuples[call.tuple_value] if item else call
+        operands = tuple(each.name for each in tensors_in(whole))
+        node = Node(
+            variable.name, _op(whole), Kind.OTHER, shape_of(variable), dtype_of(variable), operands
+        )
+        node = replace(node, definition=f"{_definition(module, whole)}{call.index if item else ''}")
+        nodes[node.name] = node if item else _classified(node, value)
+        return variable
+
+    for variable, value in list(bindings(function))[:-1]:
+        new[variable] = add(value, variable.name)
+    outputs: list[Any] = []
+    for each in outputs_of(function):
+        own = nodes[leaf(each).name].computed and not any(map(new[each].same_as, outputs))
+        outputs.append(new[each] if own else add(R.reshape(each, shape_of(each)), "output"))
+
+    path = folder / f"{uuid.uuid4().hex}.json"
+    path.write_text(tvm.ir.save_json(with_main(module, writer.finish(outputs))))
+    graph = Graph(nodes, tuple(each.name for each in outputs), str(path))
+    for name, node in reversed(nodes.items()):
+        inside = name in fused_by_tvm and graph.users[name] and name not in graph.outputs
+        nodes[name] = replace(
+            node, tvm_group=nodes[graph.users[name][0]].tvm_group if inside else name
+        )
+    return graph
+
+
+def _constant(constant: Expr, name: str, folder: Path) -> Node:
+    array, number = constant.value.numpy(), scalar_of(constant)
+    content = array.reshape(-1).view("uint8")
+    path = folder / hashlib.sha256(content).hexdigest()[:24]
+    if not path.exists():
+        content.tofile(partial := folder / uuid.uuid4().hex)
+        partial.replace(path)
+    node = Node(name, "constant", Kind.CONSTANT, shape_of(constant), dtype_of(constant))
+    return replace(node, numbers=() if number is None else (number,), file=str(path))
+
+
+def _op(call: Expr) -> str:
+    return call.args[0].name_hint if op_of(call) == "call_tir" else op_of(call)
+
+
+def _definition(module: Any, call: Expr) -> str:
+    """The call's text with its tensors' names left out."""
+
+    def settings(value: Expr) -> str:
+        if isinstance(value, relax.Tuple):
+            return str([*map(settings, value.fields)])
+        if isinstance(value, tvm.ir.GlobalVar):
+            return str(tvm.ir.structural_hash(module[value]))
+        return "_" if isinstance(value, relax.Var) else str(value)
+
+    return f"{call.op.name}({call.attrs!r}, {[*map(settings, call.args)]})"
+
+
+def _slice_moves(call: Expr) -> tuple[Move, ...]:
+    shape, (_, *lists) = shape_of(call.args[0]), call.args
+    axes, starts, ends, *steps = ([int(each) for each in listed.fields] for listed in lists)
+    moves = []
+    for axis, *bounds in zip(
+        axes, starts, ends, steps[0] if steps else [1] * len(axes), strict=True
+    ):
+        picked = range(shape[axis])[slice(*bounds)]
+        if picked != range(shape[axis]):
+            moves.append(("slice", axis % len(shape), picked.start, len(picked), picked.step))
+    return tuple(moves)
+
+
+def _moves(node: Node, call: Expr) -> tuple[Move, ...] | None:
+    if node.op in _RESHAPES:
+        return (("reshape", node.shape),)
+    if node.op == "broadcast_to":
+        return (("broadcast", node.shape),)
+    if node.op == "permute_dims":
+        rank = len(node.shape)
+        axes = range(rank)[::-1] if call.attrs.axes is None else call.attrs.axes
+        return (("permute", tuple(int(axis) % rank for axis in axes)),)
+    if node.op == "take" and not call.args[1].ty.ndim and call.attrs.axis is not None:
+        axis, place = call.attrs.axis % call.args[0].ty.ndim, scalar_of(call.args[1])
+        if place is not None and 0 <= place < shape_of(call.args[0])[axis]:
+            return ("slice", axis, int(place), 1, 1), ("reshape", node.shape)
+    if node.op == "strided_slice" and all(move[4] > 0 for move in _slice_moves(call)):
+        return _slice_moves(call)
+    return None
+
+
+def _numbers(node: Node, call: Expr) -> tuple[float | None, ...]:
+    """The settings that a formula takes. A None among them means that none can compute it."""
+    op, attrs = node.op, call.attrs
+    if op == "power":
+        return (exponent if (exponent := scalar_of(call.args[1])) in POWERS else None,)
+    if op == "clip":
+        return tuple(map(scalar_of, call.args[1:]))
+    if op == "leakyrelu":
+        return (attrs.alpha,)
+    if op == "astype":
+        return (None if node.dtype == "bfloat16" else node.dtype == "float16",)
+    if op in ("layer_norm", "rms_norm"):
+        whole = op == "rms_norm" or (attrs.center and attrs.scale)
+        return (attrs.epsilon if whole and over_last_axis(attrs.axes, call.args[0]) else None,)
+    if op in ROWS:
+        kept = op not in REDUCTIONS or attrs.keepdims
+        return () if kept and over_last_axis(attrs.axis, call.args[0]) else (None,)
+    return ()
+
+
+def _classified(node: Node, call: Expr) -> Node:
+    """With the kind that lets our own kernels compute it, where they can."""
+    operands = tensors_in(call)
+    dtypes = [dtype_of(each) for each in operands]
+    empty = any(0 in shape for shape in (node.shape, *map(shape_of, operands)))
+    if empty or op_of(call) == "call_tir" or not set(dtypes) <= ITEM_BYTES.keys():
+        return node
+    if (moves := _moves(node, call)) is not None:
+        return replace(node, kind=Kind.VIEW, moves=moves)
+    if (
+        node.op == "matmul"
+        and len(set(dtypes)) == 1
+        and node.dtype in OUT_DTYPES.get(dtypes[0], ())
+    ):
+        return replace(node, kind=Kind.PRODUCT)
+    in_floats = {node.dtype, *dtypes[node.op in ("astype", "where") :]} <= set(FLOATS)
+    if in_floats and node.op in MAPS | ROWS and None not in (numbers := _numbers(node, call)):
+        kind = Kind.MAP if node.op in MAPS else Kind.ROW
+        return replace(node, kind=kind, numbers=tuple(n for n in numbers if n is not None))
+    return node

@@ -1,0 +1,102 @@
+"""A model as it was read, and the reading of one in Relax."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from fusetune.custom.files import load_name
+from fusetune.errors import InputError
+from fusetune.graph.outline import Source
+from fusetune.passes.arrays import Declared, fix_sizes, read_npz, require_known, typed
+from fusetune.passes.rewriting import dtype_of, is_tensor, rewrite, with_main
+from fusetune.runners.cases import explain
+from fusetune.workload import Array
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Its main function takes the inputs and the weights, by their own names, at fixed shapes."""
+
+    slug: str
+    module: Any
+    weights: dict[str, Array]  # to be bound
+    sample: dict[str, Array]  # of the rest, where there is one
+    output_names: tuple[str, ...] = ()
+    onnx: Path | None = None  # the same model, for onnxruntime
+
+
+def unbind(source: Source, weights: dict[str, Array]) -> dict[str, Array]:
+    """Take out of `weights` those that the spec leaves as inputs."""
+    every = source.unbound == ("all",) and "all" not in weights
+    require_known("unbound", () if every else source.unbound, weights, "a weight")
+    return {name: weights.pop(name) for name in list(weights) if every or name in source.unbound}
+
+
+def import_relax(source: Source, folder: Path) -> Imported:
+    assert source.relax
+    module = _module(source.relax, source.folder)
+    function = module["main"]
+    declared = {param.name: _declared(param) for param in function.params}
+    if len(declared) < len(function.params):
+        raise InputError("Two of the model's parameters have one name. Give each its own.")
+    weights, sample = read_npz(source.params, "params"), read_npz(source.sample, "sample")
+    shapes, sizes = fix_sizes(declared, source, params=weights, sample=sample)
+    if both := sorted(weights.keys() & sample.keys() - set(source.unbound)):
+        raise InputError(
+            f"{both[0]} is in both params and sample. Keep one, or list it in unbound."
+        )
+    for key, arrays in (("params", weights), ("sample", sample)):
+        arrays |= {name: typed(key, name, a, declared[name].dtype) for name, a in arrays.items()}
+    symbols = relax.analysis.defined_symbolic_vars(function)
+    function = function.bind_symbolic_vars({s: sizes[s.name] for s in symbols if s.name in sizes})
+    fixed = {
+        param: relax.Var(param.name, relax.TensorType(shapes[param.name], dtype_of(param)))
+        for param in function.params
+    }
+    module = rewrite(with_main(module, function), params=fixed)
+    slug = Path(source.relax.rpartition(":")[0]).stem
+    sample = unbind(source, weights) | sample
+    return Imported(slug, module, weights, sample)
+
+
+def _module(reference: str, folder: Path) -> Any:
+    """With every Relax function that main calls inlined."""
+    try:
+        given = load_name(reference, folder, "model.py:build")
+    except InputError as error:
+        raise InputError(f"workload.relax {error}") from None
+    if not isinstance(given, tvm.IRModule | relax.Function) and callable(given):
+        try:
+            given = given()
+        except Exception as error:
+            raise InputError(f"workload.relax: {reference} raised {explain(error)}") from None
+    module = tvm.IRModule({"main": given}) if isinstance(given, relax.Function) else given
+    if not isinstance(module, tvm.IRModule):
+        raise InputError(
+            f"workload.relax: {reference} gives a {type(given).__name__}. "
+            "It must be an IRModule or a Relax function, or return one."
+        )
+    functions = {g: f for g, f in module.functions.items() if isinstance(f, relax.Function)}
+    mains = [name for name in functions if name.name_hint == "main"] or list(functions)
+    if len(mains) != 1:
+        raise InputError(f"workload.relax: {reference} needs a Relax function named main.")
+    main = functions.pop(mains[0])
+    kernels = {g: f for g, f in module.functions.items() if not isinstance(f, relax.Function)}
+    return with_main(tvm.IRModule(kernels), main.inline_functions(functions) if functions else main)
+
+
+def _declared(param: Any) -> Declared:
+    if not is_tensor(param) or not dtype_of(param):
+        raise InputError(f"The model's parameter {param.name} must be a tensor with a dtype.")
+    if not isinstance(param.ty.shape, relax.ShapeExpr):
+        return Declared([None] * param.ty.ndim if param.ty.ndim >= 0 else None, dtype_of(param))
+    sizes = [
+        int(size) if isinstance(size, tvm.tirx.IntImm) else getattr(size, "name", None)
+        for size in param.ty.shape.values
+    ]
+    return Declared(sizes, dtype_of(param))

@@ -1,0 +1,95 @@
+"""Name each value after the last weight that it depends on, so that a spec can pin its decisions.
+
+TVM's own names, such as lv37, shift whenever anything before them changes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tvm import relax
+
+from fusetune.passes.rewriting import Expr, Writer, bindings, op_of, rewrite, tensors_in, users_of
+
+_ANONYMOUS = re.compile(r"(onnx::)?[A-Z][A-Za-z]*_\d+|(val_|constant)?\d+")
+_NUMBER = re.compile(r"\d+")
+
+
+def _label(name: str) -> str:
+    name = re.sub(r"[._](weight|bias|kernel)$", "", name.removeprefix("onnx::"))
+    return re.sub(r"[^\w.]+", ".", name).strip(".") or "value"
+
+
+def common_prefix(labels: Iterable[str]) -> str:
+    return ".".join(common_start([label.split(".") for label in labels]))
+
+
+def common_start(lists: Sequence[Sequence[str]]) -> list[str]:
+    alike = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*lists, strict=False))
+    return [parts[0] for parts in alike]
+
+
+def weights_behind(function: Any, weights: Collection[str]) -> dict[Any, str]:
+    """For each value that is made of weights alone, the name of its first."""
+    found = {param: param.name for param in function.params if param.name in weights}
+    for variable, value in bindings(function):
+        variables = [each for each in tensors_in(value) if isinstance(each, relax.Var)]
+        if variables and all(each in found for each in variables):
+            found[variable] = found[variables[0]]
+    return found
+
+
+def name_values(module: Any, weights: Collection[str]) -> Any:
+    """Each becomes "label.op", or "label.op_2" and so on."""
+    function = module["main"]
+    weight_of, users = weights_behind(function, weights), users_of(function)
+    values = dict(bindings(function))
+    anchors = {param: (-1, _label(param.name)) for param in function.params}
+    for place, (variable, value) in enumerate(values.items()):
+        operands = [each for each in tensors_in(value) if each in anchors]
+        names = [weight_of[each] for each in operands if each in weight_of]
+        if names and op_of(value) == "matmul":  # exporters number a transposed weight, not its bias
+            adds = (values[each] for each in users[variable] if op_of(values[each]) == "add")
+            names += [weight_of[each] for add in adds for each in add.args if each in weight_of]
+        named = [name for name in names if not _ANONYMOUS.fullmatch(name)]
+        if named or (names and op_of(value) in ("matmul", "conv2d")):
+            anchors[variable] = place, _label((named or names)[0])
+            continue
+        earlier = [anchors[each] for each in operands if each not in weight_of] or [
+            (-1, "constant")
+        ]
+        shared = common_prefix(label for _, label in earlier) if op_of(value) == "matmul" else ""
+        anchors[variable] = (place, shared) if shared else max(earlier)
+
+    counts: Counter[str] = Counter()
+
+    def rule(writer: Writer, variable: Any, value: Expr) -> Expr:
+        name = f"{anchors[variable][1]}.{op_of(value) or 'item'}"
+        counts[name] += 1
+        return writer.emit(value, name + f"_{counts[name]}" * (counts[name] > 1))
+
+    return rewrite(module, rule)
+
+
+def layers(names: Mapping[str, Hashable], share: bool) -> dict[str, list[str]]:
+    """Group names that differ only in their labels' numbers, and whose keys are equal.
+
+    A group's own name has N for each number that differs.
+    """
+    groups: dict[Hashable, list[str]] = {}
+    for name, key in names.items():
+        label, _, op = name.rpartition(".")
+        groups.setdefault((_NUMBER.sub("", label), op, key) if share else name, []).append(name)
+    found: dict[str, list[str]] = {}
+    for members in groups.values():
+        found[members[0] if (name := _generic(members)) in found else name] = members
+    return found
+
+
+def _generic(names: Sequence[str]) -> str:
+    parts = zip(*(re.split(r"(\d+)", name) for name in names), strict=False)
+    return "".join(options[0] if len(set(options)) == 1 else "N" for options in parts)

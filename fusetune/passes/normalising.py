@@ -1,0 +1,161 @@
+"""Bring the many spellings of real exports to the one that the later passes match."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax import op as R
+
+from fusetune.errors import InputError
+from fusetune.passes.importing import Imported
+from fusetune.passes.rewriting import (
+    Constant,
+    Expr,
+    Writer,
+    dtype_of,
+    is_tensor,
+    op_of,
+    rewrite,
+    scalar_of,
+    shape_of,
+    substitute,
+)
+
+REDUCTIONS = ("sum", "mean", "max", "min", "variance")
+
+
+def normalise(imported: Imported) -> Imported:
+    module = rewrite(relax.transform.DecomposeOpsForInference()(imported.module), _settle)
+    weights = dict(imported.weights)
+
+    def lift(writer: Writer, _: Any, value: Expr) -> Expr:
+        """CombineParallelMatmul skips constants, so weights are parameters until it has run."""
+
+        def lifted(leaf: Expr) -> Expr:
+            if not isinstance(leaf, Constant) or scalar_of(leaf) is not None:
+                return leaf
+            if leaf not in params:
+                params[leaf] = relax.Var(f"constant{len(params)}", leaf.ty)
+                weights[params[leaf].name] = leaf.value.numpy()
+                writer.params.append(params[leaf])
+            return params[leaf]
+
+        return substitute(value, lifted)
+
+    params: dict[Expr, Any] = {}
+    module = relax.transform.EliminateCommonSubexpr()(rewrite(module, lift))
+    for rule in (_activations, _scale_after_product, _bias_last, _keep_reduced_axis):
+        module = rewrite(module, rule)
+    return replace(imported, module=module, weights=weights)
+
+
+def _settle(writer: Writer, variable: Any, value: Expr) -> Expr:
+    """Make every size a number, and drop what does nothing in inference."""
+    op = op_of(value)
+    if op == "shape_of":
+        return value.args[0].ty.shape
+    if op == "shape_to_tensor" and isinstance(value.args[0], relax.ShapeExpr):
+        return relax.const(np.array([*map(int, value.args[0].values)], np.int64), "int64")
+    if op == "tensor_to_shape" and isinstance(value.args[0], Constant):
+        return relax.ShapeExpr(value.args[0].value.numpy().tolist())
+    if op == "stop_lift_params":
+        return value.args[0]
+    if op == "dropout":
+        return relax.Tuple([value.args[0], writer.emit(R.ones_like(value.args[0]))])
+    if op == "take" and value.attrs.mode == "fast":  # which reads wherever an index points
+        value = R.take(*value.args, value.attrs.axis, mode="clip")
+    result = writer.emit(value, variable.name)
+    sizes = getattr(result.ty.shape, "values", [None]) if is_tensor(result) else ()
+    if not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
+        raise InputError(
+            f"The size of what {op or variable.name} gives depends on the data, and kernels are "
+            "built for fixed sizes. Tune the part of the model before it."
+        )
+    same_shape = op in ("reshape", "broadcast_to") and shape_of(result) == shape_of(value.args[0])
+    same_type = op == "astype" and dtype_of(result) == dtype_of(value.args[0])
+    return value.args[0] if same_shape or same_type else result
+
+
+def _near(value: Expr, number: float) -> bool:
+    found = scalar_of(value)
+    precision = 1e-6 if found is None or dtype_of(value) in ("float32", "float64") else 4e-3
+    return found is not None and math.isclose(found, number, rel_tol=precision)
+
+
+def _beside(call: Expr | None, number: float) -> Expr | None:
+    """Of a call on two values, the one that isn't this number."""
+    pairs = () if call is None else (call.args, call.args[::-1])
+    return next((other for other, constant in pairs if _near(constant, number)), None)
+
+
+def _is_gelu_gate(writer: Writer, gate: Expr, x: Expr) -> bool:
+    """Whether it is 1 + erf(x/√2)."""
+    erf = writer.source(_beside(writer.source(gate, "add"), 1), "erf")
+    if erf is None:
+        return False
+    if (divided := writer.source(erf.args[0], "divide")) is not None:
+        return x.same_as(divided.args[0]) and _near(divided.args[1], math.sqrt(2))
+    return x.same_as(_beside(writer.source(erf.args[0], "multiply"), math.sqrt(0.5)))
+
+
+def _activations(writer: Writer, variable: Any, value: Expr) -> Expr:
+    """x·sigmoid(x) is silu, and x·(1 + erf(x/√2))/2 is gelu, however it is bracketed."""
+    if op_of(value) != "multiply":
+        return value
+    for first, second in (value.args, value.args[::-1]):
+        inner = writer.source(second, "sigmoid", "multiply")
+        if op_of(inner) == "sigmoid" and first.same_as(inner.args[0]):
+            return R.nn.silu(first)
+        three = (first, *inner.args) if op_of(inner) == "multiply" else ()
+        factors = [each for each in three if not _near(each, 0.5)]
+        for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+            if _is_gelu_gate(writer, gate, x) and shape_of(x) == shape_of(variable):
+                return R.nn.gelu(x)
+    return value
+
+
+def _scale_after_product(writer: Writer, variable: Any, value: Expr) -> Expr:
+    """Attention scales Q and K, which takes a pass over each. The scores get a pass anyway."""
+    if op_of(value) != "matmul" or dtype_of(value.args[0]) != "float32":
+        return value
+    operands, factor = list(value.args), 1.0
+    for place, operand in enumerate(operands):
+        call = writer.source(operand, "multiply", "divide")
+        if call is None or not writer.gives(call.args[0], "permute_dims") or operand.ty.ndim < 3:
+            continue
+        number = scalar_of(call.args[1])
+        if number and 1e-3 < number < 1e3 and shape_of(call.args[0]) == shape_of(operand):
+            operands[place] = call.args[0]
+            factor *= number if op_of(call) == "multiply" else 1 / number
+    if factor == 1:
+        return value
+    product = writer.emit(relax.Call(value.op, operands, value.attrs))
+    return R.multiply(product, relax.const(factor, dtype_of(product)))
+
+
+def _bias_last(writer: Writer, _: Any, value: Expr) -> Expr:
+    if op_of(value) == "add" and [writer.gives(x, "matmul") for x in value.args] == [False, True]:
+        return R.add(*value.args[::-1])
+    return value
+
+
+def over_last_axis(axes: Any, operand: Expr) -> bool:
+    rank = operand.ty.ndim
+    listed = range(rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    return rank > 0 and [int(axis) % rank for axis in listed] == [rank - 1]
+
+
+def _keep_reduced_axis(writer: Writer, variable: Any, value: Expr) -> Expr:
+    op = op_of(value)
+    if (
+        op in REDUCTIONS
+        and not value.attrs.keepdims
+        and over_last_axis(value.attrs.axis, value.args[0])
+    ):
+        return R.reshape(writer.emit(getattr(R, op)(value.args[0], -1, True)), shape_of(variable))
+    return value

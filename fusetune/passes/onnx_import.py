@@ -1,0 +1,211 @@
+"""Read an ONNX file into Relax, with its sizes fixed and its weights kept apart."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from tvm import relax
+from tvm.relax.frontend.onnx import from_onnx
+
+from fusetune.errors import InputError
+from fusetune.graph.layout import Shape
+from fusetune.graph.outline import Source
+from fusetune.passes.arrays import Declared, fix_sizes, read_npz, require_known, typed
+from fusetune.passes.importing import Imported, unbind
+from fusetune.passes.rewriting import rewrite
+from fusetune.workload import Array
+
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+_NEED_CONSTANTS = ("Resize", "Upsample", "OneHot")  # of their later inputs, for TVM's importer
+
+
+def import_onnx(source: Source, folder: Path) -> Imported:
+    assert source.onnx
+    model = _load(source.onnx)
+    graph, stored = model.graph, _take_initializers(model.graph, source)
+    weights = {name: stored[name] for name in _weight_names(graph, stored)}
+    unbound = unbind(source, weights)
+    declared = {each.name: _declared(each) for each in graph.input if each.name not in stored}
+    declared |= {name: Declared(array.shape, array.dtype.name) for name, array in unbound.items()}
+    sample = read_npz(source.sample, "sample")
+    shapes, _ = fix_sizes(declared, source, sample=sample)
+    sample = {name: typed("sample", name, a, declared[name].dtype) for name, a in sample.items()}
+
+    def take_inputs(shapes: Mapping[str, Shape], dtypes: Mapping[str, Any]) -> None:
+        del graph.input[:]
+        for name, shape in shapes.items():
+            code = helper.np_dtype_to_tensor_dtype(np.dtype(dtypes[name]))
+            graph.input.append(helper.make_tensor_value_info(name, code, shape))
+
+    dtypes = {name: each.dtype for name, each in (declared | weights).items()}
+    for output in graph.output:  # sizes that were named or guessed at export
+        output.type.tensor_type.ClearField("shape")
+    del graph.value_info[:]
+    take_inputs(shapes, dtypes)
+    peer = _write_for_onnxruntime(
+        model, {n: a for n, a in stored.items() if n not in unbound}, folder
+    )
+    take_inputs(shapes | {name: array.shape for name, array in weights.items()}, dtypes)
+    constants = {n: a for n, a in stored.items() if n not in weights and n not in unbound}
+    _fold_shapes(model, constants)
+    module = _convert(model)
+    params = zip(module["main"].params, graph.input, strict=True)
+    module = rewrite(module, params={p: relax.Var(given.name, p.ty) for p, given in params})
+    outputs = tuple(each.name for each in graph.output)
+    return Imported(source.onnx.stem, module, weights, unbound | sample, outputs, peer)
+
+
+def _load(path: Path) -> Any:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"workload.onnx: {error.strerror}: {path}.") from None
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise InputError(
+            f"{path} is not a whole ONNX model: it may be truncated, or a Git LFS pointer. "
+            "Download or export it again."
+        )
+    for tensor in model.graph.initializer:
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        file, size = path.parent / where.get("location", ""), int(where.get("length", 0))
+        if where and not (
+            file.is_file() and file.stat().st_size >= int(where.get("offset", 0)) + size
+        ):
+            state = "is truncated" if file.is_file() else "is missing"
+            raise InputError(
+                f"{path.name} keeps its weight {tensor.name} in {file}, which {state}. "
+                "Copy that file, whole, beside the model."
+            )
+    if flow := [node.op_type for node in model.graph.node if node.op_type in _CONTROL_FLOW]:
+        raise InputError(f"The model has control flow ({flow[0]}). Export the path that you run.")
+    return model
+
+
+def _take_initializers(graph: Any, source: Source) -> dict[str, Array]:
+    """Out of the graph, with those of the spec's `params` in their place."""
+    assert source.onnx
+    home = str(source.onnx.parent)
+    stored = {each.name: numpy_helper.to_array(each, home) for each in graph.initializer}
+    del graph.initializer[:]
+    params = read_npz(source.params, "params")
+    inputs = {each.name: _declared(each) for each in graph.input}
+    known = inputs | {name: Declared(a.shape, a.dtype.name) for name, a in stored.items()}
+    require_known("params", params, known, "a weight or an input of the model")
+    fix_sizes({name: known[name] for name in params}, Source(source.folder), params=params)
+    return stored | {
+        name: typed("params", name, a, known[name].dtype) for name, a in params.items()
+    }
+
+
+def _weight_names(graph: Any, stored: Mapping[str, Array]) -> list[str]:
+    """The rest are scalars and indices, which TVM's importer has to see."""
+    settings = {n for node in graph.node if node.op_type in _NEED_CONSTANTS for n in node.input[1:]}
+    floats = (name for name, a in stored.items() if "float" in a.dtype.name and a.size > 1)
+    return [name for name in floats if name not in settings]
+
+
+def _declared(value: Any) -> Declared:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        raise InputError(f"The model's input {value.name} must be a tensor.")
+    sizes = [
+        each.dim_value if each.dim_value > 0 else each.dim_param or None
+        for each in tensor.shape.dim
+    ]
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    return Declared(sizes if tensor.HasField("shape") else None, dtype)
+
+
+def _write_for_onnxruntime(model: Any, constants: Mapping[str, Array], folder: Path) -> Path:
+    """The user's own nodes at the fixed sizes, with the weights in a file of their own."""
+    whole, path = onnx.ModelProto(), folder / "model.onnx"
+    whole.CopyFrom(model)
+    whole.ir_version = max(whole.ir_version, 4)  # before which weights had to be inputs too
+    for name, array in constants.items():
+        whole.graph.initializer.append(numpy_helper.from_array(array, name))
+    onnx.save_model(whole, path, save_as_external_data=True, location="model.data")
+    return path
+
+
+def _fold_shapes(model: Any, constants: dict[str, Array]) -> None:
+    """Compute what depends only on sizes. TVM's importer fails on much of it, such as masks."""
+    graph = model.graph
+    opsets = {each.domain: each.version for each in model.opset_import}
+    results, folded = {each.name for each in graph.output}, True
+    while folded:
+        used = {name for node in graph.node for name in node.input}
+        del graph.initializer[:]
+        graph.initializer.extend(
+            numpy_helper.from_array(constants[n], n) for n in sorted(used & constants.keys())
+        )
+        typed_graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        tensors = (*typed_graph.input, *typed_graph.value_info)
+        shapes = {each.name: _fixed_shape(each) for each in tensors}
+        kept = []
+        for node in graph.node:
+            values = (
+                None if results & set(node.output) else _evaluate(node, constants, shapes, opsets)
+            )
+            constants |= zip(node.output, values or (), strict=False)
+            kept += [node] * (values is None)
+        folded = len(kept) < len(graph.node)
+        del graph.node[:]
+        graph.node.extend(kept)
+
+
+def _fixed_shape(value: Any) -> Shape | None:
+    tensor = value.type.tensor_type
+    fixed = tensor.HasField("shape") and all(
+        each.HasField("dim_value") for each in tensor.shape.dim
+    )
+    return tuple(each.dim_value for each in tensor.shape.dim) if fixed else None
+
+
+def _evaluate(
+    node: Any, constants: Mapping[str, Array], shapes: Mapping[str, Shape | None], opsets: Any
+) -> list[Array] | None:
+    feeds = {name: constants.get(name) for name in node.input if name}
+    if node.op_type in ("Shape", "Size") and (shape := shapes.get(node.input[0])) is not None:
+        feeds[node.input[0]] = np.broadcast_to(np.int8(0), shape)
+    if any(each is None for each in feeds.values()) or "Random" in node.op_type:
+        return None
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    inputs = [helper.make_empty_tensor_value_info(name) for name in feeds]
+    try:
+        alone = ReferenceEvaluator(helper.make_graph([node], "", inputs, outputs), opsets)
+        values = alone.run(None, feeds)
+    except Exception:  # left to TVM's importer, which says what it can't do
+        return None
+    arrays = all(isinstance(each, np.ndarray | np.generic) for each in values)
+    return [np.asarray(each) for each in values] if arrays else None
+
+
+def _convert(model: Any) -> Any:
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
+            return from_onnx(model, dtype_dict=None)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        if "operators are not supported" in cause:
+            problem = f"has no operator {cause.rpartition(': ')[2]}"
+        else:
+            op = re.search(r"converting operator (\w+)", printed.getvalue())
+            problem = f"fails{f' on a {op[1]} operator' if op else ''} ({cause})"
+        raise InputError(
+            f"TVM's ONNX importer {problem}. Export the model with standard operators and no "
+            "runtime's own optimisations, or tune the part before that operator."
+        ) from None

@@ -1,0 +1,210 @@
+"""The passes: import, normalise and name, once; then combine, bind and fold, for each choice."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import re
+import uuid
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from fusetune.custom.files import load_name
+from fusetune.errors import InputError
+from fusetune.graph.kernels import digest_of
+from fusetune.graph.nodes import Graph
+from fusetune.graph.outline import Outline, Source
+from fusetune.passes.checking import index_limits, store_cases
+from fusetune.passes.combining import Check, combine, find_branches
+from fusetune.passes.flattening import flatten, simplify
+from fusetune.passes.importing import Imported, import_relax
+from fusetune.passes.naming import layers, name_values
+from fusetune.passes.normalising import normalise
+from fusetune.passes.precision import narrow_products
+from fusetune.passes.rewriting import (
+    Expr,
+    Writer,
+    bindings,
+    dtype_of,
+    is_tensor,
+    op_of,
+    outputs_of,
+    rewrite,
+    shape_of,
+    with_main,
+)
+from fusetune.workload import ITEM_BYTES, Argument, Model, numpy_dtype
+
+# Relative, by the coarsest type that the model computes in.
+_TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    module_json: str
+    inputs: tuple[str, ...]
+    weights: tuple[Argument, ...]  # each in a file that is named by its place
+    fused_by_tvm: frozenset[str]
+
+
+def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
+    """Read the model, and leave in `folder` what `graph_of` and the check need."""
+    imported = _import(source, folder)
+    normal = normalise(imported)
+    inputs = _arguments([p for p in normal.module["main"].params if p.name not in normal.weights])
+    module = normal.module
+    if source.dtype not in (None, "float32"):
+        module = narrow_products(module, source.dtype)
+    module = name_values(module, _named_after(module, normal.weights))
+    function = module["main"]
+    fused_by_tvm = _fused_by_tvm(simplify(module))
+
+    outputs = _arguments(outputs_of(function), _output_names(imported, inputs))
+    store_cases(imported, inputs, folder)
+    used = {param.name for param in function.params}
+    weights = [Argument(n, a.shape, a.dtype.name) for n, a in normal.weights.items() if n in used]
+    for place, each in enumerate(weights):
+        np.ascontiguousarray(normal.weights[each.name]).tofile(folder / f"weight{place}")
+    names = tuple(each.name for each in inputs)
+    prepared = _Prepared(tvm.ir.save_json(module), names, tuple(weights), fused_by_tvm)
+    (folder / "prepared").write_bytes(pickle.dumps(prepared))
+
+    values = {v.name: (shape_of(v), dtype_of(v)) for v, _ in bindings(function) if is_tensor(v)}
+    knobs = {
+        name: f"fuse.{knob}"
+        for knob, names in layers(values, source.share_layers).items()
+        for name in names
+    }
+    branches = find_branches(module, _user_check(source), source.share_layers)
+    model = Model(
+        slug=re.sub(r"\W+", "_", imported.slug),
+        digest=digest_of((module.script(), weights, source.share_layers))[:8],
+        inputs=inputs,
+        outputs=outputs,
+        tolerance=source.tolerance
+        or max(_TOLERANCES.get(t, 1e-4) for _, t in [((), ""), *values.values()]),
+        limits=tuple(each for each in index_limits(imported.module["main"]) if each.name in names),
+        stored_cases=str(folder),
+        onnx=str(imported.onnx or ""),
+    )
+    return model, Outline(branches, knobs, sum(each.nbytes for each in weights))
+
+
+def graph_of(folder: Path, groups: Sequence[Sequence[str]]) -> Graph:
+    """With these groups of matmuls combined. It is kept in `folder`, for every worker."""
+    path = folder / f"graph-{digest_of(groups)}"
+    if not path.exists():
+        prepared = pickle.loads((folder / "prepared").read_bytes())
+        module = simplify(combine(tvm.ir.load_json(prepared.module_json), groups))
+        module = _bind(module, prepared.weights, folder)
+        graph = flatten(module, prepared.inputs, prepared.fused_by_tvm, folder)
+        (partial := folder / uuid.uuid4().hex).write_bytes(pickle.dumps(graph))
+        partial.replace(path)
+    return _read_graph(path)
+
+
+@lru_cache(8)
+def _read_graph(path: Path) -> Graph:
+    return pickle.loads(path.read_bytes())
+
+
+def _import(source: Source, folder: Path) -> Imported:
+    if source.relax:
+        return import_relax(source, folder)
+    from fusetune.passes.onnx_import import import_onnx  # only now, since onnx is an extra
+
+    return import_onnx(source, folder)
+
+
+def _named_after(module: Any, weights: Collection[str]) -> set[str]:
+    """The weights, and inputs that stand where a weight would."""
+    values = dict(bindings(module["main"]))
+    rights = {value.args[1] for value in values.values() if op_of(value) == "matmul"}
+    rights |= {
+        values[v].args[0] for v in rights if op_of(values.get(v)) in ("permute_dims", "astype")
+    }
+    return {*weights, *(param.name for param in module["main"].params if param in rights)}
+
+
+def _arguments(tensors: Sequence[Any], names: Sequence[str] = ()) -> tuple[Argument, ...]:
+    found = []
+    for place, tensor in enumerate(tensors):
+        name = names[place] if names else tensor.name
+        if not is_tensor(tensor) or dtype_of(tensor) not in ITEM_BYTES or 0 in shape_of(tensor):
+            raise InputError(
+                f"The model's {name} is {tensor.ty}. Inputs and outputs must be tensors with no "
+                f"empty axis, of: {', '.join(ITEM_BYTES)}."
+            )
+        found.append(Argument(name, shape_of(tensor), dtype_of(tensor)))
+    return tuple(found)
+
+
+def _output_names(imported: Imported, inputs: Sequence[Argument]) -> list[str]:
+    count = len(outputs_of(imported.module["main"]))
+    names, taken = [], {each.name for each in inputs}
+    for name in imported.output_names or [f"output{n}" for n in range(count)]:
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+def _fused_by_tvm(module: Any) -> frozenset[str]:
+    """The values that FuseOps keeps inside its groups, where they keep their names."""
+    legal = relax.transform.LegalizeOps()(module)
+    for _, value in bindings(legal["main"]):
+        if isinstance(value, relax.Call) and op_of(value) != "call_tir":
+            raise InputError(
+                f"TVM has no kernel for the operator {op_of(value) or value.op}. Write it with "
+                "other operators, or tune the part of the model before it."
+            )
+    legal = relax.transform.AnnotateTIROpPattern()(legal)
+    builder, numbers = relax.BlockBuilder(), itertools.count()
+
+    def own_kernel(writer: Writer, variable: Any, value: Expr) -> Expr:
+        """FuseOps keeps only the first of equal groups, and with it only the first names."""
+        if op_of(value) != "call_tir":
+            return value
+        kernel = legal[value.args[0]].with_attr("value", next(numbers))
+        name = builder.add_func(kernel, f"kernel{next(numbers)}")
+        return relax.Call(value.op, [name, *value.args[1:]], value.attrs, value.ty_args)
+
+    main = rewrite(legal, own_kernel)["main"]
+    fused = relax.transform.FuseOps()(with_main(builder.get(), main))
+    groups = (each for name, each in fused.functions.items() if name.name_hint != "main")
+    inside = (bindings(each) for each in groups if isinstance(each, relax.Function))
+    return frozenset(variable.name for group in inside for variable, _ in group)
+
+
+def _user_check(source: Source) -> Check | None:
+    if not source.combine_check:
+        return None
+    try:
+        check = load_name(source.combine_check, source.folder, "model.py:check")
+    except InputError as error:
+        raise InputError(f"workload.combine_check {error}") from None
+    if not callable(check):
+        raise InputError(f"workload.combine_check: {source.combine_check} must be a function.")
+    return check
+
+
+def _bind(module: Any, weights: Sequence[Argument], folder: Path) -> Any:
+    """Concatenated and transposed weights fold away here. They were validated on import."""
+    arrays = {
+        each.name: np.fromfile(folder / f"weight{place}", numpy_dtype(each.dtype)).reshape(
+            each.shape
+        )
+        for place, each in enumerate(weights)
+    }
+    passes = [relax.transform.BindParams("main", arrays)] * bool(arrays)
+    del arrays
+    passes += [relax.transform.FoldConstant(), relax.transform.DeadCodeElimination()]
+    return rewrite(tvm.transform.Sequential(passes)(module))

@@ -1,0 +1,153 @@
+"""Read and rewrite a Relax function as one flat list of named calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from fusetune.errors import InputError
+from fusetune.graph.layout import Shape
+
+Expr = Any
+Constant = tvm.ir.expr.GenericConst
+
+
+def op_of(value: Expr) -> str:
+    """An operator's short name, such as matmul or softmax. Empty for anything but a call."""
+    is_op = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
+    return value.op.name.rpartition(".")[2] if is_op else ""
+
+
+def shape_of(value: Expr) -> Shape:
+    return tuple(map(int, value.ty.shape.values))
+
+
+def dtype_of(value: Expr) -> str:
+    return str(value.ty.dtype)
+
+
+def is_tensor(value: Expr) -> bool:
+    return isinstance(value.ty, relax.TensorType)
+
+
+def scalar_of(value: Expr) -> float | None:
+    """The number that a constant of one element holds."""
+    if isinstance(value, tvm.tirx.IntImm | tvm.tirx.FloatImm):
+        return float(value.value)
+    if isinstance(value, Constant) and set(shape_of(value)) <= {1}:
+        return float(value.value.numpy().item())
+    return None
+
+
+def bindings(function: Any) -> Iterator[tuple[Any, Expr]]:
+    return ((each.var, each.value) for block in function.body.blocks for each in block.bindings)
+
+
+def tensors_in(value: Expr) -> list[Expr]:
+    """The variables and constants that a call or a tuple reads, in order."""
+    if isinstance(value, relax.Call | relax.Tuple):
+        parts = value.args if isinstance(value, relax.Call) else value.fields
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    if isinstance(value, relax.TupleGetItem):
+        return [value.tuple_value]
+    return [value] if isinstance(value, relax.Var | Constant) else []
+
+
+def outputs_of(function: Any) -> list[Expr]:
+    """Of a function that `Writer` made."""
+    return tensors_in(function.body.blocks[-1].bindings[-1].value)
+
+
+def substitute(value: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
+    """With `leaf` applied to each variable and constant. A call's type is inferred anew."""
+    if isinstance(value, relax.Call):
+        arguments = [substitute(each, leaf) for each in value.args]
+        return relax.Call(value.op, arguments, value.attrs, value.ty_args)
+    if isinstance(value, relax.Tuple):
+        return relax.Tuple([substitute(each, leaf) for each in value.fields])
+    if isinstance(value, relax.TupleGetItem):
+        whole = substitute(value.tuple_value, leaf)
+        selected = isinstance(whole, relax.Tuple)
+        return whole.fields[value.index] if selected else relax.TupleGetItem(whole, value.index)
+    return leaf(value) if isinstance(value, relax.Var | Constant) else value
+
+
+class Writer:
+    """Writes a function of one dataflow block, and keeps the names that it is given."""
+
+    def __init__(self, params: Sequence[Any]) -> None:
+        self.params = list(params)
+        self._builder = relax.BlockBuilder()
+        self._values: dict[Any, Expr] = {}
+
+    def emit(self, value: Expr, name: str = "new") -> Expr:
+        """A variable for a call. Anything else stands for itself."""
+        value = self._builder.normalize(value)
+        if not isinstance(value, relax.Call | relax.TupleGetItem):
+            return value
+        self._values[variable := relax.DataflowVar(name, value.ty)] = value
+        return variable
+
+    def gives(self, variable: Expr, op: str) -> bool:
+        return self.source(variable, op) is not None
+
+    def source(self, variable: Expr, *ops: str) -> Expr:
+        """The call that gives this variable, if it is one of `ops`. Else None."""
+        value = self._values.get(variable) if isinstance(variable, relax.Var) else None
+        return value if op_of(value) in ops else None
+
+    def finish(self, outputs: Sequence[Expr]) -> Any:
+        """Without what the outputs don't need."""
+        result = self._builder.normalize(relax.Tuple(outputs))
+        needed, kept = set(tensors_in(result)), []
+        for variable, value in reversed(self._values.items()):
+            if variable in needed:
+                needed.update(tensors_in(value))
+                kept.append(relax.VarBinding(variable, value))
+        output = relax.Var("outputs", result.ty)
+        block = relax.DataflowBlock([*reversed(kept), relax.VarBinding(output, result)])
+        function = relax.Function(self.params, relax.SeqExpr([block], output), result.ty)
+        return self._builder.normalize(function).with_attr("global_symbol", "main")
+
+
+# Given the writer, a binding's old variable and its value over new ones, gives what to bind.
+Rule = Callable[[Writer, Any, Expr], Expr]
+
+
+def rewrite(
+    module: Any, rule: Rule = lambda _, __, value: value, params: Mapping[Any, Any] | None = None
+) -> Any:
+    """`module` with its main function rebuilt by `rule`, and with `params` replaced."""
+    function, new = module["main"], dict(params or {})
+    writer = Writer([new.get(param, param) for param in function.params])
+
+    def current(value: Expr) -> Expr:
+        return substitute(value, lambda leaf: new.get(leaf, leaf))
+
+    for variable, value in bindings(function):
+        if isinstance(value, relax.If | relax.Function | relax.SeqExpr):
+            raise InputError("The model has control flow (If). Export the branch that you run.")
+        new[variable] = writer.emit(rule(writer, variable, current(value)), variable.name)
+    result, outputs = current(function.body.body), []
+    for each in tensors_in(result):
+        fields = [] if is_tensor(each) else range(len(each.ty.fields))
+        outputs += [writer.emit(relax.TupleGetItem(each, n)) for n in fields] or [each]
+    return with_main(module, writer.finish(outputs))
+
+
+def with_main(module: Any, function: Any) -> Any:
+    others = {name: each for name, each in module.functions.items() if name.name_hint != "main"}
+    return tvm.IRModule({**others, tvm.ir.GlobalVar("main"): function})
+
+
+def users_of(function: Any) -> dict[Any, list[Any]]:
+    """For each variable, the variables that are computed from it."""
+    users: dict[Any, list[Any]] = {param: [] for param in function.params}
+    for variable, value in bindings(function):
+        users[variable] = []
+        for tensor in tensors_in(value):
+            users.get(tensor, []).append(variable)
+    return users

@@ -1,0 +1,111 @@
+"""The job of `op: graph`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from fusetune import host
+from fusetune.errors import InputError
+from fusetune.graph.outline import Source
+from fusetune.job import Job
+from fusetune.models.decisions import Decisions
+from fusetune.models.job import ModelJob
+from fusetune.runners.protocol import Limits, Setup
+from fusetune.runners.workers import Nursery
+from fusetune.spaces.family import Family
+from fusetune.spaces.registry import families_for
+from fusetune.spaces.union import family_space
+from fusetune.spec.document import Document
+from fusetune.spec.gemms import read_families
+from fusetune.spec.jobs import make_job
+from fusetune.spec.sections import GraphSection, RunnerSection, read_section
+from fusetune.target import Target
+from fusetune.workload import Gemm
+
+_DECISIONS = ("combine", "fuse", "*")  # how their pins begin
+_RUN_LIMIT_S = 120
+_BUILDS = 5  # a model's first build compiles every kernel, so it gets this many times the limit
+_CACHE_SHARE_BYTES = 16 * 2**20  # of a last-level cache, the most that weights can count on
+
+
+def read_source(document: Document) -> Source | None:
+    section = read_section(document, "workload", GraphSection)
+    if not (section and document.path):
+        return None
+    folder = document.path.parent.absolute()
+    if bool(section.onnx) == bool(section.relax):
+        message = "a graph needs one model. Give onnx: model.onnx, or relax: model.py:build."
+        document.report(["workload"], message)
+        return None
+    if section.onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        message = "reading ONNX needs an extra. Run: pip install 'fusetune[onnx]'"
+        document.report(["workload", "onnx"], message)
+        return None
+    settings = section.model_dump(exclude={"op"})
+    for key in (key for key in ("onnx", "params", "sample") if settings[key]):
+        settings[key] = folder / os.path.expanduser(settings[key])  # noqa: PTH111 (never raises)
+    return Source(folder, **settings)
+
+
+def graph_jobs(
+    document: Document,
+    source: Source | None,
+    target: Target | None,
+    runner: RunnerSection,
+    nursery: Nursery,
+) -> list[Job]:
+    """One, or none once what is wrong has been noted in the document."""
+    families, pins = read_families(document, target)
+    if not (source and target and families) or document.errors:
+        return []
+    own_pins = {name: pins.pop(name) for name in list(pins) if name.startswith(_DECISIONS)}
+    try:
+        decisions = Decisions(source, nursery, target.kind == "cuda")
+        space, problems = decisions.space(own_pins)
+        products = decisions.program(space.default).products()
+    except InputError as error:
+        key = str(error).removeprefix("workload.").replace(":", " ").split()[0]
+        document.report(["workload", key], str(error))
+        return []
+    for problem in problems:
+        document.report(["space", problem.key], problem.message)
+    for gemm in dict.fromkeys(products) if pins or len(families) == 1 else ():
+        for problem in family_space(families, gemm, target, pins)[1]:
+            document.report(["space", problem.key], f"{problem.message} (In {gemm.name}.)")
+
+    # Weights that outgrow the cache come from memory on every run, so they are tuned that way.
+    room = min(_CACHE_SHARE_BYTES, max(host.cache_bytes().values(), default=0) // 2)
+    streams = (
+        target.kind == "cpu" and runner.cache != "cold" and decisions.outline.weight_bytes > room
+    )
+
+    @cache
+    def product_job(gemm: Gemm) -> Job:
+        job = _product_job(gemm, target, families, pins, runner)
+        streamed = replace(job, setup=replace(job.setup, cache="streamed"))
+        return streamed if streams and gemm.b_constant else job
+
+    setup = Setup(decisions.model, target, runner.cache or "warm")
+    limits = Limits(_BUILDS * runner.build_timeout, runner.timeout or _RUN_LIMIT_S)
+    every = families_for(target.kind)
+    return [ModelJob(setup, every, space, limits, decisions=decisions, product_job=product_job)]
+
+
+def _product_job(
+    gemm: Gemm,
+    target: Target,
+    families: list[Family],
+    pins: Mapping[str, Any],
+    runner: RunnerSection,
+) -> Job:
+    """Pins suit the starting config's products. For another that they don't, they are dropped."""
+    every = families_for(target.kind)
+    space, problems = family_space(families, gemm, target, pins)
+    if problems:
+        space, _ = family_space(every, gemm, target, {})
+    return make_job(gemm, target, every, space, runner)

@@ -1,0 +1,17 @@
+"""Random small graphs, under random decisions and kernels, against numpy."""
+
+import os
+
+import pytest
+
+from fusetune import host
+from tests.support.graphs import failures, random_configs, random_sketch
+
+SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0 8").split()))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_decision_keeps_the_answer(tmp_path, nursery, seed):
+    threads = min(1 + seed % 2, host.usable_threads())
+    job = random_sketch(seed).job(tmp_path, nursery, target=f"{{kind: cpu, threads: {threads}}}")
+    assert not failures(job, nursery, random_configs(job, seed, 2))
