@@ -27,7 +27,12 @@ from fusetune.search.sampler import Blend, Sampler
 BUDGETS = (25, 50, 100, 200)
 TRANSFER_TRIALS = 100
 PARTS = {"without TPE": Blend(tpe=False), "without XGBoost": Blend(tree_share=0)}
-STRATEGIES = ("genetic_algorithm", "dual_annealing", "hybrid_vndx", "adaptive_tabu_greywolf")
+STRATEGIES = (
+    "simulated_annealing",
+    "adaptive_tabu_greywolf",
+    "genetic_algorithm",
+    "dual_annealing",
+)
 METHODS = ("fusetune", *PARTS, "Optuna TPE", *STRATEGIES, "random")
 
 read = cache(pd.read_parquet)

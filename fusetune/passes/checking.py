@@ -32,6 +32,7 @@ from fusetune.runners.cases import STORED_CASES
 from fusetune.workload import Argument, Array, IndexLimit, numpy_dtype
 
 Arrays = dict[str, Array]
+_ROW_NORMS = ("layer_norm", "rms_norm")
 _KEEP_VALUES = ("reshape", "expand_dims", "squeeze", "flatten", "permute_dims", "astype")
 
 
@@ -126,6 +127,16 @@ def _onnxruntime(imported: Imported, case: Arrays) -> Callable[[Arrays], list[Ar
     return lambda case: session.run(None, case)
 
 
+def _norm(writer: Writer, epsilon: float, x: Expr, scale: Expr, shift: Expr = None) -> Expr:
+    """Layer norm, or without a shift RMS norm. TVM's own lack float64, or fail on one row."""
+    emit = writer.emit
+    x = x if shift is None else emit(R.subtract(x, emit(R.mean(x, -1, True))))
+    square = emit(R.mean(emit(R.multiply(x, x)), -1, True))
+    root = emit(R.sqrt(emit(R.add(square, relax.const(epsilon, "float64")))))
+    scaled = emit(R.multiply(emit(R.divide(x, root)), scale))
+    return scaled if shift is None else R.add(scaled, shift)
+
+
 def _in_float64(imported: Imported) -> Callable[[Arrays], list[Array]]:
     """TVM's plain build of the model as it was written, with its arithmetic widened."""
     function = imported.module["main"]
@@ -141,11 +152,8 @@ def _in_float64(imported: Imported) -> Callable[[Arrays], list[Array]]:
         if op_of(value) == "call_tir":  # written for its own types
             dtypes = iter(map(dtype_of, originals[variable].args[1].fields))
             return substitute(value, lambda operand: cast(operand, next(dtypes)))
-        if op_of(value) == "layer_norm" and over_last_axis(value.attrs.axes, value.args[0]):
-            x, scale, shift = (cast(each, "float64") for each in value.args)
-            x = writer.emit(R.subtract(x, writer.emit(R.mean(x, -1, True))))
-            scaled = writer.emit(R.nn.rms_norm(x, scale, -1, value.attrs.epsilon))
-            return R.add(scaled, shift)
+        if op_of(value) in _ROW_NORMS and over_last_axis(value.attrs.axes, value.args[0]):
+            return _norm(writer, value.attrs.epsilon, *(cast(x, "float64") for x in value.args))
         # TVM has these norms in no wider type.
         widest = (
             "float32"

@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 from tvm import relax
 from tvm.s_tir import Schedule, ScheduleError, dlight
+from tvm.s_tir.dlight import analysis
 
 from fusetune.graph.kernels import Fallback
 from fusetune.passes.rewriting import Expr, Writer, bindings, substitute, with_main
@@ -24,7 +25,7 @@ def _load(file: str) -> Any:
 
 
 def fallback_function(kernel: Fallback, target: Target, name: str) -> Any:
-    function = _fused(kernel).with_attr("global_symbol", name)
+    function = _start_lone_sums(_fused(kernel)).with_attr("global_symbol", name)
     if isinstance(target, CpuTarget):
         return _for_cpu(function, target)
     with tvm.target.Target(target.tvm_target()):
@@ -59,6 +60,19 @@ def _fused(kernel: Fallback) -> Any:
     whole = builder.get()
     del whole["main"]
     return relax.transform.FuseTIR()(relax.transform.LegalizeOps()(whole))["group"]
+
+
+def _start_lone_sums(function: Any) -> Any:
+    """dlight takes a reduction of one element for elementwise work, and loses its first value."""
+    schedule = Schedule(function)
+    if not isinstance(function.body, tvm.s_tir.SBlockRealize):
+        return function
+    for block in schedule.get_child_blocks(analysis.get_root_block(schedule)):
+        described = analysis.get_sblock_info(schedule, block)
+        steps = {each.dom for each in described.iters if each.kind == "R"}
+        if steps == {1}:
+            schedule.decompose_reduction(block, schedule.get_loops(block)[0])
+    return schedule.mod["main"]
 
 
 def _for_cpu(function: Any, target: CpuTarget) -> Any:

@@ -12,6 +12,7 @@ from tvm import relax
 from tvm.relax import op as R
 
 from fusetune.errors import InputError
+from fusetune.passes.expanding import expand
 from fusetune.passes.importing import Imported
 from fusetune.passes.rewriting import (
     Constant,
@@ -30,7 +31,8 @@ REDUCTIONS = ("sum", "mean", "max", "min", "variance")
 
 
 def normalise(imported: Imported) -> Imported:
-    module = rewrite(relax.transform.DecomposeOpsForInference()(imported.module), _settle)
+    module = relax.transform.DecomposeOpsForInference()(imported.module)
+    module = rewrite(rewrite(module, _settle), expand)
     weights = dict(imported.weights)
 
     def lift(writer: Writer, _: Any, value: Expr) -> Expr:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
+from warnings import catch_warnings
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
+from tvm.relax.frontend.onnx.onnx_frontend import Einsum
 
 from fusetune.errors import InputError
 from fusetune.graph.layout import Shape
@@ -194,9 +196,13 @@ def _evaluate(
 
 
 def _convert(model: Any) -> Any:
-    printed = io.StringIO()
+    def einsum(_: Any, inputs: Any, attributes: Any, __: Any) -> Any:
+        """TVM's importer would make loops of it at once, and hide the matmul."""
+        return relax.op.einsum(list(inputs), attributes["equation"].decode())
+
+    printed, keep_einsum = io.StringIO(), mock.patch.object(Einsum, "_impl_v12", einsum)
     try:
-        with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
+        with keep_einsum, contextlib.redirect_stdout(printed), catch_warnings(action="ignore"):
             return from_onnx(model, dtype_dict=None)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]

@@ -1,0 +1,76 @@
+"""Write out the operators that hide matmuls, so that those go through the GEMM families."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op as R
+
+from fusetune.passes.rewriting import Expr, Writer, dtype_of, op_of, shape_of
+
+_HEADS_FIRST, _HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
+
+
+def expand(writer: Writer, variable: Any, value: Expr) -> Expr:
+    op = op_of(value)
+    if op in ("attention", "attention_bias") and value.attrs.window_size is None:
+        return _attention(writer, value)
+    if op == "einsum" and (labels := _contraction(value)):
+        return _einsum(writer, value, *labels)
+    if op == "rms_norm" and value.args[0].ty.ndim == 1:  # which TVM's own definition fails on
+        row = writer.emit(R.expand_dims(value.args[0], 0))
+        normed = writer.emit(R.nn.rms_norm(row, value.args[1], -1, value.attrs.epsilon))
+        return R.reshape(normed, shape_of(variable))
+    return value
+
+
+def _attention(writer: Writer, call: Expr) -> Expr:
+    emit, (query, key, value, *biases) = writer.emit, call.args
+    dtype, scale, causal = dtype_of(query), call.attrs.scale, call.attrs.causal_mask
+    query, value = (emit(R.permute_dims(each, _HEADS_FIRST)) for each in (query, value))
+    scores = emit(R.matmul(query, emit(R.permute_dims(key, _HEADS_FIRST_TRANSPOSED))))
+    factor = shape_of(query)[-1] ** -0.5 if scale is None else scale.value
+    scores = emit(R.multiply(scores, relax.const(factor, dtype)))
+    if causal:
+        queries, keys = shape_of(scores)[-2:]
+        ahead = abs(queries - keys) if causal == "BottomRight" else 0
+        biases.append(relax.const(np.triu(np.full((queries, keys), -np.inf), ahead + 1), dtype))
+    for bias in biases:
+        scores = emit(R.add(scores, bias))
+    return R.permute_dims(emit(R.matmul(emit(R.nn.softmax(scores)), value)), _HEADS_FIRST)
+
+
+def _contraction(call: Expr) -> tuple[str, ...] | None:
+    """The labels of both operands and of the result, if it is a batched matmul in any order."""
+    found = re.fullmatch(r"(\w+),(\w+)->(\w+)", call.attrs.subscripts.replace(" ", ""))
+    if not found or not isinstance(call.args[0], relax.Tuple):
+        return None
+    left, right, result = labels = found.groups()
+    sizes = [*map(shape_of, call.args[0].fields)]
+    broadcasts = len({*zip(left + right, sizes[0] + sizes[1], strict=True)}) > len({*left, *right})
+    repeats = any(len(set(each)) < len(each) for each in labels)
+    sums_alone = not set(left) ^ set(right) <= set(result)
+    return None if broadcasts or repeats or sums_alone else labels
+
+
+def _einsum(writer: Writer, call: Expr, left: str, right: str, result: str) -> Expr:
+    a, b = call.args[0].fields
+    size = dict(zip(left + right, shape_of(a) + shape_of(b), strict=True))
+    batch = [label for label in result if label in left and label in right]
+    rows = [label for label in result if label not in right]
+    columns = [label for label in result if label not in left]
+    summed = [label for label in left if label not in result]
+
+    def matrices(operand: Expr, labels: str, *groups: list[str]) -> Expr:
+        order = [labels.index(label) for group in groups for label in group]
+        shape = [math.prod(size[label] for label in group) for group in groups]
+        return writer.emit(R.reshape(writer.emit(R.permute_dims(operand, order)), shape))
+
+    a, b = matrices(a, left, batch, rows, summed), matrices(b, right, batch, summed, columns)
+    labels = batch + rows + columns
+    product = writer.emit(R.reshape(writer.emit(R.matmul(a, b)), [size[each] for each in labels]))
+    return R.permute_dims(product, [labels.index(label) for label in result])
