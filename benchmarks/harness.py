@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from fusetune.runners.devices import wait_for_idle_threads
 from fusetune.runners.timing import sample_size
 from fusetune.runners.workers import BLAS_OVERRIDES
 
 Shape = tuple[int, int, int]
+
+_MEMORY_STEP_S = 2
 
 
 def give_blas_its_best_kernel() -> None:
@@ -41,26 +46,45 @@ def tune(
     **workload: Any,
 ) -> float:
     """Tune, from nothing unless `results` has rows, and export to folder/out. Gives its seconds."""
-    folder.mkdir()
     spec = {
         "workload": {"op": "gemm", **dict(zip("mnk", shape, strict=True)), **workload},
         "target": {"kind": "cpu", "threads": threads},
         "search": {"trials": trials},
         "results": str(results),
     }
+    return tune_spec(folder, spec).seconds
+
+
+@dataclass(frozen=True)
+class Tuned:
+    summary: dict[str, Any]
+    seconds: float
+    peak_bytes: int  # of all its processes, with shared pages counted once
+
+
+def tune_spec(folder: Path, spec: Mapping[str, Any]) -> Tuned:
+    """Run `tune run` in `folder`, and export to folder/out."""
+    folder.mkdir(exist_ok=True)
     (folder / "spec.yaml").write_text(json.dumps(spec))
 
-    def command(*words: str) -> None:
-        program = Path(sys.executable).with_name("tune")
-        done = subprocess.run([program, *words], cwd=folder, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
+    def command(*words: str) -> tuple[str, int]:
+        program, pipe, peak_bytes = Path(sys.executable).with_name("tune"), subprocess.PIPE, 0
+        process = psutil.Popen([program, *words], cwd=folder, stdout=pipe, stderr=pipe, text=True)
+        while process.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                family = (process, *process.children(recursive=True))
+                peak_bytes = max(peak_bytes, sum(each.memory_full_info().pss for each in family))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                out, err = process.communicate(timeout=_MEMORY_STEP_S)
+        if process.returncode:
+            sys.exit(err)
+        return out, peak_bytes
 
     start = time.monotonic()
-    command("run", "spec.yaml")
-    seconds = time.monotonic() - start
+    out, peak_bytes = command("run", "spec.yaml", "--json")
+    tuned = Tuned(json.loads(out)["workloads"][0], time.monotonic() - start, peak_bytes)
     command("export", "spec.yaml", "--out", "out")
-    return seconds
+    return tuned
 
 
 def operands(shape: Shape) -> tuple[Any, Any]:

@@ -31,8 +31,9 @@ _MODEL_TRIALS = 10  # timed end to end, unless the spec sets the trials
 _MODEL_SHARE = 1 / 8  # of those that it sets
 _FINALISTS = 3
 _CONFIRM_S = 8.0
-# Of a time budget, the shares by which the products, the probes and the search are done.
-_PRODUCTS_BY, _PROBES_BY, _SEARCH_BY = 0.5, 0.65, 0.72
+# Of a time budget, the shares by which the products, the probes and so on are done.
+_PRODUCTS_BY, _PROBES_BY, _SEARCH_BY, _FINALISTS_BY = 0.5, 0.65, 0.72, 0.78
+_WORTH_KEEPING = 1.001  # what a change must gain
 _BYTES_PER_MS = {"cpu": 1e7, "cuda": 5e8}  # written and read again, for a cut that isn't probed
 _FAILED = 10.0  # what a change that fails is taken to cost, in whole runs
 
@@ -96,9 +97,10 @@ def tune_model(
         if not (winner := history.winner()):
             return
         observer.say("confirming: the best kernels and decisions, afresh")
-        prober.pick_kernels(_finalists(job, history)[0], stored_kernels(winner))
+        finalists = partial(_finalists, job, prober, by(_FINALISTS_BY))
+        prober.pick_kernels(finalists(history)[0], stored_kernels(winner))
         seconds = min(_CONFIRM_S, 0.05 * (budget.deadline - start))
-        confirm(runner, history, record, seconds, partial(_finalists, job))
+        confirm(runner, history, record, seconds, finalists)
         if (winner := history.winner()) and winner.run_id == store.run_id:
             observer.say("explaining: what each decision and kernel is worth")
             record(_explanation(job, history, winner, prober, budget.deadline))
@@ -145,10 +147,18 @@ def _proposer(
     return taught(History(space, history.rows), seed)
 
 
-def _finalists(job: ModelJob, history: History) -> list[Config]:
+def _finalists(job: ModelJob, prober: Prober, deadline: float, history: History) -> list[Config]:
     """The best few and the last winner, and the two that the result is set against."""
+    start = job.space.default
+
+    def pruned(config: Config) -> Config:
+        """Whole runs are too noisy to shed a change that costs a little, and a probe isn't."""
+        undoings = [(knob, value) for knob, value in start.items() if config[knob] != value]
+        ratios = prober.ratios(config, undoings, deadline)
+        return {**config, **{k: v for k, v in undoings if ratios.get((k, v), 1) < _WORTH_KEEPING}}
+
     rows = filter(None, [*history.ranked()[:_FINALISTS], history.winner(), history.trials[0]])
-    configs = [*filter(None, map(history.config, rows))]
+    configs = [*map(pruned, filter(None, map(history.config, rows)))]
     configs += [job.decisions.uncombined(configs[0]), job.decisions.tvm_default]
     distinct: dict[object, Config] = {}
     for config in configs:
