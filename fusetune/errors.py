@@ -23,6 +23,10 @@ class Problem:
     message: str
 
 
+def install_hint(extra: str) -> str:
+    return f"Install the {extra} extra: `uv sync --extra {extra}`, or `pip install '.[{extra}]'`."
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The remedy for an unknown word: the likely one, or all of them."""
     names = list(known)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
 
 from fusetune.cuda import driver
 from fusetune.cuda.compiler import find_compiler
 from fusetune.cuda.libraries import load_cudart
-from fusetune.errors import InputError
+from fusetune.errors import InputError, install_hint
 from fusetune.runners.linker import find_linker
 
 
@@ -26,3 +27,8 @@ def require(kind: str, to_run: bool) -> None:
             missing.append(str(error))
     if missing:
         raise InputError("\n".join(missing))
+
+
+def require_onnx() -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise InputError(f"reading ONNX needs onnx and onnxruntime. {install_hint('onnx')}")

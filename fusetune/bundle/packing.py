@@ -117,9 +117,7 @@ def _batch(
         candidates[config_json(candidate.config)] = packed
 
     with closing(Builder(nursery, recipe, job.limits.build_s, host.usable_threads())) as builder:
-        for build in [
-            builder.submit(config) for config in filter(None, map(history.config, finalists))
-        ]:
+        for build in [builder.submit(config) for config in history.configs(finalists)]:
             add(build.result())
         seen, fresh = {row.program for row in history.trials}, 0
         while configs := sampler.ask(min(_ASKED_AT_ONCE, count - fresh)):

@@ -11,10 +11,9 @@ from fusetune import host
 from fusetune.cuda import driver
 from fusetune.cuda.compiler import find_compiler
 from fusetune.cuda.cublas import find_cublas
-from fusetune.cuda.libraries import install_hint
-from fusetune.errors import FusetuneError
+from fusetune.errors import FusetuneError, install_hint
 from fusetune.job import Job
-from fusetune.requirements import require
+from fusetune.requirements import require, require_onnx
 from fusetune.runners.protocol import CandidateError, Limits, Setup
 from fusetune.runners.workers import Nursery, Worker
 from fusetune.spaces.registry import families_for
@@ -37,6 +36,7 @@ def print_findings() -> None:
             "build for CUDA": lambda: _build_for_cuda(nursery),
             "run on a GPU": lambda: _run_on_gpu(nursery),
             "GPU baseline": _cublas,
+            "read ONNX": _onnx,
         }
         for question, answer in questions.items():
             try:
@@ -76,6 +76,11 @@ def _run_on_gpu(nursery: Nursery) -> str:
     if (gpu := driver.find_gpu()) is None:
         raise FusetuneError("no NVIDIA GPU is visible. It takes sm_75 or later, and driver 580.")
     return _try(nursery, gpu, to_run=True)
+
+
+def _onnx() -> str:
+    require_onnx()
+    return f"with onnxruntime {metadata.version('onnxruntime')} as the baseline"
 
 
 def _cublas() -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from fusetune.cli import models, text
-from fusetune.cuda.libraries import install_hint
+from fusetune.errors import install_hint
 from fusetune.job import Job
 from fusetune.models.job import ModelJob
 from fusetune.results.history import History

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fusetune.cuda.libraries import header_folder, install_hint, open_library
-from fusetune.errors import InputError
+from fusetune.cuda.libraries import header_folder, open_library
+from fusetune.errors import InputError, install_hint
 
 _FLAGS = ("--std=c++17", "--ptxas-options=-v")
 

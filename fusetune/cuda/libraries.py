@@ -9,11 +9,7 @@ import os
 import shutil
 from pathlib import Path
 
-from fusetune.errors import InputError
-
-
-def install_hint(extra: str) -> str:
-    return f"Install the {extra} extra: `uv sync --extra {extra}`, or `pip install '.[{extra}]'`."
+from fusetune.errors import InputError, install_hint
 
 
 def _roots() -> list[Path]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import fnmatch
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from fusetune.errors import InputError, Problem, suggest
@@ -34,7 +36,7 @@ class Decisions:
     """The passes run in workers, once for each way of combining. Fusion is worked out here."""
 
     def __init__(self, source: Source, nursery: Nursery, on_gpu: bool) -> None:
-        (folder := nursery.scratch / f"model-{id(self)}").mkdir()
+        folder = Path(tempfile.mkdtemp(prefix="model-", dir=nursery.scratch))
         prepared: tuple[Model, Outline] = _in_worker(nursery, "prepare", source, folder)
         self.model, self.outline = prepared
         self._fuser = cache(

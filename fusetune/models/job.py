@@ -45,7 +45,7 @@ class ModelJob(Job):
     def ranked(self, gemm: Gemm) -> list[Config]:
         """A product's configs, the most promising first. Untuned, it has its first guess."""
         history, space = self.histories.get(gemm), self.product_job(gemm).space
-        timed = [*filter(None, map(history.config, history.ranked()))] if history else []
+        timed = history.configs(history.ranked()) if history else []
         failed = [history.config(row) for row in history.trials] if history else []
         guesses = [each for each in space.starts if space.valid(each) and each not in failed]
         return timed or guesses[:1] or [space.default]

@@ -158,7 +158,7 @@ def _finalists(job: ModelJob, prober: Prober, deadline: float, history: History)
         return {**config, **{k: v for k, v in undoings if ratios.get((k, v), 1) < _WORTH_KEEPING}}
 
     rows = filter(None, [*history.ranked()[:_FINALISTS], history.winner(), history.trials[0]])
-    configs = [*map(pruned, filter(None, map(history.config, rows)))]
+    configs = [*map(pruned, history.configs(rows))]
     configs += [job.decisions.uncombined(configs[0]), job.decisions.tvm_default]
     distinct: dict[object, Config] = {}
     for config in configs:

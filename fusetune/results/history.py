@@ -39,6 +39,9 @@ class History:
         config = self.space.adopt(parse_config(row.config))
         return config if config is not None and self.space.valid(config) else None
 
+    def configs(self, rows: Iterable[Measurement]) -> list[Config]:
+        return [config for config in map(self.config, rows) if config is not None]
+
     def _may_win(self, row: Measurement) -> bool:
         return (config := self.config(row)) is not None and config in self.space
 

@@ -94,9 +94,7 @@ def confirm(
 ) -> None:
     """Time the best few afresh, beside the baseline. The best of many noisy times flatters."""
     while ranked := history.ranked():
-        configs = (
-            choose(history) if choose else filter(None, map(history.config, finalists_of(history)))
-        )
+        configs = choose(history) if choose else history.configs(finalists_of(history))
         finalists = [build.result() for build in [*map(runner.build, configs)]]
         outcome = runner.compare(finalists, seconds)
         record(outcome)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,6 +14,7 @@ from fusetune.graph.outline import Source
 from fusetune.job import Job
 from fusetune.models.decisions import Decisions
 from fusetune.models.job import ModelJob
+from fusetune.requirements import require_onnx
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.workers import Nursery
 from fusetune.spaces.family import Family
@@ -42,9 +42,11 @@ def read_source(document: Document) -> Source | None:
         message = "a graph needs one model. Give onnx: model.onnx, or relax: model.py:build."
         document.report(["workload"], message)
         return None
-    if section.onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        message = "reading ONNX needs an extra. Run: pip install 'fusetune[onnx]'"
-        document.report(["workload", "onnx"], message)
+    try:
+        if section.onnx:
+            require_onnx()
+    except InputError as error:
+        document.report(["workload", "onnx"], str(error))
         return None
     settings = section.model_dump(exclude={"op"})
     for key in (key for key in ("onnx", "params", "sample") if settings[key]):

@@ -146,6 +146,15 @@ def test_format_1_still_runs():
 
 
 @pytest.mark.skipif(bool(host.missing_features("avx2")), reason="the sample is built for AVX2")
+def test_format_2_still_runs_a_model():
+    table = np.linspace(-1, 1, 40).reshape(5, 8)
+    expected = table[[1, 4, 3]] @ np.linspace(1, -1, 32).reshape(8, 4)
+    y, z = fusetune.load(ROOT / "tests/samples/export-2-model")(ids=np.array([1, 4, 3]))
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    np.testing.assert_allclose(z, np.exp(y) / np.exp(y).sum(axis=1, keepdims=True), atol=1e-6)
+
+
+@pytest.mark.skipif(bool(host.missing_features("avx2")), reason="the sample is built for AVX2")
 def test_format_2_still_runs_with_an_updated_input_and_a_second_output():
     kernel = fusetune.load(ROOT / "tests/samples/export-2")
     x, y, signs = np.linspace(-1, 1, 1001, dtype="f4"), np.ones(1001, "f4"), np.zeros(1001, "i1")

@@ -120,7 +120,8 @@ class Sketch:
         )
         np.savez(folder / "weights.npz", **self.weights)
         np.savez(folder / "sample.npz", **self.inputs)
-        keys = f"op: graph, relax: 'model.py:model', params: weights.npz, sample: sample.npz, {workload}"
+        files = "relax: 'model.py:model', params: weights.npz, sample: sample.npz"
+        keys = f"op: graph, {files}, {workload}"
         (folder / "spec.yaml").write_text(f"workload: {{{keys}}}\ntarget: {target}\n{more}")
         return folder / "spec.yaml"
 
