@@ -1,11 +1,15 @@
 """`mma_schedule` and the plain kernels that it gives: compiled for real, and run."""
 
+import ast
 import math
 import random
 import re
 from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
 
 import pytest
+import tvm
 from tvm import te
 
 import fusetune
@@ -81,20 +85,32 @@ def test_mma_schedule_sums_in_float16_when_the_workload_does(emulated):
     assert emulated.failure(gemm, program, rounds_early=True) is None
 
 
+def tvms_cuda_intrinsics(names):
+    """TVM's module, with only these registered. Parsing them all takes over a minute."""
+    path = Path(tvm.__file__).parent / "s_tir/tensor_intrin/cuda.py"
+    tree = ast.parse(path.read_text())
+    tree.body = [
+        node
+        for node in tree.body
+        if not (text := ast.unparse(node)).startswith(("TensorIntrin.register", "for "))
+        or any(f"({name}," in text for name in names)
+    ]
+    exec(compile(tree, str(path), "exec"), vars(module := ModuleType("intrinsics")))
+    return module
+
+
 def test_mma_schedule_takes_tvms_own_maps_and_intrinsics(emulated):
     """TVM's intrinsics are known to be right on hardware, so this also vouches for the emulator."""
-    from tvm.s_tir.tensor_intrin import cuda
+    names = (
+        *("LDMATRIX_f16_A_INTRIN", "LDMATRIX_f16_B_INTRIN", "MMA_f16f16f32_INTRIN"),
+        *("MMA_fill_16x16_f32_INTRIN", "MMA_store_16x16_f32_global_INTRIN"),
+    )
+    cuda = tvms_cuda_intrinsics(names)
 
     def index_map(i, j):
         return i // 16, j // 16, *cuda.shared_16x16_to_ldmatrix_32x8_layout(i % 16, j % 16)
 
-    theirs = [
-        cuda.LDMATRIX_f16_A_INTRIN,
-        cuda.LDMATRIX_f16_B_INTRIN,
-        cuda.MMA_f16f16f32_INTRIN,
-        cuda.MMA_fill_16x16_f32_INTRIN,
-        cuda.MMA_store_16x16_f32_global_INTRIN,
-    ]
+    theirs = [getattr(cuda, name) for name in names]
     arguments = [gemm_function(SMALL), 16, "float16", False, *FACTORS.values(), *[index_map] * 3]
     for intrinsics in (theirs, []):
         program = program_of(fusetune.mma_schedule(*arguments, *intrinsics))
