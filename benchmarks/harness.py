@@ -97,12 +97,12 @@ def race(
     calls: Mapping[str, Callable[[], Any]], expected: Any, threads: int, rounds: int
 ) -> dict[str, Any]:
     """Check each call, then give its times in seconds over interleaved rounds."""
-    repeats = {}
-    for name, call in calls.items():
+    repeats = 1  # the same for all, since arrays about the size of the cache warm up slowly
+    for call in calls.values():
         np.testing.assert_allclose(call(), expected, atol=1e-4 * np.abs(expected).max())
         start = time.perf_counter()
         call()
-        repeats[name] = 4 * sample_size((time.perf_counter() - start) * 1e3, cold=False)[0]
+        repeats = max(repeats, 4 * sample_size((time.perf_counter() - start) * 1e3, cold=False)[0])
     times: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(rounds):
         for name in list(calls)[:: -1 if turn % 2 else 1]:
@@ -111,9 +111,9 @@ def race(
             call = calls[name]
             call()
             start = time.perf_counter()
-            for _ in range(repeats[name]):
+            for _ in range(repeats):
                 call()
-            times[name].append((time.perf_counter() - start) / repeats[name])
+            times[name].append((time.perf_counter() - start) / repeats)
     return {name: np.array(samples) for name, samples in times.items()}
 
 
