@@ -204,8 +204,7 @@ def _explanation(
                 described, Role.DECISION, relative_time=ratio if math.isfinite(ratio) else None
             )
         )
-    for knob in decisions.unheeded(job.space, config):
-        warnings.warn(
-            f"{knob} is pinned to true, but beside the other decisions it is cut.", stacklevel=2
-        )
+    if unheeded := ", ".join(decisions.unheeded(job.space, config)):
+        message = f"Pinned to true, but cut, since a later value takes the kernel: {unheeded}."
+        warnings.warn(message, stacklevel=2)
     return rows + prober.kernel_rows(config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from tvm.relax import op as R
 
 from fusetune.errors import InputError
 from fusetune.passes.importing import Imported
+from fusetune.passes.indices import clip_indices
 from fusetune.passes.normalising import over_last_axis
 from fusetune.passes.rewriting import (
     Expr,
@@ -28,7 +30,6 @@ from fusetune.passes.rewriting import (
 )
 from fusetune.runners import reference
 from fusetune.runners.baselines import onnx_session
-from fusetune.runners.cases import STORED_CASES
 from fusetune.workload import Argument, Array, IndexLimit, numpy_dtype
 
 Arrays = dict[str, Array]
@@ -73,26 +74,34 @@ def store_cases(imported: Imported, inputs: Sequence[Argument], folder: Path) ->
         getattr(_origin(values, each.args[1]), "name", ""): shape_of(each.args[0])[-1]
         for each in products
     }
-    cases = []
-    for number in range(STORED_CASES):
-        case = {}
-        for each in inputs:
-            if (given := imported.sample.get(each.name)) is None:
-                case[each.name] = _random(each, depths.get(each.name, 1), rng)
-            else:
-                case[each.name] = _varied(given, rng) if number else given
-        cases.append(case)
-    run = _onnxruntime(imported, cases[0]) or _in_float64(imported)
-    for number, case in enumerate(cases):
+
+    def draw(vary: Callable[[Array, np.random.Generator], Array]) -> Arrays:
+        return {
+            each.name: vary(imported.sample[each.name], rng)
+            if each.name in imported.sample
+            else _random(each, depths.get(each.name, 1), rng)
+            for each in inputs
+        }
+
+    def stored(number: int, case: Arrays) -> bool:
         expected = [a.astype("float64" if "float" in a.dtype.name else "int64") for a in run(case)]
-        if any(np.isnan(each).any() for each in expected):
-            which = ["the sample", "the sample's values, shuffled"][number]
-            raise InputError(
-                f"The model gives NaN on {which if imported.sample else 'random inputs'}, so "
-                "nothing can be checked. Give a sample with values that suit it."
-            )
         held = (a.view(reference.held_dtype(a.dtype.name)) for a in case.values())
         np.savez(folder / f"{number}.npz", *held, *expected)
+        return not any(np.isnan(each).any() for each in expected)
+
+    case = draw(_unchanged)
+    run = _onnxruntime(imported, case) or _in_float64(imported)
+    if not stored(0, case):
+        raise InputError(
+            f"The model gives NaN on {'the sample' if imported.sample else 'random inputs'}, so "
+            "nothing can be checked. Give a sample with values that suit it."
+        )
+    # Where columns mean different things, a model may refuse their values in other places.
+    for vary in (_shuffled, _with_rows_shuffled):
+        with contextlib.suppress(Exception):
+            if stored(1, draw(vary)):
+                return
+    stored(1, case)
 
 
 def _random(argument: Argument, depth: int, rng: np.random.Generator) -> Array:
@@ -107,7 +116,16 @@ def _random(argument: Argument, depth: int, rng: np.random.Generator) -> Array:
     return values.astype(numpy_dtype(argument.dtype))
 
 
-def _varied(array: Array, rng: np.random.Generator) -> Array:
+def _unchanged(array: Array, rng: np.random.Generator) -> Array:
+    return array
+
+
+def _with_rows_shuffled(array: Array, rng: np.random.Generator) -> Array:
+    rows = array.reshape(-1, *array.shape[-1:])
+    return rng.permutation(rows).reshape(array.shape)
+
+
+def _shuffled(array: Array, rng: np.random.Generator) -> Array:
     """The same values in another order, so that indices, masks and signs stay valid."""
     varied = rng.permutation(array.reshape(-1)).reshape(array.shape)
     if "float" in array.dtype.name and np.array_equal(varied, array):
@@ -139,7 +157,8 @@ def _norm(writer: Writer, epsilon: float, x: Expr, scale: Expr, shift: Expr = No
 
 def _in_float64(imported: Imported) -> Callable[[Arrays], list[Array]]:
     """TVM's plain build of the model as it was written, with its arithmetic widened."""
-    function = imported.module["main"]
+    written = rewrite(imported.module, clip_indices)
+    function = written["main"]
 
     def is_float(value: Expr) -> bool:
         return is_tensor(value) and "float" in dtype_of(value)
@@ -169,7 +188,7 @@ def _in_float64(imported: Imported) -> Callable[[Arrays], list[Array]]:
         for p in function.params
         if is_float(p)
     }
-    module = relax.transform.DecomposeOpsForInference()(rewrite(imported.module, widen, wide))
+    module = relax.transform.DecomposeOpsForInference()(rewrite(written, widen, wide))
     machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
 
     def run(case: Arrays) -> list[Array]:

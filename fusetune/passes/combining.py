@@ -101,9 +101,12 @@ def _checked(branches: Branches, matmuls: _Matmuls, check: Check) -> Branches:
         biases = [matmuls.bias(matmul) for matmul in group]
         biases = [] if any(bias is None for bias in biases) else biases
         try:
-            return bool(check(operands[0][0], [rhs for _, rhs in operands], biases, matmuls.values))
+            verdict = check(operands[0][0], [rhs for _, rhs in operands], biases, matmuls.values)
+            if verdict is not None:
+                return bool(verdict)
         except Exception as error:
             raise InputError(f"workload.combine_check raised {explain(error)}") from None
+        raise InputError("workload.combine_check returned None. It must return True or False.")
 
     @cache
     def allowed(group: tuple[int, ...]) -> bool:

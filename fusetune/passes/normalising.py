@@ -14,6 +14,7 @@ from tvm.relax import op as R
 from fusetune.errors import InputError
 from fusetune.passes.expanding import expand
 from fusetune.passes.importing import Imported
+from fusetune.passes.indices import clip_indices
 from fusetune.passes.rewriting import (
     Constant,
     Expr,
@@ -32,7 +33,8 @@ REDUCTIONS = ("sum", "mean", "max", "min", "variance")
 
 def normalise(imported: Imported) -> Imported:
     module = relax.transform.DecomposeOpsForInference()(imported.module)
-    module = rewrite(rewrite(module, _settle), expand)
+    for first in (_settle, clip_indices, expand):
+        module = rewrite(module, first)
     weights = dict(imported.weights)
 
     def lift(writer: Writer, _: Any, value: Expr) -> Expr:
@@ -69,8 +71,6 @@ def _settle(writer: Writer, variable: Any, value: Expr) -> Expr:
         return value.args[0]
     if op == "dropout":
         return relax.Tuple([value.args[0], writer.emit(R.ones_like(value.args[0]))])
-    if op == "take" and value.attrs.mode == "fast":  # which reads wherever an index points
-        value = R.take(*value.args, value.attrs.axis, mode="clip")
     result = writer.emit(value, variable.name)
     sizes = getattr(result.ty.shape, "values", [None]) if is_tensor(result) else ()
     if not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
