@@ -15,6 +15,10 @@ class InputError(FusetuneError, ValueError):
     """What the user gave is wrong. Commands exit 2."""
 
 
+class DeviceLost(FusetuneError):
+    """A remote device can't be reached. It is no config's fault."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """One thing that is wrong, with the setting that the user should change."""

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 
 from fusetune.cuda import driver
 from fusetune.cuda.compiler import find_compiler
 from fusetune.cuda.libraries import load_cudart
 from fusetune.errors import InputError, install_hint
 from fusetune.runners.linker import find_linker
+from fusetune.target import Target
 
 
-def require(kind: str, to_run: bool) -> None:
-    """Raise an error that lists all that is missing, each with its remedy."""
-    needs: list[Callable[[], object]] = [find_linker]
-    if kind == "cuda":
-        needs.append(find_compiler)
+def require(target: Target, to_run: bool, to_build: bool = True) -> None:
+    """Raise an error that lists all that this machine lacks, each with its remedy."""
+    needs: list[Callable[[], object]] = []
+    if to_build and target.kind != "opencl":
+        needs.append(partial(find_linker, target.cross))
+    if target.kind == "cuda":
+        needs.append(partial(find_compiler, headers=to_build))
         if to_run:
             needs += [driver.require_recent_driver, load_cudart]
     missing = []

@@ -32,6 +32,27 @@ VECTOR_UNITS = {
 
 
 @dataclass(frozen=True)
+class Cross:
+    """How to build for a machine whose processor is not this one's."""
+
+    triple: str
+    compiler: str  # a command
+
+    @classmethod
+    def usual(cls, machine: str) -> Cross:
+        """Debian's names."""
+        return cls(f"{machine}-linux-gnu", f"{machine}-linux-gnu-gcc")
+
+    @property
+    def machine(self) -> str:
+        return machine_name(self.triple.partition("-")[0])
+
+
+def machine_name(spelling: str) -> str:
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(spelling.lower(), spelling.lower())
+
+
+@dataclass(frozen=True)
 class CpuTarget:
     kind: ClassVar[str] = "cpu"
 
@@ -40,6 +61,8 @@ class CpuTarget:
     threads: int
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 512 * 1024
+    l3_bytes: int = 0
+    cross: Cross | None = None
 
     @property
     def unit(self) -> VectorUnit:
@@ -51,7 +74,8 @@ class CpuTarget:
         return f"cpu {self.model} {self.isa} threads={self.threads}"
 
     def tvm_target(self) -> dict[str, Any]:
-        return {"kind": "llvm", "mcpu": self.unit.llvm_cpu}
+        triple = {"mtriple": self.cross.triple} if self.cross else {}
+        return {"kind": "llvm", "mcpu": self.unit.llvm_cpu, **triple}
 
 
 @dataclass(frozen=True)
@@ -113,6 +137,8 @@ class CudaTarget:
     multiprocessors: int
     l2_bytes: int = 0
     memory_bytes: int = 0  # 0 when there is no device to ask
+    cross: Cross | None = None  # for the code that launches
+    max_threads: ClassVar[int] = 1024  # in a block
 
     @classmethod
     def from_arch(cls, arch: str) -> CudaTarget:
@@ -141,7 +167,34 @@ class CudaTarget:
         return f"cuda {self.model} sm_{compute_capability(self.arch)}"
 
     def tvm_target(self) -> dict[str, Any]:
-        return {"kind": "cuda", "arch": self.arch, "max_num_threads": 1024}
+        host = {"host": {"kind": "llvm", "mtriple": self.cross.triple}} if self.cross else {}
+        return {"kind": "cuda", "arch": self.arch, "max_num_threads": self.max_threads, **host}
 
 
-Target = CpuTarget | CudaTarget
+@dataclass(frozen=True)
+class OpenClTarget:
+    """The defaults are what nearly every device has, for when there is none to ask."""
+
+    kind: ClassVar[str] = "opencl"
+    cross: ClassVar[None] = None  # its kernels travel as source
+
+    model: str = "(no device)"
+    max_threads: int = 256  # in a work-group
+    shared_bytes: int = 32 * 1024
+    cache_bytes: int = 0
+    memory_bytes: int = 0
+    has_float16: bool = True
+    is_cpu: bool = False
+
+    @property
+    def name(self) -> str:
+        """The device's identity in stored results. Changing it orphans them."""
+        return f"opencl {self.model}"
+
+    def tvm_target(self) -> dict[str, Any]:
+        threads = dict.fromkeys(("max_num_threads", "max_threads_per_block"), self.max_threads)
+        return {"kind": "opencl", "max_shared_memory_per_block": self.shared_bytes, **threads}
+
+
+Target = CpuTarget | CudaTarget | OpenClTarget
+TARGETS: dict[str, type[Target]] = {"cpu": CpuTarget, "cuda": CudaTarget, "opencl": OpenClTarget}

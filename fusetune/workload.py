@@ -35,6 +35,8 @@ ITEM_BYTES = {
     "bool": 1,
 }
 EPILOGUES = ("bias", "relu", "gelu", "silu")
+BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
+UNARY = ("relu", "gelu", "silu", "sigmoid", "tanh", "exp")
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -154,6 +156,39 @@ class Gemm:
 
 
 @dataclass(frozen=True)
+class Elementwise:
+    """c = fn(a, b) or fn(a), computed in float32."""
+
+    function: ClassVar[str] = "elementwise"
+
+    fn: str
+    n: int
+    dtype: str = "float32"
+
+    @property
+    def name(self) -> str:
+        """The workload's identity in stored results. Changing it orphans them."""
+        return f"elementwise {self.fn} n={self.n} {self.dtype}"
+
+    @property
+    def slug(self) -> str:
+        return f"n{self.n}"
+
+    @property
+    def inputs(self) -> tuple[Argument, ...]:
+        names = "ab" if self.fn in BINARY else "a"
+        return tuple(Argument(name, (self.n,), self.dtype) for name in names)
+
+    @property
+    def outputs(self) -> tuple[Argument, ...]:
+        return (Argument("c", (self.n,), self.dtype),)
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (*self.inputs, *self.outputs)
+
+
+@dataclass(frozen=True)
 class Functions:
     """A user's own, as `fusetune.Template` describes them."""
 
@@ -223,4 +258,5 @@ class Model:
         return " ".join(["graph", self.slug, self.digest, *map(str, self.inputs[:3])])
 
 
-Workload = Gemm | Custom | Model
+BuiltIn = Gemm | Elementwise  # what kernel families take
+Workload = Gemm | Elementwise | Custom | Model

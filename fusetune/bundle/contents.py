@@ -9,7 +9,7 @@ from typing import Any
 
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.target import CpuTarget, CudaTarget, Target
-from fusetune.workload import Argument, Custom, Gemm, Workload
+from fusetune.workload import Argument, Custom, Elementwise, Gemm, Workload
 
 FORMAT_VERSION = 2
 FILE_NAME = "bundle.json"
@@ -71,6 +71,8 @@ def read_contents(root: Path) -> Contents:
         if "epilogue" in fields:
             fields["epilogue"] = tuple(fields["epilogue"])
             return Gemm(**fields)
+        if "fn" in fields:
+            return Elementwise(**fields)
         for key in ("arguments", "inputs", "outputs"):
             fields[key] = tuple(map(argument, fields[key]))
         fields.update(code=b"", stored_cases=str(root / CASES_FOLDER))

@@ -22,6 +22,7 @@ from fusetune.errors import FusetuneError, InputError
 from fusetune.results.history import History
 from fusetune.results.record import Identity, Role
 from fusetune.results.store import Store, open_store, read_measurements
+from fusetune.runners.builder import Builder, local_width
 from fusetune.runners.local import LocalRunner
 from fusetune.runners.protocol import Recipe
 from fusetune.runners.workers import Nursery
@@ -218,5 +219,6 @@ def _run_batch(
     proposer = _InOrder(config for config in batch.candidates if config in waiting)
     begun.append(_Progress(setup.workload.name, history, listed))
     recipe = Recipe("fusetune.bundle.candidates:unpack", (root, index, target))
-    runner = contextlib.closing(LocalRunner(nursery, recipe, setup, batch.limits))
+    builder = Builder(nursery, recipe, batch.limits.build_s, local_width(target))
+    runner = contextlib.closing(LocalRunner(nursery, builder, setup, batch.limits.run_s))
     tune([Task(identity, history, lambda: proposer, lambda: runner)], store, budget, begun[-1])

@@ -12,13 +12,13 @@ from fusetune.cuda.compiler import find_compiler
 from fusetune.cuda.libraries import header_folder
 from fusetune.errors import InputError
 from fusetune.runners.protocol import Setup
-from fusetune.target import CudaTarget, Target, compute_capability
+from fusetune.target import CpuTarget, CudaTarget, Target, compute_capability
 
 
 def this_machine(setup: Setup) -> Target:
     """The device that the measurements will belong to, if it can run what was packed."""
     packed = setup.target
-    if not isinstance(packed, CudaTarget):
+    if isinstance(packed, CpuTarget):
         if packed.unit.machine != host.machine() or host.missing_features(packed.isa):
             raise InputError(
                 f"This bundle is for {packed.isa}, which this processor lacks. "
@@ -30,6 +30,7 @@ def this_machine(setup: Setup) -> Target:
                 f"more processors, or pack it with target: {{kind: cpu, threads: {usable}}}."
             )
         return replace(host.host_cpu(packed.threads), isa=packed.isa)
+    assert isinstance(packed, CudaTarget)
     gpu = driver.find_gpu()
     if gpu is None:
         raise InputError(f"This bundle is for an {packed.arch} NVIDIA GPU, and none is visible.")

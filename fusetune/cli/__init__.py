@@ -12,7 +12,7 @@ import typer
 from fusetune.errors import FusetuneError, InputError
 
 app = typer.Typer(
-    help="Find the fastest correct GEMM kernel for this machine.",
+    help="Find the fastest correct kernel for a GEMM or a model.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,6 +23,7 @@ class Kind(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
+    OPENCL = "opencl"
 
 
 Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML spec, such as gemm.yaml.")]
@@ -86,6 +87,47 @@ def doctor() -> None:
     from fusetune.cli.doctoring import print_findings
 
     print_findings()
+
+
+Host = Annotated[
+    str,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Listen here. On any address but loopback, whoever reaches the port can run code.",
+    ),
+]
+
+
+@app.command()
+def serve(
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="By default, the first free from 9090."),
+    ] = None,
+    host: Host = "127.0.0.1",
+    gpu: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Which NVIDIA GPU to offer.")
+    ] = None,
+    tracker: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Join this tracker's pool.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(metavar="NAME", help="The pool to join.")] = None,
+) -> None:
+    """Offer this machine's device to runs elsewhere."""
+    from fusetune.cli.serving import serve_device
+
+    serve_device(host, port, gpu, tracker, key)
+
+
+@app.command()
+def tracker(
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 9190,
+    host: Host = "127.0.0.1",
+) -> None:
+    """Pool servers under keys, so that a run measures on all of them at once."""
+    from fusetune.cli.serving import track_servers
+
+    track_servers(host, port)
 
 
 bundle = typer.Typer(help="Tune on a host that has no TVM or no network.", no_args_is_help=True)

@@ -32,7 +32,12 @@ def pack_spec(
 ) -> None:
     plan = read_plan(spec, needs_device=False, kind=kind, arch=arch, results=results)
     if not travels_as_source(plan.jobs[0].setup.workload, plan.target):
-        require(plan.target.kind, to_run=False)
+        require(plan.target, to_run=False)
+    if plan.target.kind == "opencl" or plan.target.cross:
+        raise InputError(
+            "A bundle carries this machine's runtime, and so can't be for OpenCL or another "
+            "processor. Run `tune serve` on that host, and give the spec an rpc runner."
+        )
     if (
         plan.target.kind == "cuda" and plan.why_target
     ):  # a guess would be found out only on the host, perhaps after a queue

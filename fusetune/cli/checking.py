@@ -31,7 +31,7 @@ def check_spec(
         raise InputError(f"{emit} holds an export, which this would spoil. Give another --emit.")
     with closing(Nursery()) as nursery:
         plan = read_plan(spec, needs_device=False, kind=kind, arch=arch, nursery=nursery)
-        require(plan.target.kind, to_run=False)
+        require(plan.target, to_run=False)
         several = len(plan.jobs) > 1
         reports = [
             _check(job, nursery, emit / job.setup.workload.slug if emit and several else emit)

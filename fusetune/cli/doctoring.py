@@ -13,6 +13,7 @@ from fusetune.cuda.compiler import find_compiler
 from fusetune.cuda.cublas import find_cublas
 from fusetune.errors import FusetuneError, install_hint
 from fusetune.job import Job
+from fusetune.opencl.devices import find_opencl
 from fusetune.requirements import require, require_onnx
 from fusetune.runners.protocol import CandidateError, Limits, Setup
 from fusetune.runners.workers import Nursery, Worker
@@ -36,6 +37,7 @@ def print_findings() -> None:
             "build for CUDA": lambda: _build_for_cuda(nursery),
             "run on a GPU": lambda: _run_on_gpu(nursery),
             "GPU baseline": _cublas,
+            "run on OpenCL": lambda: _try(nursery, find_opencl(), to_run=True),
             "read ONNX": _onnx,
         }
         for question, answer in questions.items():
@@ -47,7 +49,7 @@ def print_findings() -> None:
 
 
 def _try(nursery: Nursery, target: Target, to_run: bool) -> str:
-    require(target.kind, to_run)
+    require(target, to_run)
     gemm = replace(_PROBE, dtype="float16") if target.kind == "cuda" else _PROBE
     families = families_for(target.kind)
     job = Job(

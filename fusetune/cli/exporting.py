@@ -21,7 +21,7 @@ from fusetune.workload import Gemm, Model
 def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -> None:
     with closing(Nursery()) as nursery:
         plan = read_plan(spec, kind=kind, results=results, nursery=nursery)
-        require(plan.target.kind, to_run=True)
+        require(plan.target, to_run=not plan.jobs[0].remote)
         remedy = f"Run `{text.command('run', spec, kind, results)}` first."
         manifest = export([(job, _winner(job, plan, remedy)) for job in plan.jobs], nursery, out)
     for entry in manifest.kernels:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from fusetune.cli import text
-from fusetune.cli.summary import render, summarise
+from fusetune.cli.summary import render, summarise, why_no_baseline
 from fusetune.errors import FusetuneError, InputError
 from fusetune.job import Job
 from fusetune.models.job import ModelJob
@@ -33,7 +33,7 @@ def run_spec(
     status = 0
     with closing(Nursery()) as nursery:
         plan = read_plan(spec, kind=kind, trials=trials, results=results, nursery=nursery)
-        require(plan.target.kind, to_run=True)
+        require(plan.target, to_run=not plan.jobs[0].remote)
         _say(f"device: {text.device_line(plan)}")
         try:
             _tune(plan, nursery, begun)
@@ -67,7 +67,8 @@ def run_spec(
             json.dumps({"results": str(plan.results), "workloads": summaries, "next": next_command})
         )
     else:
-        print(*map(render, summaries), *[f"next: {next_command}"] * bool(next_command), sep="\n")
+        tables = (render(summary, why_no_baseline(plan.jobs[0])) for summary in summaries)
+        print(*tables, *[f"next: {next_command}"] * bool(next_command), sep="\n")
     return status
 
 
@@ -84,7 +85,7 @@ def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> Non
 
     waiting = partial(_say, f"Waiting for another run in {plan.results} to finish with the device.")
     priors = () if plan.transfer else None
-    with open_store(plan.results, plan.target.kind, waiting) as store:
+    with open_store(plan.results, plan.jobs[0].site, waiting) as store:
         stored, tasks = read_parts(plan.results), []
         for job in plan.jobs:
             resumed = resume(job.space, job.identity, plan.results, plan.seed, priors, stored)

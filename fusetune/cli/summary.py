@@ -11,7 +11,7 @@ from fusetune.errors import install_hint
 from fusetune.job import Job
 from fusetune.models.job import ModelJob
 from fusetune.results.history import History
-from fusetune.results.record import CUSTOM, GRAPH, Measurement, Role
+from fusetune.results.record import GRAPH, Measurement, Role
 from fusetune.workload import Gemm
 
 
@@ -58,7 +58,17 @@ def _speed(job: Job, row: Measurement) -> dict[str, Any]:
     }
 
 
-def render(summary: dict[str, Any]) -> str:
+def why_no_baseline(job: Job) -> str:
+    """For a job that would have one, if its run finds none."""
+    workload, kind = job.setup.workload, job.setup.target.kind
+    if not isinstance(workload, Gemm) or kind == "opencl":
+        return ""
+    if job.remote:
+        return "none: it takes `tune serve`" + ", with cuBLAS on its machine" * (kind == "cuda")
+    return f"cuBLAS was not found. {install_hint('cublas')}"
+
+
+def render(summary: dict[str, Any], no_baseline: str) -> str:
     best, baseline = summary["best"], summary["baseline"]
     failed = text.counts(Counter(summary["failures"]))
     rows = [("trials", f"{summary['trials']}, failed: {failed or 'none'}")]
@@ -77,8 +87,8 @@ def render(summary: dict[str, Any]) -> str:
             which = f" ({', '.join(filter(None, details))})" if any(details) else ""
             rows.append((baseline["library"], _time(baseline) + which))
             rows.append(("speed", f"{best['speedup']:.2f}× {baseline['library']}"))
-        elif best["confirmed"] and summary["family"] not in (CUSTOM, GRAPH):
-            rows.append(("baseline", f"cuBLAS was not found. {install_hint('cublas')}"))
+        elif best["confirmed"] and no_baseline:
+            rows.append(("baseline", no_baseline))
         is_model = summary["family"] == GRAPH
         rows += (
             models.result_rows(summary) if is_model else [("config", text.as_pins(best["config"]))]

@@ -22,6 +22,7 @@ from fusetune.runners.workers import Nursery, Worker, WorkerError, WorkerTimeout
 from fusetune.spaces.knob import is_number
 from fusetune.spaces.space import Config
 from fusetune.spaces.space import Space as InnerSpace
+from fusetune.target import TARGETS
 from fusetune.workload import Argument, Custom, Functions
 
 _TRIES, _TIMEOUTS = 64, 2  # to find a config that the schedule takes
@@ -41,7 +42,7 @@ class Template:
     schedule: Callable[[dict[str, Any]], Any]
     reference: Callable[..., Any]
     _: KW_ONLY
-    target: Literal["cpu", "cuda"] = "cpu"
+    target: Literal["cpu", "cuda", "opencl"] = "cpu"
     inputs: Callable[[np.random.Generator], Any] | None = None
     updates: Sequence[str] = ()
     tolerance: float | None = None
@@ -54,8 +55,8 @@ class Template:
         for role, function in (given | {"inputs": self.inputs or len}).items():
             if not callable(function):
                 raise InputError(f"`{role}` must be a function, not a {type(function).__name__}.")
-        if self.target not in ("cpu", "cuda"):
-            raise InputError(f"A template's target is cpu or cuda, not {self.target!r}.")
+        if self.target not in tuple(TARGETS):
+            raise InputError(f"A template's target is cpu, cuda or opencl, not {self.target!r}.")
         if self.tolerance is not None and not (is_number(self.tolerance) and self.tolerance >= 0):
             raise InputError(f"tolerance must be a number such as 1e-3, not {self.tolerance!r}.")
 

@@ -18,7 +18,9 @@ from fusetune.export import tensors
 from fusetune.export.arrays import GpuMemory, HostMemory, Memory, accept, check_type, overlap
 from fusetune.export.manifest import Entry, Manifest, file_sha256, read_manifest
 from fusetune.export.model import ModelArrays
+from fusetune.export.opencl import OpenClMemory
 from fusetune.export.variant import Variant, shortcut
+from fusetune.opencl.devices import open_queue
 from fusetune.target import VECTOR_UNITS, compute_capability
 from fusetune.workload import Argument
 
@@ -72,7 +74,9 @@ class Kernel:
         placed = {
             each.name: variant.bound[each.name]
             if each.name in variant.bound
-            else self._place(variant, each, results.get(each.name, arrays[each.name]))
+            else memory.place(each.name, results[each.name])
+            if each.name in results
+            else self._place(variant, each, arrays[each.name])
             for each in entry.inputs
         }
         placed |= {n: memory.place(n, result) for n, result in results.items() if n not in placed}
@@ -162,6 +166,8 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
     """Open what `tune export` wrote. Raises ValueError if this machine can't run it."""
     path = Path(folder)
     manifest = read_manifest(path)
+    if manifest.kind == "opencl":
+        return _load_opencl(path, manifest)
     if refusal := _refusal(manifest):
         raise InputError(f"{path} {refusal}. Tune and export on a machine like this one.")
     alignment, variants = manifest.kernels[0].alignment_bytes, []
@@ -171,6 +177,15 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
         last = ModelArrays(path, entry.model, memory) if entry.model else tuple
         pack_b = entry.packed_b and module["pack_b"]
         variants.append(Variant(entry, module[entry.function], pack_b, last))
+    return Kernel(variants, memory, manifest.threads)
+
+
+def _load_opencl(path: Path, manifest: Manifest) -> Kernel:
+    memory = OpenClMemory(open_queue())
+    variants = [
+        Variant(entry, memory.compile(_whole(path / entry.library, entry.sha256)), None)
+        for entry in manifest.kernels
+    ]
     return Kernel(variants, memory, manifest.threads)
 
 
@@ -196,11 +211,15 @@ def _runs_on(built: str, device: str) -> bool:
     return ours == theirs or (ours // 10 == theirs // 10 and ours < theirs and built[-1] != "a")
 
 
-def _load_library(path: Path, sha256: str, kind: str) -> Any:
+def _whole(path: Path, sha256: str) -> Path:
     if not path.is_file() or file_sha256(path) != sha256:
         raise InputError(f"{path} is missing or damaged. Copy the whole folder, or export again.")
+    return path
+
+
+def _load_library(path: Path, sha256: str, kind: str) -> Any:
     # The loader knows libraries by name, and would give back the one from before a new export.
     with tempfile.TemporaryDirectory() as folder:
         alias = Path(folder, f"{sha256}.so")
-        alias.symlink_to(path.resolve())
+        alias.symlink_to(_whole(path, sha256).resolve())
         return tensors.load_library(alias, kind)

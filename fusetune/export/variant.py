@@ -35,7 +35,7 @@ def shortcut(variants: Sequence[Variant], memory: Memory, threads: int) -> Short
     for variant in variants if isinstance(memory, HostMemory) else ():
         free = [each for each in variant.entry.inputs if each.name not in variant.bound]
         packs = variant.entry.packed_b and "b" not in variant.bound
-        any_address = variant.entry.alignment_bytes == 1  # as only a GEMM takes
+        any_address = variant.entry.alignment_bytes == 1  # as only the built-in kernels take
         if free and any_address and not packs and variant.entry.inputs[0].dtype != "bfloat16":
             calls[tuple(each.shape for each in free)] = _direct_call(variant, threads)
 

@@ -25,8 +25,8 @@ from fusetune.job import Job
 from fusetune.results.record import Measurement, Role
 from fusetune.runners.protocol import Library, ModelParts
 from fusetune.runners.workers import Nursery
-from fusetune.target import CpuTarget
-from fusetune.workload import Gemm, Model
+from fusetune.target import CpuTarget, CudaTarget
+from fusetune.workload import Elementwise, Gemm, Model
 
 
 def export(winners: Sequence[tuple[Job, Measurement]], nursery: Nursery, out: Path) -> Manifest:
@@ -57,7 +57,7 @@ def export(winners: Sequence[tuple[Job, Measurement]], nursery: Nursery, out: Pa
 
 _KERNEL_FILES = (
     *("config.json", "model.c", ModelParts.FILE_NAME),
-    *(f"kernel.{end}" for end in ("so", "tir", "ll", "s", "cu", "cubin")),
+    *(f"kernel.{end}" for end in ("so", "tir", "ll", "s", "cu", "cubin", "cl", "json")),
 )
 _KERNEL_SOURCE = re.compile(r"(gemm|rows|default)_[0-9a-f]{16}\.(tir|cu|cubin)")  # of a model
 
@@ -98,7 +98,9 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
     if isinstance(workload, Model) and (parts := candidate.outcome.model):
         sha256 = file_sha256(folder / parts.FILE_NAME)
         model = ModelEntry(parts.FILE_NAME, sha256, parts.weights, parts.workspace, workload.limits)
-    is_gemm = isinstance(workload, Gemm)
+    alignment_bytes = native.ALIGNMENT_BYTES
+    if isinstance(workload, Gemm) or (isinstance(workload, Elementwise) and not on_gpu):
+        alignment_bytes = GEMM_ALIGNMENT_BYTES[on_gpu]
     return Entry(
         workload=workload.name,
         library=library.relative_to(out).as_posix(),
@@ -106,7 +108,7 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
         function=workload.function,
         inputs=workload.inputs,
         outputs=workload.outputs,
-        alignment_bytes=GEMM_ALIGNMENT_BYTES[on_gpu] if is_gemm else native.ALIGNMENT_BYTES,
+        alignment_bytes=alignment_bytes,
         packed_b=candidate.outcome.packed_b,
         family=job.family(config),
         config=dict(config),
@@ -118,10 +120,9 @@ def _write_kernel(job: Job, winner: Measurement, nursery: Nursery, out: Path, sh
 
 def _manifest(job: Job, entries: Sequence[Entry]) -> Manifest:
     target = job.setup.target
-    arch, threads = (
-        (target.isa, target.threads) if isinstance(target, CpuTarget) else (target.arch, 1)
-    )
+    arch, threads = target.arch if isinstance(target, CudaTarget) else "", 1
+    if isinstance(target, CpuTarget):
+        arch, threads = target.isa, target.threads
+    machine = target.cross.machine if target.cross else host.machine()
     version = job.identity.tvm_version
-    return Manifest(
-        target.kind, host.machine(), arch, threads, target.name, version, tuple(entries)
-    )
+    return Manifest(target.kind, machine, arch, threads, target.name, version, tuple(entries))

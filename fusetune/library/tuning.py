@@ -73,7 +73,7 @@ def tune(
             )
             nursery = stack.enter_context(closing(Nursery()))
             job = job_in_python(space, target, runner, nursery)
-            require(job.setup.target.kind, to_run=True)
+            require(job.setup.target, to_run=not job.remote)
             inner, identity = job.space, job.identity
         else:
             _refuse("`measure`", target=target, runner=runner)
@@ -84,7 +84,7 @@ def tune(
         priors, folder, store = read_priors(prior, inner), writable(results), None
         if folder and job:
             waiting = partial(warnings.warn, f"Waiting for another run in {folder} to finish.")
-            store = stack.enter_context(open_store(folder, job.setup.target.kind, waiting))
+            store = stack.enter_context(open_store(folder, job.site, waiting))
         elif folder:
             store = stack.enter_context(closing(Store(folder)))
 

@@ -98,7 +98,7 @@ def _link(
             (each.kernel_table, cache / name / "kernel.cubin") for name, each in distinct.items()
         ]
         inputs.append(stub.write_imports(cubins, folder))
-    link(folder / "kernel.so", inputs, "-O1", "-fPIC", "model.c")
+    link(folder / "kernel.so", inputs, target.cross, "-O1", "-fPIC", "model.c")
     (folder / "imports.bin").unlink(missing_ok=True)
     digest = digest_of([(call.function, call.operands) for call in calls])
     return Library(folder / "kernel.so", digest, None, model.function, parts)

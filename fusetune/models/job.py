@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from fusetune.job import Job
 from fusetune.models.decisions import Decisions
 from fusetune.results.history import History
 from fusetune.results.record import GRAPH, Identity, Measurement
-from fusetune.runners.local import LocalRunner
-from fusetune.runners.protocol import Candidate, Recipe
-from fusetune.runners.workers import Nursery
+from fusetune.runners.protocol import Recipe
 from fusetune.spaces.space import Config, parse_config
 from fusetune.workload import Gemm
 
@@ -21,6 +17,7 @@ from fusetune.workload import Gemm
 KERNELS = "kernels"
 # Raise this when the code that is generated for a model's config changes.
 _VERSION = 1
+_AT_ONCE = 2  # each candidate holds a copy of the weights
 
 
 @dataclass(frozen=True)
@@ -58,24 +55,11 @@ class ModelJob(Job):
         }
         return {**config, KERNELS: kernels}
 
-    def runner(self, nursery: Nursery) -> closing[LocalRunner]:
-        return closing(_ModelRunner(self, nursery))
+    def recipe(self) -> Recipe:
+        """The search gives decisions, and this adds the best kernels that are known."""
+        arguments = (self.families, self.setup.workload, self.decisions.outline, self.setup.target)
+        return Recipe("fusetune.models.building:build", arguments, self.with_kernels, _AT_ONCE)
 
 
 def stored_kernels(row: Measurement) -> dict[str, Config]:
     return dict(parse_config(row.config).get(KERNELS, {}))
-
-
-class _ModelRunner(LocalRunner):
-    """The search gives it decisions, and it adds the best kernels that are known."""
-
-    def __init__(self, job: ModelJob, nursery: Nursery) -> None:
-        arguments = (job.families, job.setup.workload, job.decisions.outline, job.setup.target)
-        recipe = Recipe("fusetune.models.building:build", arguments)
-        super().__init__(nursery, recipe, job.setup, job.limits)
-        self._job = job
-        self.batch_size = min(self.batch_size, 2)  # each candidate holds a copy of the weights
-        self.build_ahead = 0
-
-    def build(self, config: Config, sources: bool = False) -> Future[Candidate]:
-        return super().build(self._job.with_kernels(config), sources)

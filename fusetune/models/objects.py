@@ -24,6 +24,7 @@ from fusetune.spaces.cpu.kernel import gemm_function
 from fusetune.spaces.cpu.rows import row_function
 from fusetune.spaces.cpu.tiling import Tiling
 from fusetune.spaces.family import Family
+from fusetune.spaces.gpu.bindings import check_bindings
 from fusetune.spaces.gpu.rows import row_program
 from fusetune.spaces.space import Config
 from fusetune.target import CpuTarget, CudaTarget, Target
@@ -58,6 +59,7 @@ def compile_kernel(
         elif isinstance(target, CudaTarget):
             built = _for_gpu(kernel, config, families, target, name, folder)
         else:
+            assert isinstance(target, CpuTarget)
             built = _for_cpu(kernel, tiling, target, name, folder)
         (folder / "object").write_bytes(pickle.dumps(built))
         with contextlib.suppress(OSError):  # another worker got there first
@@ -114,8 +116,10 @@ def _for_gpu(
 
 def _default(kernel: Fallback, target: Target, name: str, folder: Path) -> Object:
     module = tvm.IRModule({name: fallback_function(kernel, target, name)})
+    if isinstance(target, CudaTarget):
+        check_bindings(module, target)
     built = _write(module, target, "default", folder)
-    if isinstance(target, CpuTarget):
+    if not isinstance(target, CudaTarget):
         return Object(name, kernel.arguments)
     compile_cubin(built.imports[0].inspect_source(), target.build_arch, folder)
     return Object(name, kernel.arguments, kernel_table=stub.kernel_table_of(built))

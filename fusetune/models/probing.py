@@ -19,8 +19,7 @@ from fusetune.graph.kernels import Product, digest_of
 from fusetune.models.job import KERNELS, ModelJob
 from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role
-from fusetune.runners.local import LocalRunner
-from fusetune.runners.protocol import Candidate, CandidateError
+from fusetune.runners.protocol import Candidate, CandidateError, KernelRunner
 from fusetune.search.loop import Record
 from fusetune.spaces.space import Config, config_json
 from fusetune.workload import Array
@@ -33,7 +32,7 @@ _RANKS = 4  # of each product's configs, which are tried within the model
 
 class Prober:
     def __init__(
-        self, job: ModelJob, runner: LocalRunner, history: History, record: Record
+        self, job: ModelJob, runner: KernelRunner, history: History, record: Record
     ) -> None:
         self._job, self._runner, self._history, self._record = job, runner, history, record
 

@@ -108,13 +108,13 @@ class Store:
 
 
 @contextlib.contextmanager
-def open_store(folder: Path, device_kind: str, on_wait: Callable[[], None]) -> Iterator[Store]:
-    """Hold the folder for this machine's device.
+def open_store(folder: Path, site: str, on_wait: Callable[[], None]) -> Iterator[Store]:
+    """Hold the folder for the device that this machine knows as `site`.
 
     A second run waits its turn: side by side, the two would spoil each other's timings and
     measure the same configs.
     """
-    owner = hashlib.sha256(f"{platform.node()} {device_kind}".encode()).hexdigest()[:12]
+    owner = hashlib.sha256(f"{platform.node()} {site}".encode()).hexdigest()[:12]
     reserve = folder / f".reserve-{owner}"
     with contextlib.ExitStack() as stack:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +14,11 @@ import threadpoolctl
 from fusetune.cuda import cublas
 from fusetune.cuda.launcher import Module
 from fusetune.runners import reference
-from fusetune.runners.devices import Buffer, Call, Device, as_array
+from fusetune.runners.devices import Buffer, Call, Cpu, Device, as_array
 from fusetune.runners.gpu import Gpu
 from fusetune.spaces.gpu.source import epilogue_program
-from fusetune.target import CpuTarget, Target
-from fusetune.workload import Gemm, Model, Workload
+from fusetune.target import CpuTarget, CudaTarget, Target
+from fusetune.workload import Elementwise, Gemm, Model, Workload
 
 
 @dataclass(frozen=True)
@@ -27,20 +28,30 @@ class Baseline:
 
 
 def find_baseline(
-    gemm: Workload, target: Target, device: Device, buffers: Mapping[str, Buffer]
+    workload: Workload, target: Target, device: Device, buffers: Mapping[str, Buffer]
 ) -> Baseline | None:
-    if isinstance(gemm, Model) and gemm.onnx and isinstance(target, CpuTarget):
-        return _onnxruntime(gemm, target.threads, buffers)
-    if not isinstance(gemm, Gemm):
-        return None
-    if isinstance(target, CpuTarget):
-        return _numpy(gemm, target.threads, buffers)
+    match workload, target, device:
+        case Gemm() as gemm, CpuTarget(threads=threads), Cpu():
+            return _numpy(gemm, threads, buffers)
+        case Gemm() as gemm, CudaTarget() as cuda, Gpu() as gpu:
+            return _cublas(gemm, cuda, gpu, buffers)
+        case Elementwise(fn=fn), _, Cpu():
+            *inputs, c = map(as_array, buffers.values())
+            return Baseline({"library": "numpy"}, partial(reference.apply, fn, *inputs, out=c))
+        case Model() as model, CpuTarget(threads=threads), Cpu():
+            if model.onnx and importlib.util.find_spec("onnxruntime"):
+                return _onnxruntime(model, threads, buffers)
+    return None
+
+
+def _cublas(
+    gemm: Gemm, target: CudaTarget, device: Gpu, buffers: Mapping[str, Buffer]
+) -> Baseline | None:
     if not (library := cublas.find_cublas()):
         return None
     product = cublas.bind_gemm(library, gemm, *(buffers[name].address for name in "abc"))
     if not gemm.epilogue:
         return Baseline({"library": "cuBLAS"}, product)
-    assert isinstance(device, Gpu)
     program = epilogue_program(gemm)
     epilogue = device.bind_program(Module.compile(program.source, target), program, buffers)
 
@@ -105,4 +116,16 @@ def _onnxruntime(model: Model, threads: int, buffers: Mapping[str, Buffer]) -> B
         bind = binding.bind_input if each in model.inputs else binding.bind_output
         bind(name, "cpu", 0, np.dtype(each.dtype).type, each.shape, buffers[each.name].address)
     description = {"library": "onnxruntime", "version": onnxruntime.__version__}
-    return Baseline(description, partial(session.run_with_iobinding, binding))
+    given = names[: len(model.inputs)]
+    passed_on = [  # outputs that are inputs, whose arrays onnxruntime leaves alone
+        (as_array(buffers[each.name]), as_array(buffers[name]))
+        for name, each in zip(names[len(given) :], model.outputs, strict=True)
+        if name in given
+    ]
+
+    def call() -> None:
+        session.run_with_iobinding(binding)
+        for output, source in passed_on:
+            output[...] = source
+
+    return Baseline(description, call)

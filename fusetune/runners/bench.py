@@ -14,9 +14,10 @@ from fusetune.runners import cases, reference
 from fusetune.runners.baselines import find_baseline
 from fusetune.runners.devices import Buffer, Call, Cpu, Device, Tolerance
 from fusetune.runners.gpu import Gpu
+from fusetune.runners.opencl import OpenCl
 from fusetune.runners.protocol import CandidateError, Library, Setup
-from fusetune.target import CudaTarget
-from fusetune.workload import Argument, Array, Gemm
+from fusetune.target import CpuTarget, CudaTarget
+from fusetune.workload import Argument, Array, BuiltIn, Elementwise, Gemm
 
 # Bytes after an output, which a kernel must leave alone.
 _GUARD = Argument("guard", (64 * 1024,), "int8")
@@ -25,22 +26,13 @@ _GUARD = Argument("guard", (64 * 1024,), "int8")
 class Bench:
     """One set of inputs on a device. A kernel of None stands for the vendor's library."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        workload, target = setup.workload, setup.target
-        self.device: Device = (
-            Gpu(target)
-            if isinstance(target, CudaTarget)
-            else Cpu(target, setup.cache == "streamed")
-        )
+    def __init__(self, setup: Setup, device: Device | None = None) -> None:
+        self._setup, workload = setup, setup.workload
+        self.device = device or _local_device(setup)
         self._untouched: dict[str, Callable[[], bool]] = {}
         # First, while memory is fresh: recycled heap has small pages, and a user's arrays don't.
         self.buffers = {each.name: self._allocate(each) for each in workload.arguments}
-        if isinstance(workload, Gemm):
-            inputs = reference.random_inputs(workload, setup.seed)
-            expected = [reference.compute(workload, inputs, "float64")]
-        else:
-            inputs, expected = cases.case(workload, setup.seed)
+        inputs, expected = _worked_out.pop(setup) if setup in _worked_out else _case(setup)
         self._updated: dict[str, Array] = {}  # what these hold before each call
         for each, content in zip(workload.inputs, inputs, strict=True):
             self.device.write(self.buffers[each.name], content)
@@ -61,7 +53,7 @@ class Bench:
     def _allocate(self, argument: Argument) -> Buffer:
         workload = self._setup.workload
         if argument not in workload.outputs:
-            return self.device.allocate(argument, 0, aligned=not isinstance(workload, Gemm))
+            return self.device.allocate(argument, 0, aligned=not isinstance(workload, BuiltIn))
         buffer = self.device.allocate(argument, _GUARD.nbytes, aligned=True)
         guard = Buffer(_GUARD, buffer.address + argument.nbytes, buffer.owner)
         self.device.poison(guard)
@@ -71,6 +63,10 @@ class Bench:
     def _tolerances(self, output: Argument, expected: Array) -> dict[bool, Tolerance]:
         """By whether the kernel is ours."""
         workload, on_gpu = self._setup.workload, self._setup.target.kind == "cuda"
+        if isinstance(workload, Elementwise):
+            absolute, relative = reference.elementwise_tolerance(workload)
+            # numpy rounds each step to the arrays' type.
+            return {True: (absolute, relative), False: (absolute + relative, 4 * relative)}
         if not isinstance(workload, Gemm):
             return dict.fromkeys((True, False), cases.tolerance(workload, output, expected))
         return {
@@ -152,11 +148,33 @@ class Bench:
             self.device.write(self.buffers[name], content)
 
 
+def _case(setup: Setup) -> cases.Case:
+    if isinstance(workload := setup.workload, Gemm):
+        inputs = reference.random_inputs(workload, setup.seed)
+        return inputs, [reference.compute(workload, inputs, "float64")]
+    if isinstance(workload, Elementwise):
+        inputs = reference.elementwise_inputs(workload, setup.seed)
+        return inputs, [reference.apply(workload.fn, *(each.astype("float64") for each in inputs))]
+    return cases.case(workload, setup.seed)
+
+
+def _local_device(setup: Setup) -> Device:
+    if isinstance(target := setup.target, CpuTarget):
+        return Cpu(target, setup.cache == "streamed")
+    return Gpu(target) if isinstance(target, CudaTarget) else OpenCl(target)
+
+
+_worked_out: dict[Setup, cases.Case] = {}
 _prepared: list[Bench] = []
 
 
-def prepare(setup: Setup) -> None:
-    _prepared[:] = [Bench(setup)]
+def work_out(setup: Setup) -> None:
+    """Do the part of `prepare` that needs no device."""
+    _worked_out[setup] = _case(setup)
+
+
+def prepare(setup: Setup, device: Device | None = None) -> None:
+    _prepared[:] = [Bench(setup, device)]
 
 
 def use(method: str, *arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Turn a config into a shared library. Runs in a worker."""
+"""Turn a config into a library. Runs in a worker."""
 
 from __future__ import annotations
 
@@ -6,29 +6,29 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import tvm
 
 from fusetune.cuda.compiler import compile_cubin
 from fusetune.cuda.program import DeviceProgram
+from fusetune.opencl.program import OpenClProgram
+from fusetune.results.record import Status
 from fusetune.runners import stub, templates
 from fusetune.runners.cubins import build_cubin
 from fusetune.runners.linker import link
-from fusetune.runners.protocol import Library
-from fusetune.spaces.family import Family, Program
+from fusetune.runners.protocol import CandidateError, Library
+from fusetune.spaces.family import Family, Lowered, Program
+from fusetune.spaces.gpu.bindings import BadSchedule, check_bindings
+from fusetune.spaces.gpu.opencl import opencl_program
 from fusetune.spaces.space import Config
 from fusetune.spaces.union import FAMILY
-from fusetune.target import CudaTarget, Target
-from fusetune.workload import Custom, Gemm, Workload
+from fusetune.target import CpuTarget, CudaTarget, OpenClTarget, Target
+from fusetune.workload import BuiltIn, Custom, Workload
 
 
-def lower(
-    families: Sequence[Family], gemm: Gemm, target: Target, config: Config
-) -> Program | DeviceProgram:
-    return next(each for each in families if each.name == config[FAMILY]).lower(
-        gemm, target, config
-    )
+def lower(families: Sequence[Family], workload: BuiltIn, target: Target, config: Config) -> Lowered:
+    family = next(each for each in families if each.name == config[FAMILY])
+    return family.lower(workload, target, config)
 
 
 def build(
@@ -39,46 +39,58 @@ def build(
     folder: Path,
     sources: bool,
 ) -> Library:
-    """Write kernel.so into `folder`, and with `sources` what it was made from."""
-    library = folder / "kernel.so"
-    program: Program | DeviceProgram
-    if isinstance(workload, Custom):
-        program = Program(templates.lower(workload, config), "default")
-    else:
-        assert isinstance(workload, Gemm)
-        program = lower(families, workload, target, config)
-    if isinstance(program, DeviceProgram):
-        assert isinstance(target, CudaTarget) and isinstance(workload, Gemm)
-        cubin = build_cubin(program, target, folder)
-        host = Program(
-            stub.host_module(workload.function, workload.arguments, target, program), "tirx"
-        )
-        _write_host_code(host, target, folder, sources)
-        _link_with_cubin(library, stub.kernel_table(program), cubin.path)
-        return replace(cubin, path=library)
+    """Write the library into `folder`, and with `sources` what it was made from."""
+    try:
+        if isinstance(workload, Custom):
+            program: Lowered = Program(templates.lower(workload, config), "default")
+        else:
+            assert isinstance(workload, BuiltIn)
+            program = lower(families, workload, target, config)
+        if isinstance(program, Program) and not isinstance(target, CpuTarget):
+            check_bindings(program.module, target)
+        if isinstance(program, Program) and sources:
+            (folder / "kernel.tir").write_text(program.module.script())
+        if isinstance(program, Program) and isinstance(target, OpenClTarget):
+            program = opencl_program(program.module, target)
+    except BadSchedule as error:
+        raise CandidateError(Status.BUILD_ERROR, str(error)) from None
 
-    module = _write_host_code(program, target, folder, sources)
+    if isinstance(program, DeviceProgram):
+        assert isinstance(target, CudaTarget)
+        return _from_cuda_source(program, workload, target, folder, sources)
+    if isinstance(program, OpenClProgram):
+        library, packed_b = program.write(folder), None
+    else:
+        library, packed_b = _from_tir(program, target, folder, sources), program.packed_b
+    digest = hashlib.sha256(library.read_bytes()).hexdigest()[:16]
+    return Library(library, digest, packed_b, workload.function)
+
+
+def _from_tir(program: Program, target: Target, folder: Path, sources: bool) -> Path:
+    module = tvm.tirx.build(program.module, target.tvm_target(), pipeline=program.pipeline)
+    for name in ("host.o", *["kernel.ll", "kernel.s"] * (sources and target.kind == "cpu")):
+        module.write_to_file(str(folder / name))
     if isinstance(target, CudaTarget) and module.imports:
         compiled = compile_cubin(module.imports[0].inspect_source(), target.build_arch, folder)
-        _link_with_cubin(library, stub.kernel_table_of(module), compiled.path)
-    else:
-        link(library, [folder / "host.o"])
-    digest = hashlib.sha256(library.read_bytes()).hexdigest()[:16]
-    return Library(library, digest, program.packed_b, workload.function)
+        return _link_with_cubin(stub.kernel_table_of(module), compiled.path, target)
+    link(folder / "kernel.so", [folder / "host.o"], target.cross)
+    return folder / "kernel.so"
 
 
-def _write_host_code(program: Program, target: Target, folder: Path, sources: bool) -> Any:
-    module = tvm.tirx.build(program.module, target.tvm_target(), pipeline=program.pipeline)
-    listings = ["kernel.ll", "kernel.s"] * (sources and target.kind == "cpu")
-    for name in ("host.o", *listings):
-        module.write_to_file(str(folder / name))
+def _from_cuda_source(
+    program: DeviceProgram, workload: Workload, target: CudaTarget, folder: Path, sources: bool
+) -> Library:
+    cubin = build_cubin(program, target, folder)
+    host = stub.host_module(workload.function, workload.arguments, target, program)
+    tvm.tirx.build(host, target.tvm_target(), pipeline="tirx").write_to_file(str(folder / "host.o"))
     if sources:
-        (folder / "kernel.tir").write_text(program.module.script())
-    return module
+        (folder / "kernel.tir").write_text(host.script())
+    return replace(cubin, path=_link_with_cubin(stub.kernel_table(program), cubin.path, target))
 
 
-def _link_with_cubin(library: Path, table: bytes, cubin: Path) -> None:
-    link(
-        library, [library.with_name("host.o"), stub.write_imports([(table, cubin)], library.parent)]
-    )
-    library.with_name("imports.bin").unlink()
+def _link_with_cubin(table: bytes, cubin: Path, target: CudaTarget) -> Path:
+    folder = cubin.parent
+    inputs = [folder / "host.o", stub.write_imports([(table, cubin)], folder)]
+    link(folder / "kernel.so", inputs, target.cross)
+    (folder / "imports.bin").unlink()
+    return folder / "kernel.so"

@@ -8,21 +8,28 @@ import time
 import uuid
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 
+from fusetune import host
 from fusetune.errors import FusetuneError
 from fusetune.results.record import Status
 from fusetune.runners.protocol import Candidate, CandidateError, Library, Recipe
 from fusetune.runners.workers import Nursery, Worker, WorkerError, WorkerLost, WorkerTimeout
 from fusetune.spaces.space import Config
+from fusetune.target import Target
 
 # A worker is replaced after this many builds, so that what LLVM leaks can't pile up.
 _BUILDS_PER_WORKER = 50
+_MAX_BUILDERS = 16
 _ROOM_BYTES = 4 * 2**20
 
 
 class Builder:
+    elsewhere = False  # whether builds leave this machine's processors alone
+
     def __init__(self, nursery: Nursery, recipe: Recipe, limit_s: float, width: int) -> None:
-        self._nursery, self._recipe, self._limit_s = nursery, recipe, limit_s
+        self._nursery, self._limit_s = nursery, limit_s
+        self.recipe, self.width = recipe, width
         self._threads = ThreadPoolExecutor(width)
         self._local = threading.local()
         self._workers: list[Worker] = []
@@ -30,9 +37,15 @@ class Builder:
 
     def submit(self, config: Config, sources: bool = False) -> Future[Candidate]:
         """The candidate's files last as long as the candidate does."""
-        build = self._threads.submit(self._build, config, sources)
+        build = self._threads.submit(self._build, self.recipe.complete(config), sources)
         self._under_way = [*(each for each in self._under_way if not each.done()), build]
         return build
+
+    def pace(self, batch_size: int, beside: bool) -> tuple[int, int]:
+        """A runner's `batch_size` and `build_ahead`, by whether it measures `beside` builds."""
+        most = self.recipe.most_at_once
+        batch_size = min(batch_size, most)
+        return batch_size, min(max(batch_size, self.width), most - batch_size) * beside
 
     def wait_until_idle(self) -> None:
         wait([build for build in self._under_way if not build.cancelled()])
@@ -44,13 +57,7 @@ class Builder:
             worker.close()
 
     def _build(self, config: Config, sources: bool) -> Candidate:
-        if not hasattr(self._local, "worker"):
-            self._local.worker = Worker(self._nursery)
-            self._workers.append(self._local.worker)
-        worker: Worker = self._local.worker
-        if worker.calls >= _BUILDS_PER_WORKER:
-            worker.stop()
-        worker.start()
+        self._nursery.wait_until_started()
         scratch = self._nursery.scratch
         if shutil.disk_usage(scratch).free < _ROOM_BYTES:
             raise FusetuneError(
@@ -59,26 +66,39 @@ class Builder:
             )
         folder, start = scratch / uuid.uuid4().hex, time.monotonic()
         folder.mkdir()
+        outcome = self._outcome(config, folder, sources)
+        candidate = Candidate(config, outcome, (time.monotonic() - start) * 1e3)
+        weakref.finalize(candidate, shutil.rmtree, folder, ignore_errors=True)
+        return candidate
+
+    def _outcome(self, config: Config, folder: Path, sources: bool) -> Library | CandidateError:
+        if not hasattr(self._local, "worker"):
+            self._local.worker = Worker(self._nursery)
+            self._workers.append(self._local.worker)
+        worker: Worker = self._local.worker
+        if worker.calls >= _BUILDS_PER_WORKER:
+            worker.stop()
 
         def attempt() -> Library:
-            arguments = (*self._recipe.arguments, config, folder, sources)
-            return worker.call(self._recipe.function, *arguments, limit_s=self._limit_s)
+            arguments = (*self.recipe.arguments, config, folder, sources)
+            return worker.call(self.recipe.function, *arguments, limit_s=self._limit_s)
 
-        outcome: Library | CandidateError
         try:
             try:
-                outcome = attempt()
+                return attempt()
             except WorkerLost:
-                outcome = attempt()
+                return attempt()
         except CandidateError as error:
-            outcome = error.with_traceback(None)
+            return error.with_traceback(None)
         except WorkerTimeout:
             message = (
                 f"the build took over {self._limit_s:g} s. runner.build_timeout sets the limit"
             )
-            outcome = CandidateError(Status.BUILD_TIMEOUT, message)
+            return CandidateError(Status.BUILD_TIMEOUT, message)
         except WorkerError as error:
-            outcome = CandidateError(Status.BUILD_ERROR, str(error))
-        candidate = Candidate(config, outcome, (time.monotonic() - start) * 1e3)
-        weakref.finalize(candidate, shutil.rmtree, folder, ignore_errors=True)
-        return candidate
+            return CandidateError(Status.BUILD_ERROR, str(error))
+
+
+def local_width(target: Target) -> int:
+    """A GPU's launches need a core of their own."""
+    return max(1, min(host.usable_threads() - (target.kind == "cuda"), _MAX_BUILDERS))

@@ -29,7 +29,10 @@ _QUIET_LIMIT_S = 0.5
 
 @dataclass(frozen=True)
 class Buffer:
-    """An array in device memory, which lasts as long as `owner` does."""
+    """An array in device memory, which lasts as long as `owner` does.
+
+    Where a device shows no addresses, `address` counts from the start of `owner`.
+    """
 
     argument: Argument
     address: int
@@ -71,6 +74,19 @@ def as_array(buffer: Buffer) -> Array:
     )
 
 
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def from_bytes(raw: Array, argument: Argument) -> Array:
+    return raw.view(reference.held_dtype(argument.dtype)).reshape(argument.shape)
+
+
+def fill_with_poison(raw: Array) -> None:
+    raw[-1] = POISON & 0xFF  # of an odd size
+    raw[: len(raw) & ~1].view(np.uint16)[...] = POISON
+
+
 class Cpu:
     def __init__(self, target: CpuTarget, streams_b: bool = False) -> None:
         native.use_threads(target.threads)
@@ -88,12 +104,10 @@ class Cpu:
         as_array(buffer)[...] = content
 
     def poison(self, buffer: Buffer) -> None:
-        raw = as_array(buffer).reshape(-1).view(np.uint8)
-        raw[-1] = POISON & 0xFF  # of an odd size
-        raw[: len(raw) & ~1].view(np.uint16)[...] = POISON
+        fill_with_poison(as_bytes(as_array(buffer)))
 
     def watch(self, buffer: Buffer) -> Callable[[], bool]:
-        now = as_array(buffer).reshape(-1).view(np.uint8)
+        now = as_bytes(as_array(buffer))
         before = now.copy()
         return lambda: np.array_equal(now, before)
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fusetune.results.record import Measurement, Role, Status
-from fusetune.runners.protocol import Candidate, CandidateError, config_digest
+from fusetune.runners.protocol import Candidate, CandidateError, config_digest, finished
 from fusetune.runners.timing import Race, race, summarise
 from fusetune.spaces.space import Config, config_json
 
@@ -44,7 +44,7 @@ def measurement(
 class FunctionRunner:
     """A config is measured up to `repeats` times, as far as it is close to the best."""
 
-    batch_size, build_ahead = 1, 0
+    batch_size, build_ahead, slots = 1, 0, 1
 
     def __init__(
         self, measure: Callable[[dict[str, Any]], Any], repeats: int, deadline: float = math.inf
@@ -52,13 +52,14 @@ class FunctionRunner:
         self._measure, self._repeats, self._deadline = measure, repeats, deadline
 
     def build(self, config: Config) -> Future[Candidate]:
-        built: Future[Candidate] = Future()
-        built.set_result(Candidate(config, None, 0.0))
-        return built
+        return finished(Candidate(config, None, 0.0))
 
-    def measure(
+    def submit(
         self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
-    ) -> Measurement:
+    ) -> Future[Measurement | None]:
+        return finished(self._trial(candidate, best))
+
+    def _trial(self, candidate: Candidate, best: Measurement | None) -> Measurement:
         best_ms = best.time_ms if best and best.time_ms else math.inf
         try:
             times_ms = [self._sample(candidate.config)]

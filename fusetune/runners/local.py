@@ -1,69 +1,41 @@
-"""The runner for this machine's CPU or GPU."""
+"""The runner for this machine's device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, replace
-from functools import partial
-from typing import Any
 
-import numpy as np
-
-from fusetune import host
-from fusetune.errors import FusetuneError
-from fusetune.results.record import Measurement, Role, Status
+from fusetune.results.record import Measurement
 from fusetune.runners.builder import Builder
-from fusetune.runners.protocol import Candidate, CandidateError, Library, Limits, Recipe, Setup
-from fusetune.runners.timing import Race, race, sample_size, summarise, take_turns
-from fusetune.runners.workers import (
-    Nursery,
-    Worker,
-    WorkerCrash,
-    WorkerError,
-    WorkerLost,
-    WorkerTimeout,
-)
-from fusetune.spaces.space import Config, config_json
+from fusetune.runners.protocol import Candidate, CandidateError, Setup, finished
+from fusetune.runners.station import BenchWorker, Station
+from fusetune.runners.workers import Nursery
+from fusetune.spaces.space import Config
 from fusetune.workload import Array
-
-_TRIAL_S, _TRIAL_ROUNDS = 0.25, 4
-_CONFIRM_ROUNDS, _PROFILE_ROUNDS = 15, 6
-# Below this, a first call's page faults and lazy loading may be most of its time.
-_FIRST_CALL_MS = 20
-_PREPARE_LIMIT_S = 3600
-_MAX_BUILDERS = 16
-# A worker is replaced after this many calls, so that what kernels leak can't pile up.
-_CALLS_PER_WORKER = 20_000
-
-
-class _Blame(Exception):
-    """One kernel of several failed."""
-
-    def __init__(self, kernel: Library | None, failure: CandidateError) -> None:
-        self.kernel, self.failure = kernel, failure
 
 
 class LocalRunner:
-    def __init__(self, nursery: Nursery, recipe: Recipe, setup: Setup, limits: Limits) -> None:
-        self._setup, self._limit_s = setup, limits.run_s
+    slots = 1
+
+    def __init__(self, nursery: Nursery, builder: Builder, setup: Setup, limit_s: float) -> None:
+        self._builder, self._station = builder, Station(BenchWorker(nursery), setup, limit_s)
         self._on_gpu = setup.target.kind == "cuda"
-        # A GPU's launches need a core of their own.
-        width = max(1, min(host.usable_threads() - self._on_gpu, _MAX_BUILDERS))
-        self.batch_size = 8 if self._on_gpu else 4
-        self.build_ahead = max(self.batch_size, width) if self._on_gpu else 0
-        self.builders = width
-        self._builder = Builder(nursery, recipe, limits.build_s, width)
-        self._worker = Worker(nursery)
-        self._sample_sizes: dict[Library | None, tuple[int, bool]] = {}  # of loaded kernels
-        self._distrusted: set[Library | None] = set()
+        self.builders = builder.width
+        self.batch_size, self.build_ahead = builder.pace(
+            8 if self._on_gpu else 4, beside=self._on_gpu or builder.elsewhere
+        )
 
     def close(self) -> None:
         self._builder.close()
-        self._worker.close()
+        self._station.close()
 
     def build(self, config: Config, sources: bool = False) -> Future[Candidate]:
         return self._builder.submit(config, sources)
+
+    def submit(
+        self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
+    ) -> Future[Measurement | None]:
+        return finished(self.measure(candidate, yardstick, best))
 
     def measure(
         self,
@@ -71,176 +43,15 @@ class LocalRunner:
         yardstick: Candidate | None = None,
         best: Measurement | None = None,
     ) -> Measurement:
-        kernel = candidate.outcome
-        assert kernel is not None
-        if isinstance(kernel, CandidateError):
-            return _failed(_row(candidate, Role.SEARCH), kernel)
-        others = [
-            each.outcome for each in [yardstick] if each and isinstance(each.outcome, Library)
-        ]
-        others = [each for each in others if each not in self._distrusted]
-
-        def standing(times_ms: Array) -> Race:
-            if not others:
-                return Race.OPEN
-            lead = best.relative_time if best and best.yardstick == others[0].digest else None
-            return race(times_ms[:, 0] / times_ms[:, 1] / (lead or 1))
-
-        try:
-            times_ms = self._time([kernel, *others], [kernel], _TRIAL_S, _TRIAL_ROUNDS, standing)
-        except _Blame as blame:
-            if blame.kernel == kernel:
-                return _failed(_row(candidate, Role.SEARCH), blame.failure)
-            alone = self.measure(candidate)
-            if alone.ok:  # so it wasn't this candidate that broke the yardstick
-                self._distrusted.add(blame.kernel)
-            return alone
-        row = replace(_row(candidate, Role.SEARCH), **asdict(summarise(times_ms[:, :1])[0]))
-        if not others:
-            return row
-        ratio = float(np.median(times_ms[:, 0] / times_ms[:, 1]))
-        return replace(row, yardstick=others[0].digest, relative_time=ratio)
+        return self._undisturbed().measure(candidate, yardstick, best)
 
     def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
-        self._worker.stop()
-        self._setup = replace(self._setup, seed=self._setup.seed + 1)
-        failures = []
-        rows: dict[Library | None, Measurement] = {}
-        for finalist in finalists:
-            if isinstance(finalist.outcome, Library):
-                rows[finalist.outcome] = _row(finalist, Role.CONFIRM)
-            elif finalist.outcome:
-                failures.append(_failed(_row(finalist, Role.CONFIRM), finalist.outcome))
-        try:
-            if description := self._with_retry(lambda: self._call("load", None, None)):
-                rows[None] = Measurement(config_json(description), Role.BASELINE)
-        except _Blame as blame:
-            failures.append(_failed(Measurement("{}", Role.BASELINE), blame.failure))
-        while any(rows):
-            try:
-                times_ms = self._time([*rows], [*rows], seconds, _CONFIRM_ROUNDS)
-            except _Blame as blame:
-                failures.append(_failed(rows.pop(blame.kernel), blame.failure))
-                continue
-            timed = zip(rows.values(), summarise(times_ms), strict=True)
-            return failures + [replace(row, **asdict(timing)) for row, timing in timed]
-        return failures
+        return self._undisturbed().compare(finalists, seconds)
 
     def profile(self, models: Sequence[Candidate], seconds: float) -> list[Array | CandidateError]:
-        """Check them, then time their steps in turn: a row for each round, in ms."""
-        outcomes = [each.outcome for each in models]
-        found: dict[Any, Array | CandidateError] = {
-            e: e for e in outcomes if isinstance(e, CandidateError)
-        }
+        return self._undisturbed().profile(models, seconds)
 
-        def attempt(kernels: Sequence[Library]) -> dict[Library, Array]:
-            self._keep_only(kernels, ())
-            rounds: dict[Library, list[list[float]]] = {kernel: [] for kernel in kernels}
-
-            def sample(kernel: Library) -> float:
-                warm_up = self._sample_sizes[kernel][1]
-                rounds[kernel].append(self._call("profile", kernel, kernel, warm_up))
-                return sum(rounds[kernel][-1])
-
-            take_turns([partial(sample, kernel) for kernel in kernels], seconds, _PROFILE_ROUNDS)
-            return {kernel: np.array(times_ms) for kernel, times_ms in rounds.items()}
-
-        self._builder.wait_until_idle()
-        while kernels := [e for e in outcomes if isinstance(e, Library) and e not in found]:
-            try:
-                found |= self._with_retry(partial(attempt, kernels))
-            except _Blame as blame:
-                found[blame.kernel] = blame.failure
-        return [found[each] for each in outcomes]
-
-    def _keep_only(
-        self, kernels: Sequence[Library | None], suspects: Sequence[Library | None]
-    ) -> None:
-        """Load these and no others. The suspects are checked, even if they were loaded before."""
-        for stale in self._sample_sizes.keys() - set(kernels):
-            self._call("unload", kernels[0], stale)
-            del self._sample_sizes[stale]
-        for kernel in kernels:
-            if kernel in suspects or kernel not in self._sample_sizes:
-                self._admit(kernel)
-
-    def _time(
-        self,
-        kernels: Sequence[Library | None],
-        suspects: Sequence[Library | None],
-        seconds: float,
-        rounds: int,
-        standing: Callable[[Array], Race] = lambda _: Race.OPEN,
-    ) -> Array:
-        """Check the suspects, time all the kernels in turn, and check the suspects again."""
-
-        def attempt() -> Array:
-            self._keep_only(kernels, suspects)
-            samplers = [
-                partial(self._call, "sample", kernel, kernel, *self._sample_sizes[kernel])
-                for kernel in kernels
-            ]
-            times_ms = take_turns(samplers, seconds, rounds, standing)
-            for kernel in suspects:  # a race, or state kept between calls, can show only now
-                self._call("check", kernel, kernel)
-            return times_ms
-
+    def _undisturbed(self) -> Station:
         if not self._on_gpu:
             self._builder.wait_until_idle()
-        return self._with_retry(attempt)
-
-    def _admit(self, kernel: Library | None) -> None:
-        """Load and check a kernel, and find how many of its calls make a sample."""
-        self._call("load", kernel, kernel)
-        rough_ms = self._call("check", kernel, kernel)
-        if rough_ms < _FIRST_CALL_MS:
-            rough_ms = self._call("sample", kernel, kernel, 1, False)
-        self._sample_sizes[kernel] = sample_size(rough_ms, self._setup.cache == "cold")
-
-    def _with_retry(self, work: Callable[[], Any]) -> Any:
-        """Run `work` on a prepared worker, and once more if that is killed from outside."""
-        try:
-            self._prepare()
-            return work()
-        except _Blame as blame:
-            if not isinstance(blame.__cause__, WorkerLost):
-                raise
-        self._prepare()
-        return work()
-
-    def _prepare(self) -> None:
-        if self._worker.calls > _CALLS_PER_WORKER:
-            self._worker.stop()
-        if self._worker.calls:
-            return
-        self._sample_sizes.clear()
-        try:
-            self._worker.call(
-                "fusetune.runners.bench:prepare", self._setup, limit_s=_PREPARE_LIMIT_S
-            )
-        except WorkerError as error:
-            raise FusetuneError(f"Can't set up {self._setup.target.name}: {error}") from None
-
-    def _call(self, method: str, blamed: Library | None, *arguments: Any) -> Any:
-        """Call a method of the worker's bench."""
-        try:
-            return self._worker.call(
-                "fusetune.runners.bench:use", method, *arguments, limit_s=self._limit_s
-            )
-        except CandidateError as error:
-            raise _Blame(blamed, error) from None
-        except WorkerTimeout:
-            message = f"the kernel took over {self._limit_s:g} s. runner.timeout sets the limit"
-            raise _Blame(blamed, CandidateError(Status.TIMEOUT, message)) from None
-        except WorkerError as error:
-            status = Status.CRASH if isinstance(error, WorkerCrash) else Status.RUN_ERROR
-            raise _Blame(blamed, CandidateError(status, str(error))) from error
-
-
-def _row(candidate: Candidate, role: Role) -> Measurement:
-    config = config_json(candidate.config)
-    return Measurement(config, role, program=candidate.program, build_ms=candidate.build_ms)
-
-
-def _failed(row: Measurement, failure: CandidateError) -> Measurement:
-    return replace(row, status=failure.status, error=failure.message)
+        return self._station

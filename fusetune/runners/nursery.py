@@ -20,6 +20,7 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from fusetune.errors import FusetuneError
@@ -87,6 +88,8 @@ def _fork_worker(control: socket.socket, channel: int, scratch: Path) -> int:
 def _answer_calls(connection: Connection) -> None:
     while True:
         name, arguments = connection.recv()
+        if arguments is None:
+            arguments = [socket.socket(fileno=recv_handle(connection))]
         module, function = name.split(":")
         try:
             reply = "result", getattr(importlib.import_module(module), function)(*arguments)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from fusetune.results.record import Measurement, Status
 from fusetune.spaces.space import Config, config_json
 from fusetune.target import Target
-from fusetune.workload import Argument, Gemm, Workload
+from fusetune.workload import Argument, Array, Gemm, Workload
+
+T = TypeVar("T")
 
 
 class CandidateError(Exception):
@@ -76,6 +78,8 @@ class Recipe:
 
     function: str
     arguments: tuple[Any, ...]
+    complete: Callable[[Config], Config] = dict  # adds what the search doesn't choose
+    most_at_once: int = 1024  # of its candidates, to be built and kept
 
 
 def config_digest(config: Config) -> str:
@@ -97,17 +101,49 @@ class Candidate:
         return self.outcome.digest if isinstance(self.outcome, Library) else None
 
 
+def finished(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
 class Runner(Protocol):
-    batch_size: int
-    build_ahead: int
-    """How many builds should be under way while a candidate is measured."""
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def build_ahead(self) -> int:
+        """How many builds should be under way while a candidate is measured."""
+
+    @property
+    def slots(self) -> int:
+        """How many candidates it takes to keep its devices busy."""
 
     def build(self, config: Config) -> Future[Candidate]: ...
 
-    def measure(
+    def submit(
         self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
-    ) -> Measurement:
-        """Check it, then time it in turn with the yardstick: the closer to the best, the longer."""
+    ) -> Future[Measurement | None]:
+        """Check it, then time it in turn with the yardstick: the closer to the best, the longer.
+
+        It comes to None if every device that it was given to was lost.
+        """
 
     def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
         """Check on new inputs, then time in turn with each other and the vendor's library."""
+
+
+class KernelRunner(Runner, Protocol):
+    """A runner whose candidates are built."""
+
+    @property
+    def builders(self) -> int: ...
+
+    def build(self, config: Config, sources: bool = False) -> Future[Candidate]: ...
+
+    def measure(self, candidate: Candidate) -> Measurement: ...
+
+    def profile(self, models: Sequence[Candidate], seconds: float) -> list[Array | CandidateError]:
+        """Check them, then time their steps in turn: a row for each round, in ms."""
+
+    def close(self) -> None: ...

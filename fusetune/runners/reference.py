@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetune.workload import Array, Gemm, Workload
+from fusetune.workload import Array, Elementwise, Gemm, Workload
 
 _CHUNK = 1 << 16  # elements compared at a time, so that the temporaries stay in cache
 _EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -63,6 +63,30 @@ def compute(gemm: Gemm, inputs: Sequence[Array], dtype: str, out: Array | None =
         else:
             c *= _gate(name, c)
     return c
+
+
+def elementwise_inputs(work: Elementwise, seed: int) -> list[Array]:
+    """Of either sign, with sizes from 1/8 to 8, over which every function bends."""
+    rng = np.random.default_rng(seed)
+    return [
+        (rng.choice([-1, 1], work.n) * 2 ** rng.uniform(-3, 3, work.n)).astype(work.dtype)
+        for _ in work.inputs
+    ]
+
+
+def apply(fn: str, *inputs: Array, out: Array | None = None) -> Array:
+    """An elementwise function in numpy, in the inputs' type."""
+    x = inputs[0]
+    if fn in ("gelu", "silu"):
+        return np.multiply(x, _gate(fn, x), out=out)
+    if fn == "sigmoid":
+        return np.reciprocal(1 + np.exp(-x), out=out)
+    return np.maximum(x, 0, out=out) if fn == "relu" else getattr(np, fn)(*inputs, out=out)
+
+
+def elementwise_tolerance(work: Elementwise) -> tuple[float, float]:
+    """(absolute, relative). OpenCL allows erf 16 units in the last place."""
+    return 16 * _EPSILON["float32"], 32 * _EPSILON["float32"] + _EPSILON[work.dtype]
 
 
 def _gate(name: str, x: Array) -> Array:

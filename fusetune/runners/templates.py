@@ -13,6 +13,7 @@ from fusetune.results.record import Status
 from fusetune.runners import shipping
 from fusetune.runners.cases import explain
 from fusetune.runners.protocol import CandidateError
+from fusetune.spaces.gpu.bindings import BadSchedule, refusing_second_bindings
 from fusetune.spaces.space import Config
 from fusetune.workload import ITEM_BYTES, Argument, Custom
 
@@ -25,7 +26,10 @@ def _scheduled(code: bytes, config: Config) -> tuple[Any, Any]:
     """The module, and the variable of its entry function."""
     schedule = shipping.unpack(code).schedule
     try:
-        result = schedule(dict(config))
+        with refusing_second_bindings():
+            result = schedule(dict(config))
+    except BadSchedule as error:
+        raise _refusal(str(error)) from None
     except Exception as error:
         raise _refusal(f"schedule raised {explain(error)}") from None
     if result is None:

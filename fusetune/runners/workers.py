@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,12 @@ class Nursery:
             self._started = True
             return worker, Connection(ours.detach())
 
+    def wait_until_started(self) -> None:
+        if not self._started:
+            worker, connection = self.start_worker()
+            connection.close()
+            self.stop_worker(worker)
+
     def stop_worker(self, worker: int) -> tuple[int, str]:
         """Its exit status and its last words."""
         status, log, output = self._request(worker, []), output_path(self.scratch, worker), ""
@@ -134,11 +141,18 @@ class Worker:
         return self._process[1]
 
     def call(self, function: str, *arguments: Any, limit_s: float) -> Any:
-        """Run "module:function". It goes by name, so that this process needn't import TVM."""
+        """Run "module:function". It goes by name, so that this process needn't import TVM.
+
+        A socket, as the only argument, arrives open.
+        """
         connection = self.start()
         self.calls += 1
         try:
-            connection.send((function, arguments))
+            if arguments and isinstance(arguments[0], socket.socket):
+                connection.send((function, None))
+                send_handle(connection, arguments[0].fileno(), None)
+            else:
+                connection.send((function, arguments))
             if not connection.poll(limit_s):
                 self.stop()
                 raise WorkerTimeout(f"no answer within {limit_s:g} s")

@@ -6,9 +6,10 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import islice
+from typing import Any, Protocol
 
 from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role
@@ -16,6 +17,7 @@ from fusetune.runners.protocol import Candidate, Runner
 from fusetune.spaces.space import Config
 
 _FINALISTS = 7
+_PATIENCE_S = 0.25  # between looks at the clock, and for devices that have joined
 
 # Stores measurements, and adds them to the history.
 Record = Callable[[Sequence[Measurement]], None]
@@ -55,34 +57,51 @@ def search(
 ) -> None:
     measured = {row.program for row in history.eligible()}
     building: deque[Future[Candidate]] = deque()
+    measuring: dict[Future[Measurement | None], Candidate] = {}
     yardstick = None
 
     def trials_left() -> float:
         left = budget.trials_left(history)
         # Earlier runs may have spent the budget on configs that the spec now rules out.
-        return left if history.eligible() else max(left, 1)
+        return (left if history.eligible() else max(left, 1)) - len(measuring)
 
-    while trials_left() > 0:
-        # Propose and rank a batch when the builders are about to run dry.
-        while len(building) <= runner.build_ahead:
-            configs = proposer.ask(int(min(runner.batch_size, trials_left() - len(building))))
-            if not configs:
-                break
-            building.extend(map(runner.build, configs))
-        if not building:
-            break  # every valid config has been tried
+    def store(trial: Future[Measurement | None]) -> None:
+        candidate = measuring.pop(trial)
+        if row := trial.result():
+            record([row])
+            proposer.tell(candidate.config, history.steady_ms(history.trials[-1]))
 
-        candidate = building.popleft().result()
-        if candidate.program and candidate.program in measured:
-            continue
-        measured.add(candidate.program)
-        yardstick = yardstick or _yardstick(runner, history)
-        best = next(iter(history.ranked()), None)
-        record([runner.measure(candidate, yardstick, best)])  # check, time, store
-        proposer.tell(candidate.config, history.steady_ms(history.trials[-1]))
+    try:
+        while trials_left() > 0 or measuring:
+            # Propose and rank a batch when the builders are about to run dry.
+            while len(building) <= runner.build_ahead and len(measuring) < runner.slots:
+                count = int(min(runner.batch_size, trials_left() - len(building)))
+                if count <= 0 or not (configs := proposer.ask(count)):
+                    break
+                building.extend(map(runner.build, configs))
+            if not building and not measuring:
+                break  # every valid config has been tried
 
-    for unneeded in building:
-        unneeded.cancel()
+            has_room = trials_left() > 0 and len(measuring) < runner.slots
+            awaited: list[Future[Any]] = [*measuring, *islice(building, has_room)]
+            wait(awaited, _PATIENCE_S, FIRST_COMPLETED)
+            if has_room and building and building[0].done():
+                candidate = building.popleft().result()
+                if not candidate.program or candidate.program not in measured:
+                    measured.add(candidate.program)
+                    yardstick = yardstick or _yardstick(runner, history)
+                    best = next(iter(history.ranked()), None)
+                    measuring[runner.submit(candidate, yardstick, best)] = candidate  # check, time
+            for trial in [*measuring]:
+                if trial.done():
+                    store(trial)
+                elif trials_left() < 0 and trial.cancel():  # it was still waiting for a device
+                    del measuring[trial]
+    finally:
+        for unneeded in building:
+            unneeded.cancel()
+        for trial in [each for each in measuring if each.done() and not each.exception()]:
+            store(trial)
 
 
 def confirm(

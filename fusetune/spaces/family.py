@@ -8,13 +8,15 @@ from typing import Any
 
 from fusetune.cuda.program import DeviceProgram
 from fusetune.errors import Problem
+from fusetune.opencl.program import OpenClProgram
 from fusetune.spaces.space import Config, Space
-from fusetune.workload import Argument, Gemm
+from fusetune.target import Target
+from fusetune.workload import Argument, BuiltIn
 
 
 @dataclass(frozen=True)
 class Program:
-    """For the CPU: an IRModule with `gemm(a, b, [bias], c)`, and the TVM pipeline that lowers it.
+    """An IRModule with the workload's function, and the TVM pipeline that lowers it.
 
     With `packed_b`, that array takes b's place, and `pack_b(b, packed_b)` makes it.
     """
@@ -22,6 +24,13 @@ class Program:
     module: Any
     pipeline: str
     packed_b: Argument | None = None
+
+
+Lowered = Program | DeviceProgram | OpenClProgram
+
+
+def declines_none(workload: BuiltIn, target: Target) -> list[Problem]:
+    return []
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Family:
     name: str
     version: int
     target_kind: str
-    space: Callable[[Gemm, Any], Space]
-    lower: Callable[[Gemm, Any, Config], Program | DeviceProgram]
-    declines: Callable[[Gemm, Any], list[Problem]]
+    # Each takes a workload of the family's kind, and a target.
+    space: Callable[[Any, Any], Space]
+    lower: Callable[[Any, Any, Config], Lowered]
+    declines: Callable[[Any, Any], list[Problem]] = declines_none

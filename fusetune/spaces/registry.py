@@ -1,12 +1,13 @@
-"""Every kernel family. Where estimates tie or are missing, the earlier one starts."""
+"""Every family of GEMM kernels. Where estimates tie or are missing, the earlier one starts."""
 
 from fusetune.spaces.cpu.space import CPU
 from fusetune.spaces.family import Family
 from fusetune.spaces.mma.space import MMA
 from fusetune.spaces.simt.space import SIMT
+from fusetune.spaces.tiled.space import TILED
 from fusetune.spaces.wgmma.space import WGMMA
 
-FAMILIES = {family.name: family for family in (CPU, WGMMA, MMA, SIMT)}
+FAMILIES = {family.name: family for family in (CPU, WGMMA, MMA, SIMT, TILED)}
 
 
 def families_for(target_kind: str) -> tuple[Family, ...]:

@@ -13,7 +13,7 @@ from fusetune.spaces.knob import Knob, show
 from fusetune.spaces.pins import narrow
 from fusetune.spaces.space import Config, Space
 from fusetune.target import Target
-from fusetune.workload import Gemm
+from fusetune.workload import BuiltIn
 
 FAMILY = "family"
 # Another family's later guesses are tried first only if the estimate puts them this close.
@@ -21,14 +21,14 @@ _WORTH_A_TRIAL = 1.5
 
 
 def family_space(
-    families: Sequence[Family], gemm: Gemm, target: Target, pins: Mapping[str, Any]
+    families: Sequence[Family], workload: BuiltIn, target: Target, pins: Mapping[str, Any]
 ) -> tuple[Space, list[Problem]]:
     """The space of those families that take the workload and can honour every pin.
 
     A problem's key is a knob. With no family left, they are those of the likeliest one.
     """
-    declined = {family.name: family.declines(gemm, target) for family in families}
-    spaces = {f.name: f.space(gemm, target) for f in families if not declined[f.name]}
+    declined = {family.name: family.declines(workload, target) for family in families}
+    spaces = {f.name: f.space(workload, target) for f in families if not declined[f.name]}
     if not spaces:
         remedy = "Remove family, and those that can take it are searched."
         return Space(()), [

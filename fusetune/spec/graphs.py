@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from fusetune import host
 from fusetune.errors import InputError
 from fusetune.graph.outline import Source
 from fusetune.job import Job
@@ -23,8 +22,10 @@ from fusetune.spaces.union import family_space
 from fusetune.spec.document import Document
 from fusetune.spec.gemms import read_families
 from fusetune.spec.jobs import make_job
+from fusetune.spec.runners import remote_of
 from fusetune.spec.sections import GraphSection, RunnerSection, read_section
-from fusetune.target import Target
+from fusetune.spec.targets import Choice
+from fusetune.target import CpuTarget, Target
 from fusetune.workload import Gemm
 
 _DECISIONS = ("combine", "fuse", "*")  # how their pins begin
@@ -57,11 +58,13 @@ def read_source(document: Document) -> Source | None:
 def graph_jobs(
     document: Document,
     source: Source | None,
-    target: Target | None,
+    choice: Choice,
     runner: RunnerSection,
     nursery: Nursery,
 ) -> list[Job]:
     """One, or none once what is wrong has been noted in the document."""
+    if (target := choice.target) and target.kind == "opencl":
+        document.report(["target"], "a graph has no OpenCL kernels. Use target: cpu or cuda.")
     families, pins = read_families(document, target)
     if not (source and target and families) or document.errors:
         return []
@@ -81,10 +84,10 @@ def graph_jobs(
             document.report(["space", problem.key], f"{problem.message} (In {gemm.name}.)")
 
     # Weights that outgrow the cache come from memory on every run, so they are tuned that way.
-    room = min(_CACHE_SHARE_BYTES, max(host.cache_bytes().values(), default=0) // 2)
-    streams = (
-        target.kind == "cpu" and runner.cache != "cold" and decisions.outline.weight_bytes > room
-    )
+    streams = False
+    if isinstance(target, CpuTarget) and runner.cache != "cold" and not choice.stock:
+        room = min(_CACHE_SHARE_BYTES, max(target.l2_bytes, target.l3_bytes) // 2)
+        streams = decisions.outline.weight_bytes > room
 
     @cache
     def product_job(gemm: Gemm) -> Job:
@@ -95,7 +98,9 @@ def graph_jobs(
     setup = Setup(decisions.model, target, runner.cache or "warm")
     limits = Limits(_BUILDS * runner.build_timeout, runner.timeout or _RUN_LIMIT_S)
     every = families_for(target.kind)
-    return [ModelJob(setup, every, space, limits, decisions=decisions, product_job=product_job)]
+    # Only its products go to a farm: the whole needs the weights, and mostly just links.
+    job = ModelJob(setup, every, space, limits, decisions=decisions, product_job=product_job)
+    return [replace(job, remote=remote_of(runner))]
 
 
 def _product_job(

@@ -11,13 +11,16 @@ from fusetune.runners.reference import checking_bytes
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Space
 from fusetune.spec.document import Document
+from fusetune.spec.runners import remote_of
 from fusetune.spec.sections import RunnerSection
-from fusetune.target import CudaTarget, Target
+from fusetune.target import CudaTarget, OpenClTarget, Target
 from fusetune.workload import Gemm, Workload
 
 _LARGEST_GPU_BYTES = 512e9  # more than any has, for when there is no device to ask
 # The default limit on one call: this much, and the time that a very slow GEMM would take.
-_TIMEOUT_S, _SLOW_FLOPS = 10, {"cpu": 2e9, "cuda": 2e11}
+# OpenCL compiles within it.
+_TIMEOUT_S = {"cpu": 10, "cuda": 10, "opencl": 60}
+_SLOW_FLOPS = {"cpu": 2e9, "cuda": 2e11, "opencl": 5e8}
 
 
 def read_pins(document: Document) -> dict[str, Any]:
@@ -38,10 +41,9 @@ def make_job(
     # A GPU's L2 would hold a mid-sized GEMM whole, as it seldom does between a model's layers.
     cache = runner.cache or ("cold" if target.kind == "cuda" else "warm")
     flops = workload.flops if isinstance(workload, Gemm) else 0
-    timeout = runner.timeout or _TIMEOUT_S + round(flops / _SLOW_FLOPS[target.kind])
-    return Job(
-        Setup(workload, target, cache), families, space, Limits(runner.build_timeout, timeout)
-    )
+    timeout = runner.timeout or _TIMEOUT_S[target.kind] + round(flops / _SLOW_FLOPS[target.kind])
+    setup, limits = Setup(workload, target, cache), Limits(runner.build_timeout, timeout)
+    return Job(setup, families, space, limits, remote=remote_of(runner), farm=runner.dask)
 
 
 def memory_shortfall(workload: Workload, target: Target) -> str:
@@ -54,6 +56,9 @@ def memory_shortfall(workload: Workload, target: Target) -> str:
         arrays = 2 * sum(each.nbytes for each in workload.inputs)
         arrays += sum(each.nbytes + 8 * each.size for each in workload.outputs)
         needs.append(("GPU memory", arrays, target.memory_bytes))
+    if isinstance(target, OpenClTarget) and target.memory_bytes:
+        arrays = sum(each.nbytes for each in workload.arguments)
+        needs.append(("device memory", arrays, target.memory_bytes))
     for what, needed, there in needs:
         if needed > there:
             return (

@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fusetune.errors import InputError, suggest
 from fusetune.job import Job
 from fusetune.runners.workers import Nursery
 from fusetune.spec.document import read_document
+from fusetune.spec.elementwise import elementwise_jobs
 from fusetune.spec.gemms import gemm_jobs
 from fusetune.spec.graphs import graph_jobs, read_source
-from fusetune.spec.sections import GemmSection, RunnerSection, SearchSection, read_section
+from fusetune.spec.runners import read_runner
+from fusetune.spec.sections import ElementwiseSection, GemmSection, SearchSection, read_section
 from fusetune.spec.targets import read_target
 from fusetune.spec.templates import read_template, template_jobs
 from fusetune.target import Target
@@ -60,7 +63,7 @@ def read_plan(
         if key not in _KEYS:
             document.report([str(key)], f"a spec has no key '{key}'. {suggest(str(key), _KEYS)}")
     search = read_section(document, "search", SearchSection)
-    runner = read_section(document, "runner", RunnerSection) or RunnerSection()
+    runner = read_runner(document)
     folder = document.data.get("results", "results")
     if not isinstance(folder, str) or not folder or "\0" in folder:
         document.report(["results"], f"results can't be {folder!r}. Give a folder's path.")
@@ -73,23 +76,24 @@ def read_plan(
             f"{path}: a bundle can't hold a graph. Pack its products with op: gemm: "
             "`tune check` lists them, and the model reuses their results."
         )
+    choose = partial(read_target, document, runner, nursery, kind, arch, needs_device)
     if is_graph and nursery:
         source = read_source(document)
-        target, why_target = read_target(document, kind, arch, needs_device)
-        jobs = graph_jobs(document, source, target, runner, nursery)
+        jobs = graph_jobs(document, source, choice := choose(), runner, nursery)
     elif "template" in keys or str(keys.get("op")).lower() == "custom":
         template = read_template(document)
-        written_for = template.target if template else None
-        target, why_target = read_target(document, kind, arch, needs_device, written_for)
-        jobs = template_jobs(document, template, target, runner)
+        choice = choose(written_for=template.target if template else None)
+        jobs = template_jobs(document, template, choice.target, runner, nursery)
+    elif str(keys.get("op")).lower() == "elementwise":
+        sizes = read_section(document, "workload", ElementwiseSection)
+        jobs = elementwise_jobs(document, sizes, (choice := choose()).target, runner)
     else:
         if workload is None:
             document.report(
                 [], "workload is missing. Add workload: {op: gemm, m: 64, n: 64, k: 64}."
             )
         section = None if workload is None else read_section(document, "workload", GemmSection)
-        target, why_target = read_target(document, kind, arch, needs_device)
-        jobs = gemm_jobs(document, section, target, runner)
+        jobs = gemm_jobs(document, section, (choice := choose()).target, runner)
     document.raise_errors()
 
     assert search
@@ -103,5 +107,5 @@ def read_plan(
         transfer=search.transfer,
         seed=search.seed,
         results=results or path.parent / os.path.expanduser(folder),  # noqa: PTH111 (never raises)
-        why_target=why_target,
+        why_target=choice.why,
     )

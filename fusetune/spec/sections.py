@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
 
@@ -10,20 +11,31 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from fusetune.durations import parse_seconds
 from fusetune.errors import suggest
+from fusetune.remote.addresses import LAST_PORT, Address, parse_address, parse_host, parse_key
 from fusetune.spec.document import Document
-from fusetune.target import ARCHS
-from fusetune.workload import EPILOGUES, OUT_DTYPES
+from fusetune.target import ARCHS, TARGETS
+from fusetune.workload import BINARY, EPILOGUES, OUT_DTYPES, UNARY
 
 _LARGEST = 2**31 - 1
-_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_OTHER_NAMES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "max": "maximum",
+    "min": "minimum",
+}
 
 
-def _whole(value: Any, least: int = 1) -> int:
+def _whole(value: Any, least: int = 1, most: int = _LARGEST) -> int:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         number = float(value)
-        if not isinstance(value, bool) and number.is_integer() and least <= number <= _LARGEST:
+        if not isinstance(value, bool) and number.is_integer() and least <= number <= most:
             return int(number)
-    raise ValueError(f"can't be {value!r}. Give a whole number from {least} to {_LARGEST}.")
+    raise ValueError(f"can't be {value!r}. Give a whole number from {least} to {most}.")
 
 
 def _sizes(value: Any) -> tuple[int, ...]:
@@ -32,7 +44,7 @@ def _sizes(value: Any) -> tuple[int, ...]:
 
 
 def choose(value: Any, known: Iterable[str]) -> str:
-    word = _DTYPE_NAMES.get(str(value).lower(), str(value).lower())
+    word = _OTHER_NAMES.get(str(value).lower(), str(value).lower())
     if word not in known:
         raise ValueError(f"can't be {value!r}. {suggest(word, known)}")
     return word
@@ -89,11 +101,18 @@ def parse_arch(value: Any) -> str:
     return str(value)
 
 
+def _triple(value: Any) -> str:
+    if not re.fullmatch(r"(aarch64|arm64|x86_64)(-[\w.]+){1,3}", str(value)):
+        known = "aarch64-linux-gnu or x86_64-linux-gnu"
+        raise ValueError(f"can't be {value!r}. Give a 64-bit triple such as {known}.")
+    return str(value)
+
+
 Count = Annotated[int, BeforeValidator(_whole)]
 Text = Annotated[str, BeforeValidator(_text)]
 Sizes = Annotated[tuple[int, ...], BeforeValidator(_sizes)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
-TARGET_KINDS = ("auto", "cpu", "cuda")
+TARGET_KINDS = ("auto", *TARGETS)
 
 
 class Section(BaseModel):
@@ -101,7 +120,7 @@ class Section(BaseModel):
 
 
 class GemmSection(Section):
-    op: Annotated[str, _one_of("gemm", "graph", "custom")]
+    op: Annotated[str, _one_of("gemm", "elementwise", "graph", "custom")]
     m: Sizes
     n: Sizes
     k: Sizes
@@ -111,6 +130,13 @@ class GemmSection(Section):
     b_transposed: bool = False
     b_constant: bool = False
     epilogue: Annotated[tuple[str, ...], BeforeValidator(_epilogue)] = ()
+
+
+class ElementwiseSection(Section):
+    op: Annotated[str, _one_of("elementwise")]
+    fn: Annotated[str, _one_of(*BINARY, *UNARY)]
+    n: Sizes
+    dtype: Annotated[str, _one_of("float32", "float16")] = "float32"
 
 
 class TemplateSection(Section):
@@ -137,6 +163,8 @@ class TargetSection(Section):
     kind: Annotated[str, _one_of(*TARGET_KINDS)] | None = None
     threads: Count | None = None
     arch: Annotated[str, BeforeValidator(parse_arch)] | None = None
+    triple: Annotated[str, BeforeValidator(_triple)] | None = None
+    cc: Text | None = None
 
 
 class SearchSection(Section):
@@ -149,7 +177,14 @@ class SearchSection(Section):
 
 
 class RunnerSection(Section):
-    kind: Annotated[str, _one_of("local")] = "local"
+    kind: Annotated[str, _one_of("local", "rpc")] | None = None
+    host: Annotated[str, BeforeValidator(parse_host)] | None = None
+    port: Annotated[int, BeforeValidator(lambda value: _whole(value, most=LAST_PORT))] | None = None
+    tracker: Annotated[Address, BeforeValidator(parse_address)] | None = None
+    key: Annotated[str, BeforeValidator(parse_key)] | None = None
+    device: Annotated[str, BeforeValidator(str)] | None = None
+    reconnect_timeout: Seconds | None = None
+    dask: Annotated[Address, BeforeValidator(parse_address)] | None = None
     cache: Annotated[str, _one_of("warm", "cold")] | None = None
     timeout: Seconds | None = None
     build_timeout: Seconds = 120
@@ -160,6 +195,7 @@ S = TypeVar("S", bound=Section)
 _REMEDIES = {
     "op": "Add op: gemm, or op: graph for a model.",
     "template": "Add it, such as template: kernels.py:softmax.",
+    "fn": "Add it, such as fn: add.",
     "m": "Add it, such as m: 1024.",
     "n": "Add it, such as n: 1024.",
     "k": "Add it, such as k: 1024.",

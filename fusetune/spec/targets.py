@@ -1,82 +1,160 @@
-"""From a spec's `target`, the flags and this machine to the target."""
+"""From a spec's `target`, the flags and the device to the target."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import contextlib
+from dataclasses import dataclass, replace
 
 from fusetune import host
-from fusetune.cuda import driver
 from fusetune.errors import InputError
+from fusetune.hardware import find_device
+from fusetune.remote.survey import survey
+from fusetune.runners.linker import find_linker, triple_of
+from fusetune.runners.workers import Nursery
 from fusetune.spec.document import Document
-from fusetune.spec.sections import TargetSection, parse_arch, read_section
-from fusetune.target import OLDEST_CAPABILITY, CudaTarget, Target, compute_capability
+from fusetune.spec.runners import remote_of
+from fusetune.spec.sections import RunnerSection, TargetSection, parse_arch, read_section
+from fusetune.target import (
+    OLDEST_CAPABILITY,
+    VECTOR_UNITS,
+    CpuTarget,
+    Cross,
+    CudaTarget,
+    OpenClTarget,
+    Target,
+    compute_capability,
+)
 
 _DEFAULT_ARCH = "sm_80"
 _MOST_THREADS = 1024
+_OWNERS = {"threads": ["cpu"], "arch": ["cuda"], "triple": ["cpu", "cuda"], "cc": ["cpu", "cuda"]}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """With no target, the reason is noted in the document."""
+
+    target: Target | None = None
+    why: str = ""  # what the user should know about how it was chosen
+    stock: bool = False  # whether TVM's own server offers it
 
 
 def read_target(
     document: Document,
+    runner: RunnerSection,
+    nursery: Nursery | None,
     kind: str | None,
     arch: str | None,
     needs_device: bool,
     written_for: str | None = None,
-) -> tuple[Target | None, str]:
-    """The target, and what the user should know about how it was chosen.
-
-    A template is `written_for` one kind.
-    """
-    if arch and kind == "cpu":
+) -> Choice:
+    """`kind` and `arch` are the flags'. A template is `written_for` one kind."""
+    if arch and kind in ("cpu", "opencl"):
         raise InputError("--arch is only for --target cuda. Remove one of them.")
     try:
         kind, arch = ("cuda", parse_arch(arch)) if arch else (kind, None)
     except ValueError as error:
         raise InputError(f"--arch {error}") from None
-    section = read_section(document, "target", TargetSection)
-    if section is None:
-        return None, ""
+    if (section := read_section(document, "target", TargetSection)) is None:
+        return Choice()
     stated = section.kind or ("cuda" if section.arch else "auto")
-    for key, owner in (("threads", "cpu"), ("arch", "cuda")):
-        if getattr(section, key) and stated not in ("auto", owner):
-            document.report(["target", key], f"{key} is only for kind: {owner}. Remove it.")
+    for key, owners in _OWNERS.items():
+        if getattr(section, key) and stated not in ("auto", *owners):
+            message = f"{key} is only for kind: {' or '.join(owners)}. Remove it."
+            document.report(["target", key], message)
     kind, arch = kind or stated, arch or section.arch
     if written_for and kind not in ("auto", written_for):
         message = f"the template is written for {written_for}, not {kind}. Change one's target."
         document.report(["target"], message)
-        return None, ""
-    kind = written_for or kind
+        return Choice()
+    kind, remote = written_for or kind, remote_of(runner)
     try:
-        described = kind == "cuda" and arch and not needs_device
-        if gpu := None if kind == "cpu" or described else driver.find_gpu():
-            return _present_gpu(gpu, arch), ""
-        if kind != "cuda":
-            why = "no NVIDIA GPU is visible, so target: auto is the CPU" if kind == "auto" else ""
-            return _cpu(section.threads, needs_device), why
+        cross = _cross(section)
+        if not needs_device:
+            choice = _imagined(kind, arch, cross, asks_here=not remote)
+        elif not remote:
+            choice = _here(kind, cross)
+        elif document.errors:  # worth telling before a wait on the network
+            return Choice()
+        else:
+            found = survey(remote, kind, cross, runner.device or "", nursery)
+            servers = f"{len(found)} server{'s' * (len(found) > 1)} of " * remote.tracked
+            stock = any(each.stock for each in found)
+            choice = Choice(found[0].target, f"{servers}{remote}", stock)
+        assert choice.target
+        return replace(choice, target=_fitted(choice.target, section.threads, arch, needs_device))
     except InputError as error:
         document.report(["target"], str(error))
-        return None, ""
-    if needs_device:
-        message = "the target is cuda, but no NVIDIA GPU is visible. Run this where there is one, "
-        message += "or use target: cpu. `tune check` and `tune bundle pack` need no GPU."
-        document.report(["target"], message)
-    why = "" if arch else f"no GPU is visible, so arch is {_DEFAULT_ARCH}"
-    return CudaTarget.from_arch(arch or _DEFAULT_ARCH), why
+        return Choice(CudaTarget.from_arch(arch or _DEFAULT_ARCH) if kind == "cuda" else None)
 
 
-def _cpu(threads: int | None, needs_device: bool) -> Target:
-    most = host.usable_threads() if needs_device else _MOST_THREADS
-    if threads and threads > most:
-        where = "can run here" if needs_device else "is the limit"
-        raise InputError(f"threads is {threads}, but {most} {where}. Use at most {most}.")
-    return host.host_cpu(threads)
+def _cross(section: TargetSection) -> Cross | None:
+    if section.triple:
+        cross = Cross(section.triple, section.cc or f"{section.triple}-gcc")
+        if cross.machine == host.machine() and not section.cc:
+            return None
+    elif not section.cc:
+        return None
+    elif triple := triple_of(section.cc):
+        cross = Cross(triple, section.cc)
+    else:
+        raise InputError(f"the compiler {section.cc} was not found. Install it, or correct cc.")
+    find_linker(cross)
+    return cross
 
 
-def _present_gpu(gpu: CudaTarget, arch: str | None) -> CudaTarget:
-    if compute_capability(gpu.arch) < OLDEST_CAPABILITY:
+def _here(kind: str, cross: Cross | None) -> Choice:
+    if cross and cross.machine != host.machine():
         raise InputError(
-            f"CUDA 13 needs sm_{OLDEST_CAPABILITY} or later, and the {gpu.model} is {gpu.arch}. "
-            "Use a newer GPU, or target: cpu."
+            f"the target's processor is {cross.machine}, and this machine's is {host.machine()}. "
+            "Give the spec a runner that reaches one, such as runner: {kind: rpc, port: 9090}."
         )
-    if arch and compute_capability(arch) != compute_capability(gpu.arch):
-        raise InputError(f"arch is {arch}, but the {gpu.model} is {gpu.arch}. Remove arch.")
-    return replace(gpu, arch=arch or gpu.arch)
+    if (found := find_device(kind)) is None:
+        raise InputError(
+            "the target is cuda, but no NVIDIA GPU is visible. Run this where there is one, "
+            "or use target: cpu. `tune check` and `tune bundle pack` need no GPU."
+        )
+    passed_over = kind == "auto" and found.kind == "cpu"
+    why = "no NVIDIA GPU is visible, so target: auto is the CPU" * passed_over
+    return Choice(found if isinstance(found, OpenClTarget) else replace(found, cross=cross), why)
+
+
+def _imagined(kind: str, arch: str | None, cross: Cross | None, asks_here: bool) -> Choice:
+    """A target to build for: this machine's device, if it is to be measured and is there."""
+    foreign = cross and cross.machine != host.machine()
+    if kind == "opencl":
+        with contextlib.suppress(InputError):
+            if asks_here:
+                return _here(kind, None)
+        return Choice(OpenClTarget(), "so the limits are those that most devices meet")
+    described = kind == "cuda" and arch
+    if asks_here and not foreign and not described and find_device(kind):
+        return _here(kind, cross)
+    if kind == "cuda":
+        gpu = replace(CudaTarget.from_arch(arch or _DEFAULT_ARCH), cross=cross)
+        return Choice(gpu, "" if arch else f"no GPU is visible, so arch is {_DEFAULT_ARCH}")
+    if not (cross and foreign):
+        why = "this machine's, since only a run asks the remote device"
+        return Choice(replace(host.host_cpu(), cross=cross), why)
+    levels = [isa for isa, unit in VECTOR_UNITS.items() if unit.machine == cross.machine]
+    if not levels:
+        raise InputError(f"there are no kernels for {cross.machine}, only x86_64 and aarch64.")
+    return Choice(CpuTarget("(no device)", levels[-1], 1, cross=cross))
+
+
+def _fitted(target: Target, threads: int | None, arch: str | None, is_real: bool) -> Target:
+    if isinstance(target, CpuTarget) and threads:
+        if threads > (most := target.threads if is_real else _MOST_THREADS):
+            where = "can run on the device" if is_real else "is the limit"
+            raise InputError(f"threads is {threads}, but {most} {where}. Use at most {most}.")
+        return replace(target, threads=threads)
+    if not isinstance(target, CudaTarget):
+        return target
+    if compute_capability(target.arch) < OLDEST_CAPABILITY:
+        raise InputError(
+            f"CUDA 13 needs sm_{OLDEST_CAPABILITY} or later, and the {target.model} is "
+            f"{target.arch}. Use a newer GPU, or target: cpu."
+        )
+    if arch and compute_capability(arch) != compute_capability(target.arch):
+        raise InputError(f"arch is {arch}, but the {target.model} is {target.arch}. Remove arch.")
+    return replace(target, arch=arch or target.arch)

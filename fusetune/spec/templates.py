@@ -17,6 +17,7 @@ from fusetune.spaces.space import Space
 from fusetune.spaces.table import TableSpace
 from fusetune.spec.document import Document
 from fusetune.spec.jobs import make_job, memory_shortfall, read_pins
+from fusetune.spec.runners import read_runner
 from fusetune.spec.sections import RunnerSection, TemplateSection, read_section
 from fusetune.spec.targets import read_target
 from fusetune.target import Target
@@ -37,9 +38,9 @@ def job_in_python(
     template: Template, target: Any, runner: Mapping[str, Any] | None, nursery: Nursery
 ) -> Job:
     document = Document(None, {"target": target, "runner": runner})
-    section = read_section(document, "runner", RunnerSection) or RunnerSection()
-    device, _ = read_target(document, None, None, needs_device=True, written_for=template.target)
-    jobs = template_jobs(document, template, device, section, nursery)
+    section = read_runner(document)
+    choice = read_target(document, section, nursery, None, None, True, template.target)
+    jobs = template_jobs(document, template, choice.target, section, nursery)
     document.raise_errors()
     return jobs[0]
 

@@ -28,14 +28,19 @@ class Project:
         (self.folder / "spec.yaml").write_text(spec)
 
     def start(
-        self, *words, python=sys.executable, program=("-m", "tests.support.faulty"), **environment
+        self,
+        *words,
+        python=sys.executable,
+        program=("-m", "tests.support.faulty"),
+        output=subprocess.PIPE,
+        **environment,
     ):
         return subprocess.Popen(
             [python, *program, *words],
             cwd=self.folder,
             env=self.environment | environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
             text=True,
         )
 

@@ -70,6 +70,8 @@ def lower(gemm, target, config):
             a.store_scalar(0, a.scalar(0) * 2)
         elif fault == "segfault":
             T.evaluate(T.call_extern("int32", "raise", int(signal.SIGSEGV)))
+        elif fault == "sleep":  # not among the choices
+            T.evaluate(T.call_extern("int32", "usleep", 1000 * config["passes"]))
         elif fault == "hang":
             T.evaluate(T.call_extern("int32", "pause"))
     return Program(tvm.IRModule({"gemm": builder.get()}), "tirx")

@@ -5,8 +5,12 @@ import os
 from dataclasses import replace
 from unittest import mock
 
+import pytest
+
 from fusetune.cuda.compiler import compile_cubin
 from fusetune.cuda.driver import find_gpu
+from fusetune.errors import InputError
+from fusetune.opencl.devices import find_opencl
 from fusetune.runners.bench import Bench
 from fusetune.runners.protocol import CandidateError, Library, Setup
 from fusetune.runners.workers import Nursery, Worker, WorkerError
@@ -52,3 +56,10 @@ class Gpu:
         except (CandidateError, WorkerError) as error:
             return str(error)
         return None
+
+
+def opencl_or_skip():
+    try:
+        return find_opencl()
+    except InputError as error:
+        pytest.skip(str(error))

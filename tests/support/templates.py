@@ -28,7 +28,7 @@ def schedule(config):
     return axpy
 
 def loop(extent, axis):
-    return T.thread_binding(extent, thread=axis) if TARGET == "cuda" else T.serial(extent)
+    return T.thread_binding(extent, thread=axis) if TARGET != "cpu" else T.serial(extent)
 
 TARGET = "cpu"
 space = ft.Space({"fault": ["none", "wrong", "crash", "decline"], "width": [32, 96]})
@@ -50,5 +50,5 @@ SPEC = "workload: {op: custom, template: kernels/axpy.py:axpy}\nspace: {fault: [
 
 def write_spec(project, target="cpu"):
     (project.folder / "kernels").mkdir(exist_ok=True)
-    (project.folder / "kernels/axpy.py").write_text(AXPY.replace('= "cpu"', f'= "{target}"'))
+    (project.folder / "kernels/axpy.py").write_text(AXPY.replace('T = "cpu"', f'T = "{target}"'))
     project.write(SPEC)

@@ -65,6 +65,14 @@ def _finish(gemm: Gemm, planes: str) -> Launch:
     return Launch("finish", (planes, arrays(gemm, 1)[2], "c"), (blocks, 1), (_FINISH_THREADS, 1))
 
 
+def epilogue(gemm: Gemm) -> str:
+    """In C, of `x` and `bias`."""
+    text = "x"
+    for step in gemm.epilogue:
+        text = f"{text} + bias" if step == "bias" else f"{step}({text})"
+    return text
+
+
 def _frame(gemm: Gemm, split_k: int, constants: Mapping[str, int]) -> str:
     types = {
         "Item": gemm.dtype,
@@ -83,16 +91,13 @@ def _frame(gemm: Gemm, split_k: int, constants: Mapping[str, int]) -> str:
         "FINISH_THREADS": _FINISH_THREADS,
         **constants,
     }
-    epilogue = "x"
-    for step in gemm.epilogue:
-        epilogue = f"{epilogue} + bias" if step == "bias" else f"{step}({epilogue})"
     return "\n".join(
         [
             f"// {gemm.name}",
             template("gpu/common.cuh"),
             *(f"using {name} = {C_TYPES[dtype]};" for name, dtype in types.items()),
             *(f"constexpr unsigned {name} = {value:d};" for name, value in values.items()),
-            f"#define EPILOGUE(x, bias) ({epilogue})\n",
+            f"#define EPILOGUE(x, bias) ({epilogue(gemm)})\n",
             template("gpu/gemm.cuh"),
         ]
     )

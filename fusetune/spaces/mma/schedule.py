@@ -10,6 +10,7 @@ import tvm
 from tvm import te
 
 from fusetune.cuda.program import DeviceProgram, Launch
+from fusetune.spaces.gpu.bindings import check_bindings
 from fusetune.spaces.gpu.model import WARP_SIZE
 from fusetune.spaces.mma.factors import FRAGMENT, VECTOR_BYTES, MmaShape, Resources, row_padding
 from fusetune.spaces.mma.intrinsics import IndexMap, Intrinsics, default_intrinsics
@@ -34,6 +35,7 @@ def device_program(
     schedule: Any, shape: MmaShape, target: CudaTarget, config: Config
 ) -> DeviceProgram:
     """The CUDA that TVM generates for a schedule whose inputs are named a and b."""
+    check_bindings(schedule.mod, target)
     source = tvm.tirx.build(schedule.mod, target.tvm_target()).imports[0].inspect_source()
     # TVM sorts a kernel's parameters by name.
     ((kernel, parameters),) = set(re.findall(r"__launch_bounds__\(\d+\) (\w+)\((.*?)\)", source))

@@ -115,8 +115,4 @@ def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
     )
 
 
-def _declines(gemm: Gemm, target: CudaTarget) -> list[Problem]:
-    return []
-
-
-SIMT = Family("simt", 1, "cuda", _space, _lower, _declines)
+SIMT = Family("simt", 1, "cuda", _space, _lower)

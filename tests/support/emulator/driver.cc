@@ -135,6 +135,13 @@ int cudaMemGetInfo(size_t* left, size_t* all) { return cuDeviceTotalMem_v2(left,
 int cudaFree(void* at) { return cuMemFree_v2(at); }
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) { return cuMemcpyHtoD_v2(to, from, bytes); }
 int cudaStreamSynchronize(void*) { return status(); }
+int cudaEventCreate(unsigned** event) { return cuEventCreate(event, 0); }
+int cudaEventDestroy(unsigned* event) { delete event; return 0; }
+int cudaEventRecord(unsigned* event, void* stream) { return cuEventRecord(event, stream); }
+int cudaEventSynchronize(void*) { return status(); }
+int cudaEventElapsedTime(float* ms, unsigned* start, unsigned* stop) { return cuEventElapsedTime(ms, start, stop); }
+// Its memory follows its name and three identifiers.
+int cudaGetDeviceProperties(char* properties, int) { return cuDeviceTotalMem_v2((size_t*)(properties + 288), 0); }
 int cudaGetLastError() { return status(); }
 int cudaPeekAtLastError() { return status(); }
 const char* cudaGetErrorString(int) { return sticky_fault.c_str(); }
@@ -172,9 +179,7 @@ int cublasGemmEx(void* handle, int transpose_a, int transpose_b, int m, int n, i
 
 // TVM's runtime links these, and the runner never reaches them.
 #define UNUSED(name) int name() { fputs(#name " was called\n", stderr); abort(); }
-UNUSED(cudaEventCreate) UNUSED(cudaEventDestroy)
-UNUSED(cudaEventElapsedTime) UNUSED(cudaEventRecord) UNUSED(cudaEventSynchronize)
-UNUSED(cudaFreeHost) UNUSED(cudaGetDeviceProperties) UNUSED(cudaGraphDestroy)
+UNUSED(cudaFreeHost) UNUSED(cudaGraphDestroy)
 UNUSED(cudaGraphExecDestroy) UNUSED(cudaGraphInstantiate) UNUSED(cudaGraphLaunch)
 UNUSED(cudaMallocHost) UNUSED(cudaMemcpyPeerAsync)
 UNUSED(cudaStreamBeginCapture) UNUSED(cudaStreamCreate) UNUSED(cudaStreamCreateWithFlags)

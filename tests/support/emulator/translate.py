@@ -60,6 +60,9 @@ using int8_t = signed char;
 struct alignas(4) half2 { half x, y; }; struct alignas(8) float2 { float x, y; };
 struct alignas(8) int2 { int x, y; }; struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+#define make_float4(...) float4{__VA_ARGS__}
 #define make_half2(...) half2{__VA_ARGS__}
 #define make_float2(...) float2{__VA_ARGS__}
 #define make_int2(...) int2{__VA_ARGS__}
@@ -130,7 +133,7 @@ def translate(source):
 def _source_of(image):
     if not image.startswith(b"\x7fELF"):
         return image.decode()
-    for folder in (os.environ.get("TMPDIR", "."), "."):
+    for folder in (os.environ.get("TMPDIR", "."), os.environ.get("STAND_IN_BUILDS", ".")):
         for parent, _, names in os.walk(folder):
             with contextlib.suppress(OSError):  # builds come and go
                 for cubin in (Path(parent, name) for name in names if name.endswith(".cubin")):

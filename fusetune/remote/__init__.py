@@ -1,0 +1,1 @@
+"""Measure on other machines, over TVM's RPC protocol, and build on a Dask cluster."""

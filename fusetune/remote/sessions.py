@@ -1,0 +1,140 @@
+"""What `tune serve` does for one client."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from fusetune import host, native
+from fusetune.errors import FusetuneError, InputError
+from fusetune.hardware import find_device
+from fusetune.remote import messages
+from fusetune.remote.luggage import CASES_FOLDER, ONNX_FOLDER
+from fusetune.remote.messages import Description
+from fusetune.requirements import require
+from fusetune.runners.protocol import Setup
+from fusetune.runners.station import BenchWorker, Station
+from fusetune.runners.workers import Nursery, Worker, WorkerError
+from fusetune.workload import Custom, Model
+
+_HEARTBEAT_S = 1.0
+_DESCRIBE_LIMIT_S = 120
+_STOCK_LIMIT_S = 7 * 24 * 3600
+
+_current = threading.local()
+
+
+class Device:
+    """Clients take turns with it, a trial at a time."""
+
+    def __init__(self, nursery: Nursery) -> None:
+        self.nursery, self.turn = nursery, threading.Lock()
+        self.describe = cache(self._describe)
+        native.start("cpu")
+        tvm_ffi.register_global_func(
+            messages.FUNCTION, lambda request: _current.session.answer(request), override=True
+        )
+
+    def _describe(self, kind: str) -> Description:
+        with contextlib.closing(Worker(self.nursery)) as worker:
+            return worker.call(f"{__name__}:describe", kind, limit_s=_DESCRIBE_LIMIT_S)
+
+    def serve_run(self, connection: socket.socket) -> None:
+        """In this thread, which runs no kernel, and so outlives one that crashes."""
+        with contextlib.closing(_Session(self)) as _current.session:
+            _answer_calls(connection)
+
+    def serve_stock_client(self, connection: socket.socket) -> None:
+        """It runs what it likes, so it gets a process, and the device for as long as it stays."""
+        worker = Worker(self.nursery)
+        with self.turn, contextlib.closing(worker), contextlib.suppress(WorkerError):
+            worker.call(f"{__name__}:serve_alone", connection, limit_s=_STOCK_LIMIT_S)
+
+
+class _Session:
+    def __init__(self, device: Device) -> None:
+        self._device, self.describe = device, device.describe
+        self._folder = Path(tempfile.mkdtemp(dir=device.nursery.scratch))
+        self._worker, self._thread = BenchWorker(device.nursery), ThreadPoolExecutor(1)
+        self._pending: Future[str] = Future()
+
+    def close(self) -> None:
+        self._worker.close()
+        self._thread.shutdown(wait=False)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def answer(self, request: bytes) -> str:
+        """The reply, or nothing if it isn't ready. An empty request asks again."""
+        if request:
+            self._pending = self._thread.submit(self._reply, bytes(request))
+        try:
+            return self._pending.result(_HEARTBEAT_S)
+        except TimeoutError:
+            return ""
+
+    def _reply(self, request: bytes) -> str:
+        try:
+            method, arguments = messages.read_request(request, self._folder)
+            return messages.reply(getattr(self, method)(*arguments))
+        except Exception as error:
+            known = isinstance(error, FusetuneError)
+            return messages.refusal(error if known else FusetuneError(repr(error)))
+
+    def append(self, path: Path, part: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(part)
+
+    def remove(self, path: Path) -> None:
+        path.unlink()
+
+    def set_up(self, setup: Setup, limit_s: float) -> None:
+        if isinstance(workload := setup.workload, Custom | Model):
+            workload = replace(workload, stored_cases=str(self._folder / CASES_FOLDER))
+        if isinstance(workload, Model) and workload.onnx:
+            workload = replace(workload, onnx=str(self._folder / ONNX_FOLDER / workload.onnx))
+        self._station = Station(self._worker, replace(setup, workload=workload), limit_s)
+        self.run("prepare")
+
+    def run(self, method: str, *arguments: Any) -> Any:
+        with self._device.turn:
+            return getattr(self._station, method)(*arguments)
+
+
+def _answer_calls(connection: socket.socket) -> None:
+    with contextlib.suppress(RuntimeError):  # however the client left
+        # It closes the descriptor that it is given.
+        tvm_ffi.get_global_func("rpc.ServerLoop")(os.dup(connection.fileno()))
+
+
+def describe(kind: str) -> Description:
+    """Runs in a worker."""
+    if (target := find_device(kind)) is None:
+        raise InputError("it has no NVIDIA GPU.")
+    require(target, to_run=True, to_build=False)
+    return Description(target, host.machine(), host.boot_id())
+
+
+def serve_alone(connection: socket.socket) -> None:
+    """Runs in a worker."""
+    import tvm
+
+    with tempfile.TemporaryDirectory() as name:
+        functions = {
+            "workpath": lambda file: str(Path(name, file)),
+            "load_module": lambda file: tvm.runtime.load_module(str(Path(name, file))),
+        }
+        for key, function in functions.items():
+            tvm_ffi.register_global_func(f"tvm.rpc.server.{key}", function, override=True)
+        _answer_calls(connection)

@@ -1,0 +1,1 @@
+"""The `elementwise` family, for every kind of target."""

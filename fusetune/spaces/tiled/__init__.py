@@ -1,0 +1,1 @@
+"""The `tiled` family: a GEMM for any OpenCL device."""

@@ -1,0 +1,37 @@
+"""From a spec's `runner` to where its kernels are measured."""
+
+from __future__ import annotations
+
+from fusetune.remote.addresses import LOOPBACK, SERVER_PORT, Address, Remote
+from fusetune.spec.document import Document
+from fusetune.spec.sections import RunnerSection, read_section
+
+_RPC_KEYS = ("host", "port", "tracker", "key", "device", "reconnect_timeout")
+
+
+def read_runner(document: Document) -> RunnerSection:
+    """Whatever is wrong is noted in the document."""
+    runner = read_section(document, "runner", RunnerSection) or RunnerSection()
+    if not remote_of(runner):
+        for key in (key for key in _RPC_KEYS if getattr(runner, key)):
+            document.report(
+                ["runner", key], f"{key} is only for kind: rpc. Set that, or remove it."
+            )
+    elif runner.tracker and (runner.host or runner.port):
+        message = "runner names both a tracker and a server. Keep tracker, or host and port."
+        document.report(["runner", "tracker"], message)
+    elif runner.tracker and not runner.key:
+        message = (
+            "runner.key is missing. Add the one that the servers were given, such as key: h100."
+        )
+        document.report(["runner", "tracker"], message)
+    return runner
+
+
+def remote_of(runner: RunnerSection) -> Remote | None:
+    named = runner.host or runner.port or runner.tracker
+    if (runner.kind or ("rpc" if named else "local")) == "local":
+        return None
+    server = Address(runner.host or LOOPBACK, runner.port or SERVER_PORT)
+    wait_s = runner.reconnect_timeout or Remote.wait_s
+    return Remote(runner.tracker or server, bool(runner.tracker), runner.key or "", wait_s)

@@ -1,0 +1,185 @@
+"""One server, ours or TVM's own, does what the local runner does."""
+
+import contextlib
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import fusetune as ft
+from fusetune import host
+from fusetune.remote.addresses import LOOPBACK, Address, Remote
+from fusetune.remote.survey import survey
+from fusetune.runners.protocol import Limits
+from fusetune.spaces.cpu.space import CPU
+from fusetune.spec.plan import read_plan
+from fusetune.workload import Gemm
+from tests.support import templates
+from tests.support.commands import ROOT
+from tests.support.jobs import job_for
+
+either_make = pytest.mark.parametrize("make", ["ours", "stock"])
+FAULTS = {
+    "corner": ("wrong", "1 of 480 outputs are wrong: c[23, 19]"),
+    "no_output": ("wrong", "480 of 480"),
+    "overrun": ("wrong", "past the end"),
+    "clobber": ("wrong", "changes its input a"),
+    "segfault": ("crash", "SIGSEGV"),
+    "hang": ("timeout", "runner.timeout"),
+    "build_error": ("build_error", "planted"),
+}
+
+
+def build(runner, fault="none", passes=1):
+    return runner.build({"family": "faulty", "fault": fault, "passes": passes}).result()
+
+
+@either_make
+def test_the_device_is_described_as_its_own_machine_would(nursery, lasting, make):
+    (found,) = survey(lasting[make].remote(), "auto", None, "", nursery)
+    assert (found.target, found.stock) == (host.host_cpu(), make == "stock")
+
+
+@either_make
+@pytest.mark.filterwarnings("error")
+def test_each_fault_costs_one_trial_and_the_server_goes_on(nursery, lasting, make):
+    job = replace(job_for(limits=Limits(60, 1)), remote=lasting[make].remote())
+    with job.runner(nursery) as runner:
+        sound = build(runner)
+        for fault, (status, message) in FAULTS.items():
+            failed = runner.submit(build(runner, fault), sound, None).result()
+            assert (failed.status, failed.time_ms) == (status, None)
+            assert message in failed.error
+            assert runner.measure(sound).time_ms > 0
+        rows = runner.compare([build(runner, "segfault"), sound], seconds=0.05)
+    expected = [("confirm", "crash"), ("confirm", "ok"), *[("baseline", "ok")] * (make == "ours")]
+    assert [(row.role, row.status) for row in rows] == expected
+
+
+@either_make
+@pytest.mark.parametrize("cache", ["warm", "cold"])
+def test_a_packed_narrow_gemm_passes(nursery, lasting, make, cache):
+    gemm = Gemm(9, 33, 17, dtype="bfloat16", b_constant=True, epilogue=("bias", "gelu"))
+    job = replace(job_for(CPU, gemm, cache), remote=lasting[make].remote())
+    with job.runner(nursery) as runner:
+        assert runner.measure(runner.build(job.space.default).result()).error is None
+
+
+def test_waiting_is_not_running(nursery, lasting):
+    job = replace(job_for(limits=Limits(60, 1)), remote=lasting["ours"].remote())
+
+    def measure(candidate):
+        with job.runner(nursery) as runner:
+            return runner.measure(candidate)
+
+    with job.runner(nursery) as builder, ThreadPoolExecutor(8) as clients:
+        rows = [*clients.map(measure, [build(builder, "sleep", 50)] * 8)]
+    assert sum(row.samples * row.time_ms for row in rows) > 1000  # so the last waited that long
+    assert all(row.ok for row in rows)
+
+
+@contextlib.contextmanager
+def counting_relay(server):
+    """Gives its address, and a list of the sizes of what it has passed on to the server."""
+    sent = []
+
+    def pump(source, sink, sizes):
+        with contextlib.suppress(OSError):
+            while part := source.recv(2**20):
+                sizes.append(len(part))
+                sink.sendall(part)
+            sink.shutdown(socket.SHUT_WR)
+
+    def relay():
+        with listener.accept()[0] as near, socket.create_connection(server) as far:
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=pump, args=(far, near, []), daemon=True).start()
+            pump(near, far, sent)
+
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        yield Address(*listener.getsockname()), sent
+
+
+@either_make
+def test_a_templates_inputs_are_sent_once(nursery, lasting, make, project):
+    templates.write_spec(project)
+    source = project.folder / "kernels/axpy.py"
+    updating = ', updates=["y"]'
+    text = source.read_text().replace("1001", "100001").replace(updating, "")
+    text = text.replace("y[v] = y[v] + T.float32(scale) * x[v]", "").replace("y + SCALE * x, ", "")
+    source.write_text(text)
+    (job,) = read_plan(project.folder / "spec.yaml", nursery=nursery).jobs
+    with (
+        counting_relay(lasting[make].address) as (address, sent),
+        replace(job, remote=Remote(address)).runner(nursery) as runner,
+    ):
+        totals = []
+        for width in (32, 64, 96, 128):
+            assert runner.measure(runner.build({"fault": "none", "width": width}).result()).ok
+            totals.append(sum(sent))
+    input_bytes = 4 * 100001
+    assert totals[0] > 2 * input_bytes
+    assert totals[-1] - totals[0] < input_bytes
+
+
+@either_make
+def test_a_model_is_checked_and_profiled(nursery, lasting, make, project):
+    spec = (ROOT / "examples/two_matmuls.yaml").read_text()
+    project.write(spec.replace("two_matmuls.py", str(ROOT / "examples/two_matmuls.py")))
+    (job,) = read_plan(project.folder / "spec.yaml", kind="cpu", nursery=nursery).jobs
+    with replace(job, remote=lasting[make].remote()).runner(nursery) as runner:
+        model = runner.build(job.space.default).result()
+        assert runner.measure(model).error is None
+        (times_ms,) = runner.profile([model], 0.01)
+    assert times_ms.shape[1] == model.outcome.model.steps
+    assert (times_ms > 0).all()
+
+
+def test_a_run_and_an_export_through_the_command(lasting, project):
+    runner = f"runner: {{kind: rpc, host: 127.0.0.1, port: {lasting['ours'].address.port}}}"
+    project.write(f"workload: {{op: elementwise, fn: add, n: 1001}}\n{runner}")
+    (summary,) = project.json("run", "spec.yaml", "--trials", "3")
+    assert (summary["device"], summary["trials"]) == (host.host_cpu().name, 3)
+    assert summary["baseline"]["library"] == "numpy"
+    project.tune("export", "spec.yaml", "--out", "out")
+    a, b = np.random.default_rng(0).standard_normal((2, 1001), "float32")
+    assert np.array_equal(ft.load(project.folder / "out")(a, b), a + b)
+
+
+@either_make
+def test_a_gpu(nursery, servers, make, stand_in, project):
+    server = getattr(servers, make)(
+        **stand_in, CUDA_VISIBLE_DEVICES="0", STAND_IN_BUILDS=str(nursery.scratch)
+    )
+    runner = f"runner: {{port: {server.address.port}}}"
+    project.write(f"workload: {{op: gemm, m: 24, n: 40, k: 32, dtype: float32}}\n{runner}")
+    (job,) = read_plan(project.folder / "spec.yaml", nursery=nursery).jobs
+    assert job.identity.device == "cuda Stand-in (not a GPU) sm_90"
+    assert job.setup.target.multiprocessors == 4
+    with job.runner(nursery) as runner:
+        assert runner.measure(runner.build(job.space.default).result()).error is None
+
+
+def test_tvms_own_client_can_use_our_server_and_crash_in_it(nursery, lasting, project):
+    with job_for().runner(nursery) as runner:
+        sound, crashing = build(runner), build(runner, "segfault")
+        code = f"""
+import numpy as np, tvm, tvm.rpc
+def run(library):
+    session = tvm.rpc.connect(*{tuple(lasting["ours"].address)})
+    session.upload(library)
+    shapes = (24, 32), (32, 20), (24, 20)
+    arrays = [tvm.runtime.tensor(np.ones(shape, "float32"), session.cpu()) for shape in shapes]
+    session.load_module("kernel.so")["gemm"](*arrays)
+    return arrays[2].numpy().mean()
+try:
+    run({str(crashing.outcome.path)!r})
+except RuntimeError:
+    print(run({str(sound.outcome.path)!r}))
+"""
+        assert project.python(code).strip() == "32.0"
