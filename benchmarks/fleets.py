@@ -42,13 +42,12 @@ def kill(process: psutil.Popen) -> None:
 
 
 def sleeper(device_ms: float) -> ft.Template:
-    """Simulated device time: a call sleeps that long at best, and up to twice that."""
+    """Simulated device time: every call sleeps that long, so every trial costs the same."""
 
     def schedule(config: dict[str, int]) -> Any:
         from tvm import te, tirx
 
-        distance = abs(config["a"] - 20) + abs(config["b"] - 40) + config["a"] / 64
-        microseconds = round(1e3 * device_ms * (1 + distance / 100))
+        microseconds = round(1e3 * device_ms)
         x = te.placeholder((1,), "float32", name="x")
         # usleep gives zero. The rest sets each config's program apart.
         slept = tirx.call_extern("int32", "usleep", microseconds) * (64 * config["a"] + config["b"])

@@ -92,7 +92,7 @@ def scaling(counts: list[int], device_ms: list[float], seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=30)
-    parser.add_argument("--servers", type=int, nargs="*", default=[1, 8, 16, 32])
+    parser.add_argument("--servers", type=int, nargs="*", default=[1, 8, 16])
     parser.add_argument("--device-ms", type=float, nargs="+", default=[100, 10])
     parser.add_argument("--seconds", type=float, default=20)
     options = parser.parse_args()

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import tvm
@@ -71,6 +72,8 @@ def prepare(setup: Setup) -> None:
 
 def use(limit_s: float, method: str, *arguments: Any) -> Any:
     _state["limit_s"] = limit_s
+    if method == "sample":  # TVM's timer makes its own untimed call
+        arguments = (*arguments[:-1], False)
     try:
         return bench.use(method, *arguments)
     except (RuntimeError, ValueError, TypeError) as error:
@@ -147,6 +150,7 @@ class _Device:
     def _bound(self, module: Any, name: str, buffers: list[Buffer]) -> Call:
         arrays = [b.owner._create_view(b.argument.shape, b.argument.dtype) for b in buffers]
         function = module[name]
+        timer_for = cache(partial(module.time_evaluator, name, self._device))
 
         def call(*step: int) -> None:
             if self._timing is None:
@@ -154,7 +158,7 @@ class _Device:
                     function(*arrays, *step)
                     self._device.sync()
                 return
-            timer = module.time_evaluator(name, self._device, **self._timing)
+            timer = timer_for(**self._timing)
             with self._limited(2):  # it makes an untimed call first
                 self._time_ms = timer(*arrays, *step).mean * 1e3
 
