@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fusetune.analysis.lookup import Winner, best
     from fusetune.custom.space import Knob, Space, splits
     from fusetune.custom.template import Template
     from fusetune.export.kernel import load
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from fusetune.library.run import Run, Trial
     from fusetune.library.tuner import Tuner
     from fusetune.library.tuning import tune
-    from fusetune.results.parts import load_results
+    from fusetune.results.frames import load_results
     from fusetune.search.study import RankedSampler
     from fusetune.spaces.mma.public import mma_schedule
 
@@ -26,6 +27,8 @@ __all__ = [
     "Template",
     "Trial",
     "Tuner",
+    "Winner",
+    "best",
     "load",
     "load_results",
     "mma_schedule",
@@ -43,8 +46,10 @@ _HOMES = {
     "Template": "fusetune.custom.template",
     "Trial": "fusetune.library.run",
     "Tuner": "fusetune.library.tuner",
+    "Winner": "fusetune.analysis.lookup",
+    "best": "fusetune.analysis.lookup",
     "load": "fusetune.export.kernel",
-    "load_results": "fusetune.results.parts",
+    "load_results": "fusetune.results.frames",
     "mma_schedule": "fusetune.spaces.mma.public",
     "splits": "fusetune.custom.space",
     "tune": "fusetune.library.tuning",

@@ -37,3 +37,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     meant = "cuda" if word.lower() == "gpu" else word.lower()  # by spelling, that would be cpu
     close = difflib.get_close_matches(meant, names, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(names)}."
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With escapes for whatever a terminal would obey or hide, since stored names are anyone's."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

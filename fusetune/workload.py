@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -37,6 +38,10 @@ ITEM_BYTES = {
 EPILOGUES = ("bias", "relu", "gelu", "silu")
 BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 UNARY = ("relu", "gelu", "silu", "sigmoid", "tanh", "exp")
+_GEMM_NAME = re.compile(
+    r"gemm m=(\d{1,10}) n=(\d{1,10}) k=(\d{1,10})(?: batch=(\d{1,10}))? (\w+)->(\w+)"
+    r"( b_transposed)?( b_constant)?(?: ([a-z+]+))?"
+)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -106,6 +111,16 @@ class Gemm:
             words.append("+".join(self.epilogue))
         return " ".join(words)
 
+    @classmethod
+    def from_name(cls, name: str) -> Gemm | None:
+        """None if it is another workload's."""
+        if not (found := _GEMM_NAME.fullmatch(name)):
+            return None
+        m, n, k, batch, dtype, out_dtype, transposed, constant, epilogue = found.groups()
+        steps = tuple(epilogue.split("+")) if epilogue else ()
+        sizes = int(m), int(n), int(k), int(batch or 1)
+        return cls(*sizes, dtype, out_dtype, bool(transposed), bool(constant), steps)
+
     @property
     def slug(self) -> str:
         """A folder's name for this shape."""
@@ -169,6 +184,11 @@ class Elementwise:
     def name(self) -> str:
         """The workload's identity in stored results. Changing it orphans them."""
         return f"elementwise {self.fn} n={self.n} {self.dtype}"
+
+    @classmethod
+    def from_name(cls, name: str) -> Elementwise | None:
+        found = re.fullmatch(r"elementwise (\w+) n=(\d{1,10}) (\w+)", name)
+        return cls(found[1], int(found[2]), found[3]) if found else None
 
     @property
     def slug(self) -> str:

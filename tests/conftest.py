@@ -13,6 +13,8 @@ from tests.support.gpus import REAL_GPU, Gpu
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # As in a worker: with a driver present, TVM would compile the CUDA that it is only asked to write.
 os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+# The tests start hundreds of processes, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

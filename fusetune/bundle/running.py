@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from fusetune import text
 from fusetune.bundle.contents import KNOWN_FOLDER, Contents, read_contents
 from fusetune.bundle.suitability import this_machine, unbuildable
 from fusetune.durations import parse_seconds
@@ -66,6 +67,9 @@ class _InOrder:
     def expected_gain(self) -> float:
         return math.inf  # there is no model here to rule any out
 
+    def predicted_cost(self, config: Config) -> float | None:
+        return None
+
 
 @dataclass
 class _Progress:
@@ -88,15 +92,12 @@ class _Progress:
     def line(self) -> str:
         history = self.history
         done = len(self.listed & {row.config for row in history.trials})
-        failed = ", ".join(
-            f"{count} {status}" for status, count in history.failures().most_common()
-        )
         parts = [
             f"{self.workload}: {done}/{len(self.listed)} measured",
-            f"failed: {failed or 'none'}",
+            f"failed: {text.counts(history.failures()) or 'none'}",
         ]
         if (best := history.winner()) and best.time_ms:
-            parts.append(f"best {best.time_ms:.4g} ms")
+            parts.append(f"best {text.milliseconds(best.time_ms)}")
             baseline = history.baseline(best.run_id) if best.role == Role.CONFIRM else None
             if baseline and baseline.time_ms:
                 library = parse_config(baseline.config)["library"]
@@ -144,9 +145,9 @@ def run_bundle(archive: str, root: str) -> int:
 
 
 def _options(archive: str, contents: Contents) -> argparse.Namespace:
-    def seconds(text: str) -> float:
+    def seconds(typed: str) -> float:
         try:
-            return parse_seconds(text)
+            return parse_seconds(typed)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 

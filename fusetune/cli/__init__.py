@@ -1,15 +1,17 @@
 """The `tune` command. Each subcommand imports its work when it runs, so `--help` is instant."""
 
+import io
 import signal
 import sys
 import warnings
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fusetune.errors import FusetuneError, InputError
+from fusetune.cli import offline
+from fusetune.cli.options import RESULTS, Arch, Host, Into, Json, Op, Results, Spec, Target
+from fusetune.errors import FusetuneError, InputError, printable
 
 app = typer.Typer(
     help="Find the fastest correct kernel for a GEMM or a model.",
@@ -17,23 +19,37 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+_ELSEWHERE = "Other machines"
 
 
-class Kind(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"
-    OPENCL = "opencl"
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print("fusetune", metadata.version("fusetune"))
+        raise typer.Exit
 
 
-Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML spec, such as gemm.yaml.")]
-Target = Annotated[Kind | None, typer.Option(help="Use this in place of the spec's target.")]
-Arch = Annotated[
-    str | None,
-    typer.Option(metavar="SM", help="A GPU's architecture, such as sm_90. Implies --target cuda."),
-]
-Results = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of measurements.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Each is handled as it is parsed."""
+
+
+@app.command()
+def init(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="By default, such as gemm.yaml.")
+    ] = None,
+    op: Annotated[Op, typer.Option(case_sensitive=False, help="The kind of workload.")] = Op.GEMM,
+) -> None:
+    """Write a commented spec to start from."""
+    from fusetune.cli.starting import write_starter
+
+    write_starter(file or Path(f"{op}.yaml"), op)
 
 
 @app.command()
@@ -89,16 +105,15 @@ def doctor() -> None:
     print_findings()
 
 
-Host = Annotated[
-    str,
-    typer.Option(
-        metavar="ADDRESS",
-        help="Listen here. On any address but loopback, whoever reaches the port can run code.",
-    ),
-]
-
-
 @app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, for an editor."""
+    from fusetune.spec.schema import schema_text
+
+    print(schema_text(), end="")
+
+
+@app.command(rich_help_panel=_ELSEWHERE)
 def serve(
     port: Annotated[
         int | None,
@@ -119,7 +134,7 @@ def serve(
     serve_device(host, port, gpu, tracker, key)
 
 
-@app.command()
+@app.command(rich_help_panel=_ELSEWHERE)
 def tracker(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 9190,
     host: Host = "127.0.0.1",
@@ -131,7 +146,8 @@ def tracker(
 
 
 bundle = typer.Typer(help="Tune on a host that has no TVM or no network.", no_args_is_help=True)
-app.add_typer(bundle, name="bundle")
+app.add_typer(offline.app)
+app.add_typer(bundle, name="bundle", rich_help_panel=_ELSEWHERE)
 
 
 @bundle.command()
@@ -163,21 +179,26 @@ def import_(
         list[Path],
         typer.Argument(metavar="PATH...", help="The folders that bundles wrote, or their files."),
     ],
-    results: Annotated[Path, typer.Option(metavar="DIR", help="The folder to merge into.")] = Path(
-        "results"
-    ),
+    results: Into = RESULTS,
 ) -> None:
     """Merge a bundle's measurements into the results. Doing it twice adds nothing."""
-    from fusetune.cli.bundling import import_results
+    from fusetune.cli.analysing import merge_results
 
-    import_results(sources, results)
+    merge_results(sources, results)
+    print("next: pack again for more, or `tune export` on a machine with that device")
+
+
+def _complain(message: object) -> None:
+    print(printable(str(message), keep="\n"), file=sys.stderr)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for a terminal that has no ± or ×
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except FusetuneError as error:
-        print(error, file=sys.stderr)
+        _complain(error)
         sys.exit(2 if isinstance(error, InputError) else 1)

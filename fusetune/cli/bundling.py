@@ -1,24 +1,19 @@
-"""`tune bundle pack` and `tune bundle import`."""
+"""`tune bundle pack`."""
 
 from __future__ import annotations
 
 import math
 import shlex
 import sys
-from collections import Counter
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from fusetune.bundle.contents import travels_as_source
-from fusetune.cli import text
+from fusetune.cli import hints
 from fusetune.errors import InputError
 from fusetune.job import Job
 from fusetune.requirements import require
-from fusetune.results.record import Role, Status
 from fusetune.runners.workers import Nursery
-from fusetune.spaces.space import Config, parse_config
-from fusetune.spaces.union import FAMILY
 from fusetune.spec.plan import DEFAULT_TRIALS, read_plan
 
 
@@ -60,7 +55,7 @@ def pack_spec(
             f"{job.setup.workload.name}: {fresh} new candidates{spent}, chosen {basis}", flush=True
         )
 
-    print(f"device: {text.device_line(plan)}", file=sys.stderr)
+    print(f"device: {hints.device_line(plan)}", file=sys.stderr)
     with closing(Nursery()) as nursery:
         from fusetune.bundle.packing import for_last_host, pack
 
@@ -71,45 +66,5 @@ def pack_spec(
     print(f"next, on the host: {shlex.join(['python', out.name])}")
     print(
         "then, here:",
-        text.command("bundle import", Path(f"{out.stem}-results"), None, plan.results),
+        hints.command("bundle import", Path(f"{out.stem}-results"), None, plan.results),
     )
-
-
-def import_results(sources: list[Path], results: Path) -> None:
-    from fusetune.results.merging import merge
-
-    merged = merge(sources, results)
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for row in merged.added:
-        groups.setdefault(f"{row['workload']} on {row['device']}", []).append(row)
-    for title, rows in groups.items():
-        trials = [row for row in rows if row["role"] == Role.SEARCH]
-        failed = Counter(str(row["status"]) for row in trials if row["status"] != Status.OK)
-        lines = [("new trials", f"{len(trials)}, failed: {text.counts(failed) or 'none'}")]
-        print(text.table(title, lines + _confirmed(rows)))
-    print(
-        f"{len(merged.added)} measurements were added to {results}, "
-        f"and {merged.already_there} were there already."
-    )
-    if merged.damaged:
-        raise InputError("\n".join([*merged.damaged, "Copy that again, and repeat the import."]))
-    print("next: pack again for more, or `tune export` on a machine with that device")
-
-
-def _confirmed(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """The winner of the latest confirmation among these rows."""
-    timed = sorted((row for row in rows if row["time_ms"]), key=lambda row: row["created_at"])
-    finalists = [row for row in timed if row["role"] == Role.CONFIRM]
-    if not finalists:
-        return []
-    latest = [row for row in timed if row["run_id"] == finalists[-1]["run_id"]]
-    winner = min((row for row in finalists if row in latest), key=lambda row: row["time_ms"])
-    lines = [("winner", text.milliseconds(winner["time_ms"]))]
-    for baseline in (row for row in latest if row["role"] == Role.BASELINE):
-        library = parse_config(baseline["config"])["library"]
-        lines.append(("speed", f"{baseline['time_ms'] / winner['time_ms']:.2f}× {library}"))
-    return [*lines, ("config", text.as_pins(_family_first(parse_config(winner["config"]))))]
-
-
-def _family_first(config: Config) -> Config:
-    return dict(sorted(config.items(), key=lambda pair: pair[0] != FAMILY))

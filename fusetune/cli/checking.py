@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fusetune.cli import models, text
+from fusetune import text
+from fusetune.cli import hints, models
 from fusetune.errors import FusetuneError, InputError
 from fusetune.export.manifest import FILE_NAME
 from fusetune.job import Job
@@ -40,7 +41,7 @@ def check_spec(
     if as_json:
         print(json.dumps({"workloads": reports}))
     else:
-        print(f"device: {text.device_line(plan)}", *map(_render, reports), sep="\n")
+        print(f"device: {hints.device_line(plan)}", *map(_render, reports), sep="\n")
 
 
 def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:

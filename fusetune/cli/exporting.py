@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import closing
 from pathlib import Path
 
-from fusetune.cli import text
+from fusetune import text
+from fusetune.cli import hints
 from fusetune.errors import FusetuneError
 from fusetune.export.writer import export
 from fusetune.job import Job
@@ -22,7 +23,7 @@ def export_spec(spec: Path, out: Path, kind: str | None, results: Path | None) -
     with closing(Nursery()) as nursery:
         plan = read_plan(spec, kind=kind, results=results, nursery=nursery)
         require(plan.target, to_run=not plan.jobs[0].remote)
-        remedy = f"Run `{text.command('run', spec, kind, results)}` first."
+        remedy = f"Run `{hints.command('run', spec, kind, results)}` first."
         manifest = export([(job, _winner(job, plan, remedy)) for job in plan.jobs], nursery, out)
     for entry in manifest.kernels:
         caveat = "" if entry.confirmed else " (not confirmed: its run was cut short)"

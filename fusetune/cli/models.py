@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from typing import Any
 
-from fusetune.cli import text
+from fusetune import text
 from fusetune.models.job import KERNELS, ModelJob
-from fusetune.results.history import History
-from fusetune.results.record import GRAPH, Measurement, Role
+from fusetune.results.record import GRAPH
 from fusetune.spaces.knob import show
 from fusetune.spaces.space import Config
 
@@ -47,21 +45,6 @@ def check_rows(report: dict[str, Any]) -> Rows:
     ]
 
 
-def explain(history: History, winner: Measurement) -> dict[str, Any]:
-    """From the rows that follow the winner's confirmation. A speedup of None wasn't measured."""
-    rows = [(row, json.loads(row.config)) for row in history.rows if row.run_id == winner.run_id]
-    decisions = [
-        {**about, "speedup": row.relative_time, "time_ms": row.time_ms}
-        for row, about in rows
-        if row.role == Role.DECISION
-    ]
-    return {
-        "rivals": [each for each in decisions if "knob" not in each],
-        "decisions": [each for each in decisions if "knob" in each],
-        "kernels": [{**about, "time_ms": r.time_ms} for r, about in rows if r.role == Role.KERNEL],
-    }
-
-
 def result_rows(summary: dict[str, Any]) -> Rows:
     def decision(each: dict[str, Any]) -> str:
         worth = f"{each['speedup']:.3f}×" if each["speedup"] else "     ?"
@@ -71,22 +54,18 @@ def result_rows(summary: dict[str, Any]) -> Rows:
         share, time = each["time_ms"] / total_ms, text.milliseconds(each["time_ms"])
         return f"{share:6.1%} {time:>12} {each['calls']:>3} × {each['kernel']}"
 
-    def weight(each: dict[str, Any]) -> tuple[bool, float]:
-        return each["knob"].startswith("combine."), abs((each["speedup"] or 1) - 1)
-
     total_ms = sum(each["time_ms"] for each in summary["kernels"])
     rivals = (
         f"{e['speedup']:.2f}× {e['against']} ({text.milliseconds(e['time_ms'])})"
         for e in summary["rivals"]
     )
-    decisions = sorted(summary["decisions"], key=weight, reverse=True)
     untuned_ms = sum(
         each["time_ms"] for each in summary["kernels"] if "default schedule" in each["kernel"]
     )
     note = "operators with no tuned family run under a default schedule"
     return [
         *_listed("against", [*rivals]),
-        *_listed("decisions", [*map(decision, decisions)], _SHOWN),
+        *_listed("decisions", [*map(decision, summary["decisions"])], _SHOWN),
         *_listed("kernels", [*map(kernel, summary["kernels"])], _SHOWN),
         *([("note", f"{note}, for {untuned_ms / total_ms:.1%} of the time")] if untuned_ms else []),
     ]

@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from fusetune.cli import text
+from fusetune import text
+from fusetune.errors import printable
 from fusetune.search.loop import Budget
 from fusetune.tuning import Task
 
@@ -47,7 +48,7 @@ class Progress:
             self._started.add(task)
             resuming = f", resuming after {len(task.history.trials)} trials"
             line = f"tuning: {task.identity.workload}{resuming * bool(task.history.trials)}"
-            self._console.print(Text(line), soft_wrap=True)
+            self._console.print(Text(printable(line)), soft_wrap=True)
         if not self._plain:
             self._show(task, "starting workers")
 

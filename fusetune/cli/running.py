@@ -11,19 +11,23 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fusetune.cli import text
+from fusetune.cli import hints
 from fusetune.cli.summary import render, summarise, why_no_baseline
-from fusetune.errors import FusetuneError, InputError
+from fusetune.errors import FusetuneError, InputError, printable
+from fusetune.export.sources import keep_source
 from fusetune.job import Job
 from fusetune.models.job import ModelJob
 from fusetune.requirements import require
 from fusetune.results.history import History
+from fusetune.results.notes import COMMAND, RUN, Note
 from fusetune.runners.workers import Nursery
 from fusetune.spec.plan import Plan, read_plan
 
 _INTERRUPTED = 130
 
-_say = partial(print, file=sys.stderr, flush=True)
+
+def _say(message: object) -> None:
+    print(printable(str(message), keep="\n"), file=sys.stderr, flush=True)
 
 
 def run_spec(
@@ -31,12 +35,15 @@ def run_spec(
 ) -> int:
     begun: list[tuple[Job, History]] = []
     status = 0
+    again = hints.command("run", spec, kind, results, *["--trials", str(trials)] * bool(trials))
     with closing(Nursery()) as nursery:
         plan = read_plan(spec, kind=kind, trials=trials, results=results, nursery=nursery)
         require(plan.target, to_run=not plan.jobs[0].remote)
-        _say(f"device: {text.device_line(plan)}")
+        _say(f"device: {hints.device_line(plan)}")
         try:
-            _tune(plan, nursery, begun)
+            _tune(plan, nursery, begun, {COMMAND: again, str(spec): plan.text})
+            for job, history in begun:
+                keep_source(job, history.winner(), nursery, plan.results)
         except KeyboardInterrupt:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rest takes a moment, and matters
             _say(f"Interrupted. What was measured is saved in {plan.results}.")
@@ -57,22 +64,26 @@ def run_spec(
                 status = 1
     next_command = None
     if status == 0:
-        next_command = text.command("export", spec, kind, results, "--out", "out")
+        next_command = hints.command("export", spec, kind, results, "--out", "out")
     elif status == _INTERRUPTED:
-        next_command = text.command(
-            "run", spec, kind, results, *["--trials", str(trials)] * bool(trials)
-        )
+        next_command = again
     if as_json:
         print(
             json.dumps({"results": str(plan.results), "workloads": summaries, "next": next_command})
         )
     else:
         tables = (render(summary, why_no_baseline(plan.jobs[0])) for summary in summaries)
-        print(*tables, *[f"next: {next_command}"] * bool(next_command), sep="\n")
+        print(*tables, sep="\n")
+        if status == 0:
+            print(f"report: {hints.command('report', plan.results, None, None)}")
+        if next_command:
+            print(f"next: {next_command}")
     return status
 
 
-def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> None:
+def _tune(
+    plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]], started_by: dict[str, str]
+) -> None:
     """`begun` holds what is known when something cuts the tuning short."""
     # These take seconds to import, which they now do while the nursery imports TVM.
     from fusetune.cli.progress import Progress
@@ -87,6 +98,7 @@ def _tune(plan: Plan, nursery: Nursery, begun: list[tuple[Job, History]]) -> Non
     priors = () if plan.transfer else None
     with open_store(plan.results, plan.jobs[0].site, waiting) as store:
         stored, tasks = read_parts(plan.results), []
+        Note(plan.results, RUN, store.run_id).write(started_by)
         for job in plan.jobs:
             resumed = resume(job.space, job.identity, plan.results, plan.seed, priors, stored)
             tasks.append(Task(job.identity, *resumed, partial(job.runner, nursery)))

@@ -2,60 +2,41 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from typing import Any
 
-from fusetune.cli import models, text
+from fusetune import text
+from fusetune.analysis.standing import Standing, explain
+from fusetune.cli import models
 from fusetune.errors import install_hint
 from fusetune.job import Job
 from fusetune.models.job import ModelJob
 from fusetune.results.history import History
-from fusetune.results.record import GRAPH, Measurement, Role
+from fusetune.results.record import GRAPH, Role
 from fusetune.workload import Gemm
 
 
 def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
     """The job's entry in `tune run --json`."""
     histories = [history, *(job.histories.values() if isinstance(job, ModelJob) else ())]
-    summary: dict[str, Any] = {
-        "workload": job.setup.workload.name,
-        "device": job.setup.target.name,
-        "timing": job.setup.cache,
-        "family": None,
-        "trials": sum(len(each.trials) for each in histories),
-        "failures": dict(sum((each.failures() for each in histories), Counter[str]())),
-        "best": None,
-        "baseline": None,
-    }
     best = history.best_so_far() if interrupted else history.winner()
-    if not best or not best.time_ms:
-        return summary
-    confirmed = best.role == Role.CONFIRM
-    config = history.config(best) or {}
-    summary["family"] = job.family(config)
-    summary["best"] = {"config": config, "confirmed": confirmed, **_speed(job, best)}
-    if summary["family"] == GRAPH:
-        summary["best"]["config"] = job.built_as(best)
-        summary |= models.explain(history, best)
-    if confirmed and (baseline := history.baseline(best.run_id)):
-        summary["baseline"] = {**json.loads(baseline.config), "error": baseline.error}
-        if baseline.time_ms:
-            summary["baseline"] |= _speed(job, baseline)
-            summary["best"]["speedup"] = baseline.time_ms / best.time_ms
+    config = job.built_as(best) if best else {}
+    identity = job.identity
+    summary = Standing(
+        identity.workload,
+        identity.device,
+        identity.timing,
+        identity.tvm_version,
+        trials=sum(len(each.trials) for each in histories),
+        failures=sum((each.failures() for each in histories), Counter[str]()),
+        family=job.family(config) if best else None,
+        winner=best,
+        baseline=history.baseline(best.run_id) if best and best.role == Role.CONFIRM else None,
+    ).summary()
+    if best:
+        summary["best"]["config"] = config  # in today's knobs, and in their order
+        summary |= explain(history.rows, best) if isinstance(job, ModelJob) else {}
     return summary
-
-
-def _speed(job: Job, row: Measurement) -> dict[str, Any]:
-    assert row.time_ms
-    workload = job.setup.workload
-    gflops = workload.flops / row.time_ms / 1e6 if isinstance(workload, Gemm) else None
-    return {
-        "time_ms": row.time_ms,
-        "spread_ms": row.spread_ms,
-        "samples": row.samples,
-        "gflops": gflops,
-    }
 
 
 def why_no_baseline(job: Job) -> str:
@@ -97,9 +78,5 @@ def render(summary: dict[str, Any], no_baseline: str) -> str:
 
 
 def _time(speed: dict[str, Any]) -> str:
-    spread = 50 * speed["spread_ms"] / speed["time_ms"]
-    timing = f"{text.milliseconds(speed['time_ms'])} ± {spread:.1f}%"
-    if speed["gflops"] is None:
-        return timing
-    gflops = f"{speed['gflops']:,.1f}" if speed["gflops"] >= 1 else f"{speed['gflops']:.2g}"
-    return f"{timing}, {gflops} GFLOP/s"
+    timing = text.with_spread(speed["time_ms"], speed["spread_ms"])
+    return f"{timing}, {text.gflops(speed['gflops'])} GFLOP/s" if speed["gflops"] else timing

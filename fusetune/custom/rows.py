@@ -16,7 +16,8 @@ import pyarrow as pa
 
 from fusetune.custom.values import NOT_KNOBS, checked_value
 from fusetune.errors import InputError
-from fusetune.results.parts import SCHEMA, load_results
+from fusetune.results.frames import load_results
+from fusetune.results.parts import FIRST_COLUMNS, conformed
 from fusetune.results.record import Status
 from fusetune.results.related import GROUP_COLUMNS, rows_of, table_of, trials_of
 from fusetune.results.store import measurements
@@ -126,7 +127,7 @@ def _factors(cell: Any) -> Any:
 
 def _tables(frame: Any, needs_times: bool, knobs: Collection[str] = ()) -> dict[str, Table]:
     """By what each is of. With `knobs`, only their columns count."""
-    if set(frame.columns) >= set(SCHEMA.names):
+    if set(frame.columns) >= set(FIRST_COLUMNS):
         return _stored(frame, knobs)
     if not len(frame):
         raise InputError("The table has no rows, so the space is empty.")
@@ -145,7 +146,7 @@ def _tables(frame: Any, needs_times: bool, knobs: Collection[str] = ()) -> dict[
 
 
 def _stored(frame: Any, knobs: Collection[str]) -> dict[str, Table]:
-    trials = trials_of(pa.Table.from_pandas(frame[SCHEMA.names], SCHEMA, preserve_index=False))
+    trials = trials_of(conformed(pa.Table.from_pandas(frame[FIRST_COLUMNS], preserve_index=False)))
     tables = {}
     for group in trials.group_by(GROUP_COLUMNS, use_threads=False).aggregate([]).to_pylist():
         title = f"{group['workload']} on {group['device']}"

@@ -19,6 +19,7 @@ from fusetune.custom.space import Space, inner_of
 from fusetune.custom.template import Template
 from fusetune.durations import parse_seconds
 from fusetune.errors import InputError
+from fusetune.export.sources import keep_source
 from fusetune.library.run import Run, Trial
 from fusetune.library.settings import Folder, measured_by_caller, whole, writable
 from fusetune.requirements import require
@@ -99,6 +100,8 @@ def tune(
         try:
             confirms = job is not None or repeats > 1
             tuning.tune([task], store, budget, _Callbacks(run, listeners), confirms=confirms)
+            if folder and job:
+                keep_source(job, task.history.winner(), nursery, folder)
         except KeyboardInterrupt as interrupt:
             vars(interrupt)["run"] = run
             interrupt.add_note(f"So far: {run}. It is this exception's `run`.")

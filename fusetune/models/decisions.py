@@ -17,6 +17,7 @@ from fusetune.graph.outline import NONE, Branches, Outline, Source
 from fusetune.runners.workers import Nursery, Worker, WorkerError
 from fusetune.spaces.knob import Knob, show
 from fusetune.spaces.space import Config, Space
+from fusetune.words import same_but_for_case, switch
 from fusetune.workload import Model
 
 _PASSES_LIMIT_S = 3600
@@ -129,18 +130,14 @@ class Decisions:
 
 
 def _switch(value: Any) -> bool:
-    if not isinstance(value, bool):
+    if (meant := switch(value)) is None:
         raise ValueError("Use true to fuse, or false to cut.")
-    return value
+    return meant
 
 
 def _partition(branches: Branches, value: Any) -> str:
-    text = (
-        {None: NONE, False: NONE, True: "all"}.get(value)
-        if isinstance(value, bool | None)
-        else value
-    )
-    partition = branches.parse(str(text))
+    wholly = {None: NONE, False: NONE, True: "all"}[value] if isinstance(value, bool | None) else ""
+    partition = branches.parse(wholly or same_but_for_case(str(value), (NONE, "all")))
     if partition is None:
         raise ValueError(
             f"Use none, all, or some of {', '.join(branches.labels)} joined by +, "

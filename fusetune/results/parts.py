@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import os
+import re
 import uuid
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fusetune.errors import InputError
+from fusetune.results.files import write_whole
+from fusetune.workload import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY = b"fusetune.results"
 
 SCHEMA = pa.schema(
@@ -39,82 +46,122 @@ SCHEMA = pa.schema(
         ("build_ms", pa.float64()),
         ("measurement_id", pa.string()),
         ("created_at", pa.timestamp("us", tz="UTC")),
+        ("propose_ms", pa.float64()),
+        ("measure_ms", pa.float64()),
+        ("predicted_ms", pa.float64()),
     ],
     metadata={_VERSION_KEY: str(FORMAT_VERSION).encode()},
 )
+# The columns of every format. A file that lacks a later one reads as null there.
+FIRST_COLUMNS = SCHEMA.names[: SCHEMA.names.index("created_at") + 1]
+_NEVER_NULL = {*FIRST_COLUMNS[:6], "timing", "tvm_version", "measurement_id", "created_at"}
+_READERS = 4
+_MANY_ROWS = 50_000  # from which a file's columns are read side by side
 
 
 class DamagedPart(InputError):
     """A file that can't be read as results."""
 
 
-def write_part(folder: Path, rows: Sequence[Mapping[str, Any]]) -> Path:
-    """Write under a hidden name, sync, rename: a kill leaves the whole part or none."""
+def write_part(folder: Path, rows: Sequence[Mapping[str, Any]] | Any) -> Path:
+    """From dicts or an Arrow table. A kill leaves the whole part or none."""
+    table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(list(rows), SCHEMA)
     encoded = pa.BufferOutputStream()
-    table = pa.Table.from_pylist(list(rows), SCHEMA)
+    table = table.replace_schema_metadata(SCHEMA.metadata)
     pq.write_table(table, encoded, compression="zstd", write_page_checksum=True)
-    path = folder / f"part-{rows[0]['run_id']}-{uuid.uuid4().hex[:12]}.parquet"
-    hidden = path.with_name(f".{path.stem}.tmp")
-    try:
-        with hidden.open("wb") as file:
-            file.write(encoded.getvalue())
-            file.flush()
-            os.fsync(file.fileno())
-        hidden.rename(path)
-    finally:
-        hidden.unlink(missing_ok=True)
-    directory = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+    run_id = re.sub(r"[^\w-]", "", table["run_id"][0].as_py(), flags=re.ASCII)[:32]
+    path = folder / f"part-{run_id}-{uuid.uuid4().hex[:12]}.parquet"
+    write_whole(path, encoded.getvalue())
     return path
 
 
 def list_parts(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[!._]*.parquet"))
+    return sorted(folder.glob("[!._]*.parquet"), key=str)
 
 
-def read_parts(folder: Path) -> Any:
+def read_parts(folder: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
     """Every measurement once, oldest first, as an Arrow table."""
-    tables: dict[Path, Any] = {}
+    return joined([*read_each(folder, columns).values()], columns)
+
+
+def read_each(folder: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> dict[Path, Any]:
+    """The parts that can be read. A warning names each of the others."""
+    found: dict[Path, Any] = {}
     # A run merges its parts as it ends. Listing again finds the part that replaced those we missed.
-    while fresh := sorted(set(list_parts(folder)) - set(tables)):
-        tables.update((path, _read_or_skip(path)) for path in fresh)
-    table = pa.concat_tables([SCHEMA.empty_table(), *tables.values()])
-    first = table.append_column("row", pa.array(range(len(table)), pa.int64()))
-    first = first.group_by("measurement_id", use_threads=False).aggregate([("row", "min")])
-    return table.take(first["row_min"]).sort_by("created_at")
+    while fresh := [path for path in list_parts(folder) if path not in found]:
+        with ThreadPoolExecutor(_READERS) as readers:
+            found.update(zip(fresh, readers.map(partial(_attempt, columns), fresh), strict=True))
+    for path, outcome in found.items():
+        if isinstance(outcome, DamagedPart) and path.exists():
+            warnings.warn(str(outcome), stacklevel=2)
+    return {path: table for path, table in found.items() if not isinstance(table, DamagedPart)}
 
 
-def _read_or_skip(path: Path) -> Any:
+def _attempt(columns: Sequence[str], path: Path) -> Any:
     try:
-        return read_part(path)
+        return read_part(path, columns)
     except DamagedPart as error:
-        if path.exists():
-            warnings.warn(str(error), stacklevel=2)
-        return SCHEMA.empty_table()
+        return error
 
 
-def read_part(path: Path) -> Any:
+def joined(tables: Sequence[Any], columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
+    """With each measurement once, oldest first."""
+    table = concatenated(tables, columns)
+    order = oldest_first(table)
+    return table if np.array_equal(order, np.arange(len(table))) else table.take(order)
+
+
+def concatenated(tables: Sequence[Any], columns: Sequence[str]) -> Any:
+    return pa.concat_tables(tables) if tables else SCHEMA.empty_table().select(columns)
+
+
+def oldest_first(table: Any) -> Array:
+    """The position of each measurement's first copy."""
+    moments = table["created_at"].to_numpy()
+    order = np.argsort(moments.view(np.int64), kind="stable")
+    # A row is never changed, so its copies share its time. Few rows do, and only they are hashed.
+    ties = moments[order[1:]] == moments[order[:-1]]
+    if not ties.any():
+        return order
+    tied = np.flatnonzero(np.append(ties, False) | np.append(False, ties))
+    names = pc.dictionary_encode(table["measurement_id"].take(order[tied]).combine_chunks())
+    seen = np.maximum.accumulate(names.indices.to_numpy())  # a new name gets the next number
+    return np.delete(order, tied[1:][seen[1:] == seen[:-1]])
+
+
+def read_part(path: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            version = int((file.schema_arrow.metadata or {})[_VERSION_KEY])
+            schema, threaded = file.schema_arrow, file.metadata.num_rows > _MANY_ROWS
+            # pandas and DuckDB drop the version from the rows that they write again.
+            version = int((schema.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION))
             if version <= FORMAT_VERSION:
-                return file.read(SCHEMA.names, use_threads=False).cast(SCHEMA)
-    except (OSError, KeyError, ValueError, pa.ArrowException) as error:
-        cause = "fusetune didn't write it" if isinstance(error, KeyError) else error
-        raise DamagedPart(f"Skipped {path}, which can't be read as results: {cause}") from None
+                if missing := [name for name in FIRST_COLUMNS if name not in schema.names]:
+                    raise ValueError(f"it has no {missing[0]} column")
+                return conformed(file.read(columns, use_threads=threaded), columns)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise DamagedPart(f"Skipped {path}, which can't be read as results: {error}") from None
     raise InputError(
         f"{path} is in results format {version}, and this fusetune reads up to {FORMAT_VERSION}. "
         "Upgrade fusetune."
     )
 
 
-def load_results(folder: str | os.PathLike[str] = "results") -> Any:
-    """A pandas DataFrame with one row for each measurement in `folder`, oldest first."""
-    if not Path(folder).is_dir():
+def conformed(table: Any, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
+    """These columns, in today's types."""
+    schema = pa.schema(map(SCHEMA.field, columns))
+    if not table.schema.equals(schema):
+        there = set(table.column_names)
+        cells = [table[name] if name in there else pa.nulls(len(table)) for name in columns]
+        table = pa.table(cells, schema.names).cast(schema)
+    if empty := [name for name in columns if name in _NEVER_NULL and table[name].null_count]:
+        raise ValueError(f"a row has no {empty[0]}")
+    return table
+
+
+def existing(folder: str | PathLike[str]) -> Path:
+    if not (path := Path(folder).expanduser()).is_dir():
         raise InputError(
             f"{folder} is not a folder. Give the one that `tune run` stored results in."
         )
-    return read_parts(Path(folder)).to_pandas()
+    return path

@@ -11,6 +11,8 @@ from enum import StrEnum
 # The family of every row from a user's own space.
 CUSTOM = "custom"
 GRAPH = "graph"  # and of every row of a whole model
+IDENTITY_COLUMNS = ("workload", "device", "timing", "tvm_version")
+RUN_START = "%Y%m%dT%H%M%S"  # how a run_id begins, in UTC
 
 
 class Status(StrEnum):
@@ -61,6 +63,9 @@ class Measurement:
     yardstick: str | None = None
     relative_time: float | None = None
     build_ms: float | None = None
+    propose_ms: float | None = None
+    measure_ms: float | None = None
+    predicted_ms: float | None = None
     run_id: str = ""
     measurement_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created_at: datetime = field(default_factory=lambda: datetime.now(UTC))

@@ -10,13 +10,13 @@ from typing import Any
 import pyarrow.compute as pc
 
 from fusetune.results.history import History
-from fusetune.results.record import CUSTOM, Identity, Measurement, Role
+from fusetune.results.record import CUSTOM, IDENTITY_COLUMNS, Identity, Measurement, Role
 from fusetune.results.store import belonging_to, measurements
 from fusetune.spaces.space import Space, parse_config
 from fusetune.spaces.table import Table
 
 # Rows are ranked together only if they agree in these.
-GROUP_COLUMNS = ("workload", "device", "timing", "tvm_version", "custom_version")
+GROUP_COLUMNS = (*IDENTITY_COLUMNS, "custom_version")
 MOST_PRIORS = 3
 _FEWEST_ROWS = 4
 _CLOSE = 2  # doublings
@@ -76,10 +76,16 @@ def akin(table: Table, space: Space) -> bool:
 
 
 def _unlikeness(group: dict[str, Any], identity: Identity) -> float:
-    """Doublings between the sizes in the two workloads, and more for whatever else differs."""
-    names = group["workload"], identity.workload
-    sizes = ([math.log2(max(1, int(size))) for size in _SIZE.findall(name)] for name in names)
-    ours, theirs = (set(_SIZE.sub("", name).split()) for name in names)
-    doublings = sum(abs(a - b) for a, b in zip(*sizes, strict=False))
     elsewhere = 2 * (group["device"] != identity.device) + (group["timing"] != identity.timing)
-    return doublings + 3 * len(ours ^ theirs) + elsewhere
+    return distance(group["workload"], identity.workload) + elsewhere
+
+
+def distance(*names: str) -> float:
+    """Doublings between the sizes in two workloads' names, and more for whatever else differs."""
+    sizes = ([math.log2(max(1, int(size))) for size in _SIZE.findall(name)] for name in names)
+    ours, theirs = (set(without_sizes(name).split()) for name in names)
+    return sum(abs(a - b) for a, b in zip(*sizes, strict=False)) + 3 * len(ours ^ theirs)
+
+
+def without_sizes(name: str) -> str:
+    return _SIZE.sub("", name)

@@ -12,7 +12,7 @@ import platform
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, fields, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,18 @@ import pyarrow.compute as pc
 
 from fusetune.errors import FusetuneError, InputError
 from fusetune.results.parts import read_parts, write_part
-from fusetune.results.record import CUSTOM, GRAPH, Identity, Measurement, Role
+from fusetune.results.record import (
+    CUSTOM,
+    GRAPH,
+    IDENTITY_COLUMNS,
+    RUN_START,
+    Identity,
+    Measurement,
+    Role,
+)
 
 # Room set aside for the measurement in hand when the disk fills.
 _RESERVE_BYTES = 64 * 1024
-_IDENTITY_COLUMNS = ("workload", "device", "timing", "tvm_version")
 
 
 def read_measurements(folder: Path, identity: Identity) -> list[Measurement]:
@@ -36,13 +43,14 @@ def belonging_to(identity: Identity) -> Any:
     condition = pc.field("role") == Role.BASELINE.value
     for family, version in identity.family_versions.items():
         condition |= (pc.field("family") == family) & (pc.field("family_version") == version)
-    for column in _IDENTITY_COLUMNS:
+    for column in IDENTITY_COLUMNS:
         condition &= pc.field(column) == getattr(identity, column)
     return condition
 
 
 def measurements(table: Any) -> list[Measurement]:
-    rows = table.select([each.name for each in fields(Measurement)]).to_pylist()
+    names = [each.name for each in fields(Measurement) if each.name in table.column_names]
+    rows = table.select(names).to_pylist()
     return [Measurement(**row) for row in rows]
 
 
@@ -50,7 +58,7 @@ def as_row(identity: Identity, measurement: Measurement) -> dict[str, Any]:
     implied = (each for each in (CUSTOM, GRAPH) if each in identity.family_versions)
     family = next(implied, None) or json.loads(measurement.config).get("family")
     return {
-        **{column: getattr(identity, column) for column in _IDENTITY_COLUMNS},
+        **{column: getattr(identity, column) for column in IDENTITY_COLUMNS},
         "family": family,
         "family_version": identity.family_versions.get(family),
         **asdict(measurement),
@@ -62,15 +70,19 @@ class Store:
 
     def __init__(self, folder: Path, reserve: Path | None = None) -> None:
         self.folder = folder
-        self.run_id = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
+        self.run_id = f"{datetime.now(UTC):{RUN_START}}-{uuid.uuid4().hex[:6]}"
         self._reserve = reserve
         self._rows: list[dict[str, Any]] = []
         self._saved = 0
         self._parts: list[Path] = []
 
     def add(self, identity: Identity, measurements: Sequence[Measurement]) -> list[Measurement]:
-        """Store them, all or none, and return them stamped with this run."""
-        stamped = [replace(each, run_id=self.run_id) for each in measurements]
+        """Store them, all or none, and return them stamped with this run and the time."""
+        now = datetime.now(UTC)
+        stamped = [
+            replace(each, run_id=self.run_id, created_at=now + timedelta(microseconds=place))
+            for place, each in enumerate(measurements)
+        ]
         self._rows += [as_row(identity, each) for each in stamped]
         try:
             self._flush()
@@ -104,7 +116,7 @@ class Store:
             if len(self._parts) > 1 or self._saved < len(self._rows):
                 write_part(self.folder, self._rows)
                 for part in self._parts:
-                    part.unlink()
+                    part.unlink(missing_ok=True)  # a compaction may have taken it
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import numpy as np
 
 from fusetune.results.record import Measurement, Role, Status
 from fusetune.runners.protocol import Candidate, CandidateError, config_digest, finished
-from fusetune.runners.timing import Race, race, summarise
+from fusetune.runners.timing import Race, clocked, race, summarise
 from fusetune.spaces.space import Config, config_json
 
 _CONFIRM_REPEATS = 2  # times as many as a close trial gets
@@ -57,7 +57,7 @@ class FunctionRunner:
     def submit(
         self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
     ) -> Future[Measurement | None]:
-        return finished(self._trial(candidate, best))
+        return finished(clocked(lambda: self._trial(candidate, best)))
 
     def _trial(self, candidate: Candidate, best: Measurement | None) -> Measurement:
         best_ms = best.time_ms if best and best.time_ms else math.inf

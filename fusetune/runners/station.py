@@ -12,7 +12,7 @@ import numpy as np
 from fusetune.errors import FusetuneError
 from fusetune.results.record import Measurement, Role, Status
 from fusetune.runners.protocol import Candidate, CandidateError, Library, Setup
-from fusetune.runners.timing import Race, race, sample_size, summarise, take_turns
+from fusetune.runners.timing import Race, clocked, race, sample_size, summarise, take_turns
 from fusetune.runners.workers import (
     Worker,
     WorkerCrash,
@@ -64,6 +64,11 @@ class Station:
         candidate: Candidate,
         yardstick: Candidate | None = None,
         best: Measurement | None = None,
+    ) -> Measurement:
+        return clocked(partial(self._trial, candidate, yardstick, best))
+
+    def _trial(
+        self, candidate: Candidate, yardstick: Candidate | None, best: Measurement | None
     ) -> Measurement:
         if not isinstance(kernel := candidate.outcome, Library):
             return unbuilt(candidate)

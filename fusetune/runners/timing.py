@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
 
+from fusetune.results.record import Measurement
 from fusetune.workload import Array
 
 _SAMPLE_MS = 2.0
@@ -39,6 +40,12 @@ def race(ratios: Array) -> Race:
     if ratios.min() > _LOST[min(len(ratios), len(_LOST)) - 1]:
         return Race.LOST
     return Race.CLOSE if np.median(ratios) < _CLOSE else Race.OPEN
+
+
+def clocked(trial: Callable[[], Measurement]) -> Measurement:
+    """With how long it took to check and time."""
+    start = time.monotonic()
+    return replace(trial(), measure_ms=(time.monotonic() - start) * 1e3)
 
 
 @dataclass(frozen=True)

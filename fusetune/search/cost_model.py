@@ -61,6 +61,11 @@ class Forecast:
     best: float
     doubts: Array  # in spreads
     log_worth: Array  # of a unit, as a share of the best speed, allowing for failure
+    scale: tuple[Array, Array]  # the known targets in order, and the cost at each
+
+    def cost(self, place: int) -> float:
+        """A candidate's mean as a cost. It is never outside those that have been seen."""
+        return float(np.interp(self.means[place], *self.scale))
 
     def log_gains(self) -> Array:
         """Logarithms of the expected improvement, as a share of the best speed."""
@@ -108,6 +113,7 @@ class CostModel:
                 worth *= success.clip(0.02, 1) ** _CAUTION
         best = targets[offered].max(initial=np.median(targets))
         doubts = self._odd_doubt * odd_sizes(self._groups, candidates)
+        order = np.argsort(targets)
         return Forecast(
             self._process,
             candidates,
@@ -117,4 +123,5 @@ class CostModel:
             best,
             doubts,
             np.log(worth),
+            (targets[order], np.nan_to_num(costs, nan=np.nanmax(costs))[order]),
         )

@@ -52,6 +52,12 @@ class Hedged:
     def expected_gain(self) -> float:
         return self._advised.expected_gain()
 
+    def predicted_cost(self, config: Config) -> float | None:
+        chooser = (
+            self._unadvised if self._space.signature(config) in self._awaited else self._advised
+        )
+        return chooser.predicted_cost(config)
+
     def _second_opinion(self) -> list[Config]:
         for _ in range(_FREE_TRIALS):
             for config in self._unadvised.ask(1):

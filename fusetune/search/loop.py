@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Protocol
 
@@ -51,6 +51,9 @@ class Proposer(Protocol):
     def expected_gain(self) -> float:
         """What the next trial should add to the best speed, as a share of it."""
 
+    def predicted_cost(self, config: Config) -> float | None:
+        """What the cost model expected when it chose the config, if it did."""
+
 
 def search(
     runner: Runner, history: History, record: Record, budget: Budget, proposer: Proposer
@@ -59,6 +62,7 @@ def search(
     building: deque[Future[Candidate]] = deque()
     measuring: dict[Future[Measurement | None], Candidate] = {}
     yardstick = None
+    proposing_s = 0.0  # since the last trial was stored
 
     def trials_left() -> float:
         left = budget.trials_left(history)
@@ -66,9 +70,12 @@ def search(
         return (left if history.eligible() else max(left, 1)) - len(measuring)
 
     def store(trial: Future[Measurement | None]) -> None:
+        nonlocal proposing_s
         candidate = measuring.pop(trial)
         if row := trial.result():
-            record([row])
+            predicted_ms = proposer.predicted_cost(candidate.config)
+            record([replace(row, propose_ms=proposing_s * 1e3, predicted_ms=predicted_ms)])
+            proposing_s = 0.0
             proposer.tell(candidate.config, history.steady_ms(history.trials[-1]))
 
     try:
@@ -76,8 +83,10 @@ def search(
             # Propose and rank a batch when the builders are about to run dry.
             while len(building) <= runner.build_ahead and len(measuring) < runner.slots:
                 count = int(min(runner.batch_size, trials_left() - len(building)))
+                start = time.monotonic()
                 if count <= 0 or not (configs := proposer.ask(count)):
                     break
+                proposing_s += time.monotonic() - start
                 building.extend(map(runner.build, configs))
             if not building and not measuring:
                 break  # every valid config has been tried

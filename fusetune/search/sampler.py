@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -86,6 +86,7 @@ class Sampler:
         self._described: list[Array] = []  # the ledger's trials, as the models see them
         self._runners_up = encoding.stack()
         self._exhausted = False
+        self._predicted: dict[Hashable, float] = {}  # by signature
 
     def tell(self, config: Config, cost: float | None) -> None:
         """Learn from a config, which need not be among today's choices. None is a failure."""
@@ -108,6 +109,9 @@ class Sampler:
         with _one_thread():
             pool = self._candidates()
             return math.exp(self._forecast(pool).log_gains()[: len(pool)].max()) if len(pool) else 0
+
+    def predicted_cost(self, config: Config) -> float | None:
+        return self._predicted.get(self._space.signature(config))
 
     @cached_property
     def _guesses(self) -> Array:
@@ -190,7 +194,11 @@ class Sampler:
             forecast = self._forecast(pool)
             order = np.argsort(-forecast.log_gains()[: len(pool)])
             self._runners_up = pool[order[1 : _RUNNERS_UP + 1]]
-            chosen += self._take(pool, count - len(chosen), forecast.log_gains, forecast.assume)
+            ranked = self._take(pool, count - len(chosen), forecast.log_gains, forecast.assume)
+            for config in ranked:
+                place = int((pool == self._encoding.code(config)).all(axis=1).argmax())
+                self._predicted[self._space.signature(config)] = forecast.cost(place)
+            chosen += ranked
         return chosen
 
     def _forecast(self, pool: Array) -> Forecast:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import random
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 from fusetune.errors import Problem
 from fusetune.spaces.knob import Kind, Knob, plain, show
 from fusetune.spaces.space import Config, Space
+from fusetune.words import same_but_for_case, switch
 
 # How hard to look for one valid config before calling a space empty.
 _SEARCH_LIMIT = 5000
@@ -89,11 +91,28 @@ def _values(knob: Knob, given: Any) -> tuple[Any, ...]:
     def allowed(value: Any) -> bool:
         return knob.fits(value) and (not knob.is_label or value in knob.choices)
 
-    given = plain(given)
+    given = _as_meant(knob, plain(given))
     values = given if isinstance(given, tuple) and not allowed(given) else (given,)
     if not all(map(allowed, values)):
         return ()
     return tuple(sorted(set(values), key=knob.choices.index if knob.is_label else None))
+
+
+def _as_meant(knob: Knob, value: Any) -> Any:
+    """With quotes, capitals and exponents read as the knob's own kind of value."""
+    if isinstance(value, tuple):
+        return tuple(_as_meant(knob, each) for each in value)
+    if knob.is_label:
+        spelt = {show(choice): choice for choice in knob.choices}
+        text = same_but_for_case(show(value), spelt)
+        if text not in spelt and (meant := switch(value)) is not None:
+            text = show(meant)
+        return value if knob.offers(value) else spelt.get(text, value)
+    with contextlib.suppress(ValueError):
+        number = float(value) if isinstance(value, str) else value
+        whole = isinstance(number, float) and number.is_integer() and not knob.fits(number)
+        return int(number) if whole else number
+    return value
 
 
 def _expected(knob: Knob) -> str:

@@ -25,6 +25,14 @@ def parse_config(text: str) -> Config:
     return {name: plain(value) for name, value in json.loads(text).items()}
 
 
+def readable_config(text: str) -> Config:
+    """For showing rows that another program may have written: any text gives something."""
+    try:
+        return parse_config(text)
+    except (ValueError, AttributeError, RecursionError):
+        return {"config": text}
+
+
 def no_features(config: Config) -> Mapping[str, float]:
     return {}
 

@@ -1,23 +1,38 @@
-"""A YAML file, read with the line of every key so that errors can point at it."""
+"""A YAML or JSON file, read with the line of every key so that errors can point at it."""
 
 from __future__ import annotations
 
+import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from fusetune.errors import InputError
+from fusetune.words import usual_key
 
 Place = tuple[str | int, ...]
 
 _MAX_BYTES = 256 * 1024
-_MAX_VALUES = 20_000  # with aliases expanded
+_MAX_VALUES = 5_000
 _MAX_DEPTH = 16
-_EXAMPLE = "A spec starts like this: workload: {op: gemm, m: 1024, n: 1024, k: 1024}"
+_TOO_MUCH = (
+    f"a spec holds at most {_MAX_VALUES:,} values and {_MAX_BYTES // 1024} KiB, "
+    f"{_MAX_DEPTH} levels deep."
+)
+_EXAMPLE = "`tune init` writes one, or start with workload: {op: gemm, m: 1024, n: 1024, k: 1024}"
+# What a parser's complaint may hold, and what to do then.
+_REMEDIES = {
+    "\\t": "A tab can't indent. Indent with spaces.",
+    "single document": "Remove the --- between them.",
+    "escape": "In double quotes, a backslash escapes. Use / in paths, or single quotes.",
+    "alias": "Put quotes round a value that starts with *.",
+    "tag": "A spec holds only plain values. Remove the tag.",
+}
 
 
 @dataclass
@@ -26,6 +41,7 @@ class Document:
 
     path: Path | None  # None for keys that were given in Python
     data: dict[str, Any] = field(default_factory=dict)
+    text: str = ""
     lines: dict[Place, int] = field(default_factory=dict)
     errors: list[tuple[int, str]] = field(default_factory=list)
 
@@ -43,29 +59,22 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
+    document = Document(path, text=_read_text(path))
     try:
-        with path.open("rb") as file:
-            text = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML spec.") from None
-    if len(text) > _MAX_BYTES:
-        raise InputError(f"{path}:1: over {_MAX_BYTES // 1024} KiB is too much for a spec.")
-    document = Document(path)
-    try:
-        _index(document, YAML(typ="safe", pure=True).compose(text))
-        parser = YAML(typ="safe", pure=True)
-        parser.allow_duplicate_keys = True  # reported by _index, along with everything else
-        data = parser.load(text)
+        with warnings.catch_warnings(action="ignore"):  # such as of an anchor that is set again
+            data = _parse(document)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = " ".join(filter(None, (error.context, error.problem)))
-        remedy = "Indent with spaces." if "\\t" in cause else "Check the brackets and indentation."
+        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in cause)
+        remedy = next(remedies, "Check the brackets and indentation.")
         raise InputError(f"{path}:{mark.line + 1}: not valid YAML: {cause}. {remedy}") from None
     except InputError:
         raise
-    except (YAMLError, ValueError, TypeError, KeyError, AssertionError, RecursionError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, OverflowError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"{path}:1: not valid YAML: {cause}. Save it as plain UTF-8.") from None
+        line = document.text.count("\n", 0, getattr(error, "position", 0)) + 1
+        raise InputError(f"{path}:{line}: not valid YAML: {cause}.") from None
     if not isinstance(data, dict):
         cause = "the spec is empty" if data is None else "the spec is not a mapping of keys"
         raise InputError(f"{path}:1: {cause}. {_EXAMPLE}")
@@ -73,29 +82,91 @@ def read_document(path: Path) -> Document:
     return document
 
 
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        remedy = "Give the path of a spec, or write one with `tune init`."
+        raise InputError(f"{path}: {error.strerror}. {remedy}") from None
+    if len(raw) > _MAX_BYTES:
+        raise InputError(f"{path}:1: {_TOO_MUCH} This is larger.")
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 or UTF-16. Save it as UTF-8.") from None
+
+
+def _parse(document: Document) -> Any:
+    text = _without_tabs(document.text)
+    _refuse_excess(document, text)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.allow_duplicate_keys = True  # reported by _index, along with everything else
+    if (root := yaml.compose(text)) is None:
+        return None
+    _index(document, root)
+    return yaml.constructor.construct_document(root)
+
+
+def _without_tabs(text: str) -> str:
+    """The parser refuses all of them, but only one that indents a block is unclear."""
+    is_json = text.lstrip().startswith("{")
+
+    def spaced(line: str) -> str:
+        rest = line.lstrip(" \t")
+        indents = rest.strip() and not rest.startswith("#") and not is_json
+        return line.removesuffix(rest) * bool(indents) + rest.replace("\t", " ")
+
+    return "".join(map(spaced, text.splitlines(keepends=True)))
+
+
+def _refuse_excess(document: Document, text: str) -> None:
+    """As the text is parsed, so that the refusal is quick and nothing recurses."""
+    depth = count = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        depth += isinstance(event, events.CollectionStartEvent)
+        depth -= isinstance(event, events.CollectionEndEvent)
+        count += isinstance(event, events.NodeEvent)
+        if count > _MAX_VALUES or depth > _MAX_DEPTH:
+            line = event.start_mark.line + 1
+            raise InputError(f"{document.path}:{line}: {_TOO_MUCH} Here it passes that.")
+
+
 def _index(document: Document, root: Any) -> None:
+    """Walk it with aliases expanded. Note each line, and spell each key of ours as usual."""
     pending: list[tuple[Place, Any]] = [((), root)]
-    for _ in range(_MAX_VALUES):
-        if not pending:
-            return
+    count = characters = 0
+    while pending:
         place, node = pending.pop()
-        if isinstance(node, MappingNode):
-            children = [(str(key.value), key, value) for key, value in node.value]
-        else:
-            items = node.value if isinstance(node, SequenceNode) else []
-            children = [(position, item, item) for position, item in enumerate(items)]  # type: ignore[misc]
+        children: list[tuple[str | int, Any, Any]] = []
+        if isinstance(node, ScalarNode):
+            # JSON spells an emoji as two escapes.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            characters += len(node.value)
+        elif isinstance(node, SequenceNode):
+            children = [(position, item, item) for position, item in enumerate(node.value)]
+        elif isinstance(node, MappingNode):
+            for key, value in node.value:
+                if not isinstance(key, ScalarNode):
+                    line = key.start_mark.line + 1
+                    raise InputError(
+                        f"{document.path}:{line}: a key must be a word, not a list or a mapping."
+                    )
+                if len(place) < 2 and place != ("space",):  # a user names the others
+                    key.value = usual_key(key.value)
+                children.append((key.value, key, value))
+                characters += len(key.value)
+        count += len(children)
+        if count > _MAX_VALUES or characters > _MAX_BYTES or len(place) > _MAX_DEPTH:
+            remedy = "Its aliases expand to more. Look for one that repeats itself."
+            raise InputError(f"{document.path}:1: {_TOO_MUCH} {remedy}")
         for name, marker, value in children:
             line = marker.start_mark.line + 1
             if first := document.lines.get((*place, name)):
-                document.errors.append(
-                    (line, f"'{name}' is already set on line {first}. Keep one.")
-                )
+                message = f"'{name}' is already set on line {first}. Keep one."
+                document.errors.append((line, message))
+                node.value = [pair for pair in node.value if pair[0] is not marker]
                 continue
             document.lines[*place, name] = line
             pending.append(((*place, name), value))
-        if len(place) > _MAX_DEPTH:
-            break
-    raise InputError(
-        f"{document.path}:1: a spec holds at most {_MAX_VALUES} values, {_MAX_DEPTH} levels deep. "
-        "Look for an alias that repeats itself."
-    )

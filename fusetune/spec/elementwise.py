@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from fusetune.job import Job
 from fusetune.spaces.elementwise.space import ELEMENTWISE, lacks_type
+from fusetune.spaces.knob import show
 from fusetune.spaces.union import FAMILY, family_space
 from fusetune.spec.document import Document
 from fusetune.spec.jobs import make_job, memory_shortfall, read_pins
 from fusetune.spec.sections import ElementwiseSection, RunnerSection
 from fusetune.target import Target
+from fusetune.words import usual_name
 from fusetune.workload import Elementwise
 
 
@@ -20,7 +22,7 @@ def elementwise_jobs(
 ) -> list[Job]:
     """Whatever is wrong is noted in the document."""
     pins = read_pins(document)
-    if pins.pop(FAMILY, ELEMENTWISE.name) not in (ELEMENTWISE.name, [ELEMENTWISE.name]):
+    if usual_name(show(pins.pop(FAMILY, ELEMENTWISE.name))).strip("[]") != ELEMENTWISE.name:
         document.report(["space", FAMILY], "op: elementwise has one family. Remove family.")
     if not (section and target):
         return []

@@ -14,6 +14,7 @@ from fusetune.spec.document import Document
 from fusetune.spec.jobs import make_job, memory_shortfall, read_pins
 from fusetune.spec.sections import GemmSection, RunnerSection
 from fusetune.target import Target
+from fusetune.words import usual_name
 from fusetune.workload import OUT_DTYPES, Gemm
 
 _MAX_SHAPES = 256
@@ -49,7 +50,7 @@ def read_families(document: Document, target: Target | None) -> tuple[list[Famil
     pins = read_pins(document)
     fitting = [f.name for f in (families_for(target.kind) if target else FAMILIES.values())]
     named = pins.pop(FAMILY, fitting)
-    names = [str(name) for name in (named if isinstance(named, list) and named else [named])]
+    names = [*map(usual_name, named if isinstance(named, list) and named else [named])]
     for name in (name for name in names if name not in fitting):
         message = f"there is no family '{name}'. {suggest(name, FAMILIES)}"
         if name in FAMILIES:

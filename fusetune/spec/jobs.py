@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from fusetune import host
@@ -14,6 +15,7 @@ from fusetune.spec.document import Document
 from fusetune.spec.runners import remote_of
 from fusetune.spec.sections import RunnerSection
 from fusetune.target import CudaTarget, OpenClTarget, Target
+from fusetune.words import same_but_for_case, usual_key
 from fusetune.workload import Gemm, Workload
 
 _LARGEST_GPU_BYTES = 512e9  # more than any has, for when there is no device to ask
@@ -23,12 +25,25 @@ _TIMEOUT_S = {"cpu": 10, "cuda": 10, "opencl": 60}
 _SLOW_FLOPS = {"cpu": 2e9, "cuda": 2e11, "opencl": 5e8}
 
 
-def read_pins(document: Document) -> dict[str, Any]:
+def read_pins(document: Document, known: Collection[str] | None = None) -> dict[str, Any]:
+    """With no `known` names they are our own, which are in lower case but for a model's."""
     given = document.data.get("space") or {}
     if not isinstance(given, dict):
         document.report(["space"], f"space can't be {given!r}. Give it knobs and their values.")
         given = {}
-    return {str(key): value for key, value in given.items()}
+    pins: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key)
+        if known is not None:
+            name = same_but_for_case(name, known)
+        elif "." not in name:
+            name = usual_key(name)
+        if name in pins:
+            document.report(["space", str(key)], f"'{name}' is pinned twice. Keep one.")
+        pins[name] = value
+        if line := document.lines.get(("space", str(key))):
+            document.lines["space", name] = line
+    return pins
 
 
 def make_job(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fusetune.errors import InputError, suggest
+from fusetune.errors import InputError
 from fusetune.job import Job
 from fusetune.runners.workers import Nursery
 from fusetune.spec.document import read_document
@@ -16,10 +16,18 @@ from fusetune.spec.elementwise import elementwise_jobs
 from fusetune.spec.gemms import gemm_jobs
 from fusetune.spec.graphs import graph_jobs, read_source
 from fusetune.spec.runners import read_runner
-from fusetune.spec.sections import ElementwiseSection, GemmSection, SearchSection, read_section
+from fusetune.spec.sections import (
+    ElementwiseSection,
+    GemmSection,
+    SearchSection,
+    read_section,
+    remedy_for,
+)
 from fusetune.spec.targets import read_target
 from fusetune.spec.templates import read_template, template_jobs
+from fusetune.spec.values import parse_path
 from fusetune.target import Target
+from fusetune.words import usual_name
 
 _KEYS = ("workload", "target", "search", "space", "runner", "results")
 DEFAULT_TRIALS = 64
@@ -38,6 +46,7 @@ class Plan:
     seed: int
     results: Path
     why_target: str
+    text: str  # the spec's own
 
     @property
     def target(self) -> Target:
@@ -60,17 +69,20 @@ def read_plan(
     """
     document = read_document(path)
     for key in document.data:
-        if key not in _KEYS:
-            document.report([str(key)], f"a spec has no key '{key}'. {suggest(str(key), _KEYS)}")
+        if key not in (*_KEYS, "$schema"):
+            remedy = remedy_for(str(key), [*_KEYS])
+            document.report([str(key)], f"a spec has no key '{key}'. {remedy}")
     search = read_section(document, "search", SearchSection)
     runner = read_runner(document)
-    folder = document.data.get("results", "results")
-    if not isinstance(folder, str) or not folder or "\0" in folder:
-        document.report(["results"], f"results can't be {folder!r}. Give a folder's path.")
+    try:
+        folder = "results" if (given := document.data.get("results")) is None else parse_path(given)
+    except ValueError as error:
+        document.report(["results"], f"results {error}")
 
     workload = document.data.get("workload")
     keys = workload if isinstance(workload, dict) else {}
-    is_graph = bool({"onnx", "relax"} & keys.keys()) or str(keys.get("op")).lower() == "graph"
+    op = usual_name(keys.get("op"))
+    is_graph = bool({"onnx", "relax"} & keys.keys()) or op == "graph"
     if is_graph and not nursery:
         raise InputError(
             f"{path}: a bundle can't hold a graph. Pack its products with op: gemm: "
@@ -80,11 +92,11 @@ def read_plan(
     if is_graph and nursery:
         source = read_source(document)
         jobs = graph_jobs(document, source, choice := choose(), runner, nursery)
-    elif "template" in keys or str(keys.get("op")).lower() == "custom":
+    elif "template" in keys or op == "custom":
         template = read_template(document)
         choice = choose(written_for=template.target if template else None)
         jobs = template_jobs(document, template, choice.target, runner, nursery)
-    elif str(keys.get("op")).lower() == "elementwise":
+    elif "fn" in keys or op == "elementwise":
         sizes = read_section(document, "workload", ElementwiseSection)
         jobs = elementwise_jobs(document, sizes, (choice := choose()).target, runner)
     else:
@@ -108,4 +120,5 @@ def read_plan(
         seed=search.seed,
         results=results or path.parent / os.path.expanduser(folder),  # noqa: PTH111 (never raises)
         why_target=choice.why,
+        text=document.text,
     )

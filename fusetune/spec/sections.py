@@ -2,117 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
-from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fusetune.durations import parse_seconds
 from fusetune.errors import suggest
-from fusetune.remote.addresses import LAST_PORT, Address, parse_address, parse_host, parse_key
+from fusetune.spec import values
 from fusetune.spec.document import Document
-from fusetune.target import ARCHS, TARGETS
-from fusetune.workload import BINARY, EPILOGUES, OUT_DTYPES, UNARY
+from fusetune.spec.values import Count, File, Seconds, Sizes, Switch, Text, one_of
+from fusetune.target import TARGETS
+from fusetune.workload import BINARY, OUT_DTYPES, UNARY
 
-_LARGEST = 2**31 - 1
-_OTHER_NAMES = {
-    "fp32": "float32",
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "divide",
-    "max": "maximum",
-    "min": "minimum",
-}
-
-
-def _whole(value: Any, least: int = 1, most: int = _LARGEST) -> int:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        number = float(value)
-        if not isinstance(value, bool) and number.is_integer() and least <= number <= most:
-            return int(number)
-    raise ValueError(f"can't be {value!r}. Give a whole number from {least} to {most}.")
-
-
-def _sizes(value: Any) -> tuple[int, ...]:
-    listed = value if isinstance(value, list) and value else [value]
-    return tuple(dict.fromkeys(map(_whole, listed)))
-
-
-def choose(value: Any, known: Iterable[str]) -> str:
-    word = _OTHER_NAMES.get(str(value).lower(), str(value).lower())
-    if word not in known:
-        raise ValueError(f"can't be {value!r}. {suggest(word, known)}")
-    return word
-
-
-def _one_of(*known: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: choose(value, known))
-
-
-def _epilogue(value: Any) -> tuple[str, ...]:
-    listed = value if isinstance(value, list) else [value]
-    steps = tuple(choose(step, EPILOGUES) for step in listed if step is not None)
-    if len(set(steps)) < len(steps):
-        raise ValueError("names a step twice. Give each once.")
-    return steps
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError(f"can't be {value!r}. Give a file's path.")
-    return value
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    if isinstance(value, bool | None):
-        return ("all",) * bool(value)
-    return tuple(map(str, value if isinstance(value, list) else [value]))
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(map(_whole, value if isinstance(value, list) else [value]))
-
-
-def _each(read: Callable[[Any], Any], example: str) -> BeforeValidator:
-    def read_all(value: Any) -> dict[str, Any]:
-        if not isinstance(value, dict | None):
-            raise ValueError(f"can't be {value!r}. Give names and values, such as {example}.")
-        return {str(name): read(each) for name, each in (value or {}).items()}
-
-    return BeforeValidator(read_all)
-
-
-def _fraction(value: Any) -> float:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if 0 < float(value) < 1:
-            return float(value)
-    raise ValueError(f"can't be {value!r}. Give a number between 0 and 1, such as 1e-3.")
-
-
-def parse_arch(value: Any) -> str:
-    if str(value) not in ARCHS:
-        known = ", ".join(arch for arch in ARCHS if arch[-1].isdigit() or arch == "sm_90a")
-        raise ValueError(f"can't be {value!r}. CUDA 13 builds for: {known}.")
-    return str(value)
-
-
-def _triple(value: Any) -> str:
-    if not re.fullmatch(r"(aarch64|arm64|x86_64)(-[\w.]+){1,3}", str(value)):
-        known = "aarch64-linux-gnu or x86_64-linux-gnu"
-        raise ValueError(f"can't be {value!r}. Give a 64-bit triple such as {known}.")
-    return str(value)
-
-
-Count = Annotated[int, BeforeValidator(_whole)]
-Text = Annotated[str, BeforeValidator(_text)]
-Sizes = Annotated[tuple[int, ...], BeforeValidator(_sizes)]
-Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 TARGET_KINDS = ("auto", *TARGETS)
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+def _key(meaning: str, default: Any = None) -> Any:
+    """An editor shows the meaning. With a default of ..., the key is required."""
+    return Field(default, description=meaning)
 
 
 class Section(BaseModel):
@@ -120,75 +27,87 @@ class Section(BaseModel):
 
 
 class GemmSection(Section):
-    op: Annotated[str, _one_of("gemm", "elementwise", "graph", "custom")]
-    m: Sizes
-    n: Sizes
-    k: Sizes
-    batch: Count = 1
-    dtype: Annotated[str, _one_of(*OUT_DTYPES)] | None = None
-    out_dtype: Annotated[str, _one_of("float32", "float16", "bfloat16", "int32")] | None = None
-    b_transposed: bool = False
-    b_constant: bool = False
-    epilogue: Annotated[tuple[str, ...], BeforeValidator(_epilogue)] = ()
+    op: Annotated[str, one_of("gemm", "elementwise", "graph", "custom")]
+    m: Sizes = _key("The rows of a and c. Lists tune every combination.", ...)
+    n: Sizes = _key("The columns of b and c.", ...)
+    k: Sizes = _key("The length of each sum.", ...)
+    batch: Count = _key("Above 1, a, b and c each gain this leading dimension.", 1)
+    dtype: Annotated[str, one_of(*OUT_DTYPES)] | None = _key("float16 on CUDA, else float32.")
+    out_dtype: Annotated[str, one_of(*_FLOATS, "int32")] | None = _key("The type of c.")
+    b_transposed: Switch = _key("b is n × k.", False)
+    b_constant: Switch = _key("b is a weight, so it may be packed once.", False)
+    epilogue: values.Epilogue = _key("Steps that are applied to c, in order.", ())
 
 
 class ElementwiseSection(Section):
-    op: Annotated[str, _one_of("elementwise")]
-    fn: Annotated[str, _one_of(*BINARY, *UNARY)]
-    n: Sizes
-    dtype: Annotated[str, _one_of("float32", "float16")] = "float32"
+    op: Annotated[str, one_of("elementwise")]
+    fn: Annotated[str, one_of(*BINARY, *UNARY)] = _key("c = fn(a, b), or fn(a).", ...)
+    n: Sizes = _key("The length, or a list of lengths.", ...)
+    dtype: Annotated[str, one_of("float32", "float16")] = _key("Of all arrays.", "float32")
 
 
 class TemplateSection(Section):
-    op: Annotated[str, _one_of("custom")]
-    template: Annotated[str, BeforeValidator(str)]
+    op: Annotated[str, one_of("custom")]
+    template: Text = _key("FILE.py:NAME of a fusetune.Template.", ...)
 
 
 class GraphSection(Section):
-    op: Annotated[str, _one_of("graph")]
-    onnx: Text | None = None
-    relax: Text | None = None
-    params: Text | None = None
-    unbound: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
-    sample: Text | None = None
-    inputs: Annotated[dict[str, tuple[int, ...]], _each(_shape, "{x: [1, 64]}")] = Field(default={})
-    sizes: Annotated[dict[str, int], _each(_whole, "{batch: 1}")] = Field(default={})
-    dtype: Annotated[str, _one_of("float32", "float16", "bfloat16")] | None = None
-    tolerance: Annotated[float, BeforeValidator(_fraction)] | None = None
-    combine_check: Text | None = None
-    share_layers: bool = True
+    op: Annotated[str, one_of("graph")]
+    onnx: File | None = _key("An ONNX file.")
+    relax: File | None = _key("FILE.py:NAME of a Relax module, or of a function that gives one.")
+    params: File | None = _key("An .npz of weights to bind.")
+    unbound: values.Names = _key("Weights that stay inputs: a list, or all.", ())
+    sample: File | None = _key("An .npz of real inputs. Integer inputs need one.")
+    inputs: values.Shapes = _key("Shapes, such as {x: [1, 64]}.", {})
+    sizes: values.NamedSizes = _key("The sizes that the model names, such as {batch: 1}.", {})
+    dtype: Annotated[str, one_of(*_FLOATS)] | None = _key("The type to run its matmuls in.")
+    tolerance: values.Fraction | None = _key("Of the check against the untransformed model.")
+    combine_check: File | None = _key("FILE.py:NAME of a predicate that narrows what is combined.")
+    share_layers: Switch = _key("Layers that differ only in number share each decision.", True)
 
 
 class TargetSection(Section):
-    kind: Annotated[str, _one_of(*TARGET_KINDS)] | None = None
-    threads: Count | None = None
-    arch: Annotated[str, BeforeValidator(parse_arch)] | None = None
-    triple: Annotated[str, BeforeValidator(_triple)] | None = None
-    cc: Text | None = None
+    kind: Annotated[str, one_of(*TARGET_KINDS)] | None = _key("auto is a GPU, or else the CPU.")
+    threads: Count | None = _key("The most threads that a CPU kernel may use.")
+    arch: values.Arch | None = _key("A GPU's architecture.")
+    triple: values.Triple | None = _key("For another processor than this machine's.")
+    cc: File | None = _key("The cross compiler.")
 
 
 class SearchSection(Section):
-    trials: Count | None = None
-    total_trials: Count | None = None
-    time_budget: Seconds | None = None
-    patience: Count | None = None
-    transfer: bool = True
-    seed: Annotated[int, BeforeValidator(lambda value: _whole(value, least=0))] = 0
+    trials: Count | None = _key("For each shape, stored trials included.")
+    total_trials: Count | None = _key("For all shapes together, stored trials included.")
+    time_budget: Seconds | None = _key("For this run, and all shapes together.")
+    patience: Count | None = _key("A shape stops after this many trials with no gain of 1%.")
+    transfer: Switch = _key("Other shapes and devices in the results are priors.", True)
+    seed: values.Seed = _key("The same seed and timings give the same proposals.", 0)
 
 
 class RunnerSection(Section):
-    kind: Annotated[str, _one_of("local", "rpc")] | None = None
-    host: Annotated[str, BeforeValidator(parse_host)] | None = None
-    port: Annotated[int, BeforeValidator(lambda value: _whole(value, most=LAST_PORT))] | None = None
-    tracker: Annotated[Address, BeforeValidator(parse_address)] | None = None
-    key: Annotated[str, BeforeValidator(parse_key)] | None = None
-    device: Annotated[str, BeforeValidator(str)] | None = None
-    reconnect_timeout: Seconds | None = None
-    dask: Annotated[Address, BeforeValidator(parse_address)] | None = None
-    cache: Annotated[str, _one_of("warm", "cold")] | None = None
-    timeout: Seconds | None = None
-    build_timeout: Seconds = 120
+    kind: Annotated[str, one_of("local", "rpc")] | None = _key("This machine, or servers.")
+    host: values.Host | None = _key("One server's.")
+    port: values.Port | None = _key("One server's.")
+    tracker: values.Where | None = _key("A tracker's HOST:PORT.")
+    key: values.Key | None = _key("The tracker's pool to use.")
+    device: Text | None = _key("Part of the name of the remote devices to use.")
+    reconnect_timeout: Seconds | None = _key("How long to wait once no remote device is left.")
+    dask: values.Where | None = _key("The HOST:PORT of a Dask scheduler to build on.")
+    cache: Annotated[str, one_of("warm", "cold")] | None = _key("cold on CUDA, else warm.")
+    timeout: Seconds | None = _key("For one check, or one timing sample.")
+    build_timeout: Seconds = _key("For one build.", 120)
 
+
+WORKLOADS: dict[str, type[Section]] = {
+    "gemm": GemmSection,
+    "elementwise": ElementwiseSection,
+    "graph": GraphSection,
+    "custom": TemplateSection,
+}
+SECTIONS: dict[str, type[Section]] = {
+    "target": TargetSection,
+    "search": SearchSection,
+    "runner": RunnerSection,
+}
 
 S = TypeVar("S", bound=Section)
 
@@ -211,18 +130,31 @@ def read_section(document: Document, name: str, model: type[S]) -> S | None:
         keys = ", ".join(model.model_fields)
         document.report([name], f"{name} can't be {given!r}. Give it keys: {keys}.")
         return None
+    # A key that is left blank is as good as left out.
+    given = {k: v for k, v in (given or {}).items() if v is not None or k not in model.model_fields}
     try:
-        return model.model_validate(given or {})
+        return model.model_validate(given)
     except ValidationError as failure:
         for error in failure.errors():
             key = str(error["loc"][0])
-            if error["type"] in ("extra_forbidden", "invalid_key"):
-                message = f"{name} has no key '{key}'. {suggest(key, model.model_fields)}"
-            elif error["type"] == "missing":
+            if error["type"] == "missing":
                 message = f"{name}.{key} is missing. {_REMEDIES[key]}"
             elif error["type"] == "value_error":
                 message = f"{name}.{key} {error['ctx']['error']}"
-            else:  # only the switches are left to pydantic's own checks
-                message = f"{name}.{key} can't be {error['input']!r}. Use true or false."
+            else:
+                message = f"{name} has no key '{key}'. {remedy_for(key, [*model.model_fields])}"
             document.report([name, key], message)
         return None
+
+
+def remedy_for(key: str, known: list[str]) -> str:
+    """For an unknown key, which may be a known one in the wrong place."""
+    if ":" in key:
+        return "Put a space after its colon."
+    homes = [(f"workload, with op: {op}", model) for op, model in WORKLOADS.items()]
+    for home, model in (*SECTIONS.items(), *homes):
+        if key in model.model_fields:
+            return f"It goes under {home}."
+    if key in ("workload", "space", "results", *SECTIONS):
+        return "It goes at the top level, with no indent."
+    return suggest(key, known)

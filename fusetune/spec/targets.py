@@ -13,7 +13,8 @@ from fusetune.runners.linker import find_linker, triple_of
 from fusetune.runners.workers import Nursery
 from fusetune.spec.document import Document
 from fusetune.spec.runners import remote_of
-from fusetune.spec.sections import RunnerSection, TargetSection, parse_arch, read_section
+from fusetune.spec.sections import RunnerSection, TargetSection, read_section
+from fusetune.spec.values import parse_arch
 from fusetune.target import (
     OLDEST_CAPABILITY,
     VECTOR_UNITS,

@@ -71,7 +71,8 @@ def template_jobs(
 
 
 def _pinned(document: Document, space: Space) -> Space:
-    pins, names = read_pins(document), [knob.name for knob in space.knobs]
+    names = [knob.name for knob in space.knobs]
+    pins = read_pins(document, names)
     for pin in pins.keys() - names:
         document.report(
             ["space", pin], f"'{pin}' is not a knob of the template. {suggest(pin, names)}"

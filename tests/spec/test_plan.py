@@ -83,7 +83,7 @@ def test_a_family_that_a_pin_rules_out_is_named(plan):
 def test_a_target_elsewhere_can_be_described(plan, tmp_path):
     assert plan(GEMM + "target: {arch: sm_86}").target.name == "cuda (no device) sm_86"
     assert plan(GEMM + "target: {kind: cpu, threads: 1000}").target.threads == 1000
-    with pytest.raises(InputError, match="can run here"):
+    with pytest.raises(InputError, match="can run on the device"):
         read_plan(tmp_path / "s.yaml")
 
 
@@ -111,7 +111,7 @@ def test_every_error_comes_at_once_with_its_line(plan):
         ("- 1", "not a mapping"),
         ("workload:\n\top: gemm", ":2: .*Indent with spaces"),
         ("workload: {op: gemm", "not valid YAML"),
-        (b"\xff\x00\xfe", "not valid YAML"),
+        (b"\xff\x00\xfe", "Save it as UTF-8"),
         ("a: &a [*a]", "alias"),
         ("target: cpu", "workload is missing"),
         ("workload: {op: gemm, m: true, n: 1, k: 1}", "m can't be True"),

@@ -1,0 +1,1 @@
+"""What stored results say, found with no device, no spec and no TVM."""

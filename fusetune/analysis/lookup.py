@@ -1,0 +1,119 @@
+"""`fusetune.best`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fusetune.analysis.rows import Rows
+from fusetune.analysis.selection import Selection, listed, matching
+from fusetune.analysis.standing import Standing
+from fusetune.analysis.winners import standings
+from fusetune.errors import InputError
+from fusetune.results.related import distance, without_sizes
+from fusetune.spaces.knob import is_size, plain
+from fusetune.words import choose
+from fusetune.workload import EPILOGUES, OUT_DTYPES, Gemm
+
+
+@dataclass(frozen=True)
+class Winner:
+    """Unless it is `exact`, all of this is of the nearest workload that was tuned."""
+
+    config: dict[str, Any]
+    exact: bool
+    workload: str
+    device: str
+    time_ms: float
+    confirmed: bool
+    speedup: float | None
+
+
+def best(
+    results: str | os.PathLike[str] = "results",
+    *,
+    m: int | None = None,
+    n: int | None = None,
+    k: int | None = None,
+    batch: int = 1,
+    dtype: str | None = None,
+    out_dtype: str | None = None,
+    b_transposed: bool = False,
+    b_constant: bool = False,
+    epilogue: str | Sequence[str] = (),
+    workload: str | None = None,
+    device: str | None = None,
+) -> Winner:
+    """The best stored config for a GEMM, by a spec's keys, or for another `workload`, by name.
+
+    `device` is part of a device's name. It is needed if more than one has such results.
+    """
+    every = standings(Rows(Path(results), whole=False), Selection(device=device))
+    if not (tuned := [each for each in every if each.winner]):
+        raise InputError(f"{results} has no correct candidate{f' on {device}' * bool(device)}.")
+    if (m, n, k) == (None, None, None):
+        distances = _by_name(tuned, workload)
+    elif workload is not None:
+        raise InputError("Give m, n and k for a GEMM, or else workload=, but not both.")
+    else:
+        rows, columns, depth, count = _sizes(m=m, n=n, k=k, batch=batch)
+        listing = [epilogue] if isinstance(epilogue, str) else epilogue
+        steps = tuple(_word("epilogue", step, EPILOGUES) for step in listing)
+        wanted = Gemm(rows, columns, depth, count, "", "", b_transposed, b_constant, steps)
+        distances = _by_shape(tuned, wanted, dtype, out_dtype)
+    if len(devices := sorted({each.device for each, _ in distances})) > 1:
+        raise InputError(f"Give device=, since several have such results:{listed(devices)}")
+    found, apart = min(distances, key=lambda pair: (pair[1], -pair[0].recency))
+    if len(equals := sorted({each.workload for each, apart in distances if not apart})) > 1:
+        remedy = "dtype= and out_dtype=" if m else "more of its name as workload="
+        raise InputError(f"Give {remedy}, since several workloads match:{listed(equals)}")
+    assert found.winner and found.winner.time_ms
+    about = found.workload, found.device, found.winner.time_ms, found.confirmed, found.speedup
+    return Winner(dict(found.config), not apart, *about)
+
+
+def _by_name(tuned: Sequence[Standing], words: str | None) -> list[tuple[Standing, float]]:
+    """Those that match, or else those whose names differ only in their sizes."""
+    try:
+        names = matching(words or "", [each.workload for each in tuned], "workload")
+    except InputError:
+        alike = [e for e in tuned if without_sizes(e.workload) == without_sizes(words or "")]
+        if not (alike and words):
+            raise
+        return [(each, 1 + distance(each.workload, words)) for each in alike]
+    return [(each, 0) for each in tuned if each.workload in names]
+
+
+def _by_shape(
+    tuned: Sequence[Standing], wanted: Gemm, dtype: str | None, out_dtype: str | None
+) -> list[tuple[Standing, float]]:
+    """A type that isn't given may be any. Another input type is never near."""
+    dtype = dtype and _word("dtype", dtype, [*OUT_DTYPES])
+    out_dtype = out_dtype and _word("out_dtype", out_dtype, [*OUT_DTYPES, "int32"])
+    found: list[tuple[Standing, float]] = []
+    for each in tuned:
+        if (gemm := Gemm.from_name(each.workload)) and dtype in (None, gemm.dtype):
+            typed = replace(wanted, dtype=gemm.dtype, out_dtype=out_dtype or gemm.out_dtype)
+            found.append((each, 0 if typed == gemm else 1 + distance(typed.name, gemm.name)))
+    if not found:
+        names = [each.workload for each in tuned]
+        kind = f"{dtype} GEMM" if dtype else "GEMM"
+        raise InputError(f"No {kind} has been tuned. The results have:{listed(names)}")
+    return found
+
+
+def _sizes(**sizes: Any) -> list[int]:
+    for name, size in sizes.items():
+        if not is_size(plain(size)):
+            raise InputError(f"{name} can't be {size!r}. Give a positive whole number.")
+    return [*map(int, sizes.values())]
+
+
+def _word(name: str, value: Any, known: Sequence[str]) -> str:
+    try:
+        return choose(value, known)
+    except ValueError as error:
+        raise InputError(f"{name} {error}") from None

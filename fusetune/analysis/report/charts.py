@@ -1,0 +1,106 @@
+"""Charts as positions in percent, which the page draws in SVG at any width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusetune.workload import Array
+
+_MOST_DOTS = 400
+_MARGIN = 0.04  # of an axis, at each end
+_TICKS = 5
+
+
+@dataclass(frozen=True)
+class Axis:
+    """It holds `low` to `high`, and any value beyond is drawn at its end."""
+
+    low: float
+    high: float
+    logarithmic: bool
+
+    @classmethod
+    def of_times(cls, times_ms: Array) -> Axis:
+        """A few very slow ones don't squash the rest."""
+        low, high = float(times_ms.min()), float(np.quantile(times_ms, 0.95, method="higher"))
+        return cls(low, max(high, 1.05 * low), logarithmic=True)
+
+    def percent(self, values: Array) -> Array:
+        scale = np.log if self.logarithmic else np.asarray
+        shares = (scale(values) - scale(self.low)) / (scale(self.high) - scale(self.low))
+        return (100 * (_MARGIN + (1 - 2 * _MARGIN) * shares).clip(0, 1)).round(2)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        if self.logarithmic and self.high > 4 * self.low:
+            decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+            values = [step * 10.0**decade for decade in decades for step in (1, 2, 5)]
+        else:
+            rough = (self.high - self.low) / _TICKS
+            unit = 10.0 ** math.floor(math.log10(rough))
+            step = next(each * unit for each in (1, 2, 5, 10) if each * unit >= rough)
+            step = step if self.logarithmic else max(step, 1)
+            values = [*step * np.arange(self.low // step, self.high // step + 1)]
+        values = [value for value in values if self.low <= value <= self.high]
+        values = values[:: math.ceil(len(values) / _TICKS) or 1]
+        labels = (f"{value:,.0f}" if value >= 1000 else f"{value:.4g}" for value in values)
+        return [*zip(self.percent(np.array(values)).tolist(), labels, strict=True)]
+
+
+@dataclass(frozen=True)
+class Plot:
+    x_label: str
+    y_label: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    dots: list[tuple[float, float, str]]
+    line: list[tuple[float, float]]
+    failures: Sequence[float] = ()
+
+
+def _some(positions: Array) -> Array:
+    return positions[:: math.ceil(len(positions) / _MOST_DOTS) or 1]
+
+
+def progress(times_ms: Array) -> Plot:
+    """Each trial, with NaN for a failure, and the best so far."""
+    timed, failed = np.flatnonzero(~np.isnan(times_ms)), np.flatnonzero(np.isnan(times_ms))
+    x, y = Axis(1, max(2, len(times_ms)), False), Axis.of_times(times_ms[timed])
+    xs, ys = x.percent(np.arange(len(times_ms)) + 1), y.percent(times_ms)
+    best_ms = np.minimum.accumulate(times_ms[timed])
+    records = timed[np.append(True, best_ms[1:] < best_ms[:-1])]
+    records = np.union1d(_some(records), records[-1:])
+    ends = [*xs[records[1:]], xs[-1]]
+    line = [(at, ys[n]) for n, end in zip(records, ends, strict=True) for at in (xs[n], end)]
+    dots = [
+        (xs[n], ys[n], f"trial {n + 1}: {times_ms[n]:.4g} ms")
+        for n in map(int, np.union1d(_some(timed), records))
+    ]
+    return Plot("trial", "ms", x.ticks(), y.ticks(), dots, line, xs[_some(failed)].tolist())
+
+
+def agreement(predicted_ms: Array, measured_ms: Array) -> Plot:
+    """With the line on which they would be equal."""
+    axis = Axis.of_times(np.concatenate([predicted_ms, measured_ms]))
+    xs, ys = axis.percent(predicted_ms), axis.percent(measured_ms)
+    dots = [
+        (xs[n], ys[n], f"{predicted_ms[n]:.4g} ms predicted, {measured_ms[n]:.4g} measured")
+        for n in _some(np.arange(len(xs)))
+    ]
+    ticks = axis.ticks()
+    return Plot("predicted ms", "measured ms", ticks, ticks, dots, [(0, 0), (100, 100)])
+
+
+@dataclass(frozen=True)
+class Bar:
+    """`length` and `doubt` are in any unit that the bars of one chart share."""
+
+    label: str
+    length: float
+    figure: str
+    note: str = ""
+    doubt: float = 0  # on either side
+    kind: str = ""

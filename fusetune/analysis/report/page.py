@@ -1,0 +1,167 @@
+"""Gather the findings, and fill in the page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import markupsafe
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fusetune import text
+from fusetune.analysis.report import findings
+from fusetune.analysis.report.charts import Bar
+from fusetune.analysis.report.findings import Finding
+from fusetune.analysis.report.importance import importance
+from fusetune.analysis.report.reproducing import Reproduction, reproduction
+from fusetune.analysis.rows import Rows
+from fusetune.analysis.selection import Selection
+from fusetune.analysis.standing import Standing, explain
+from fusetune.analysis.winners import by_group, in_order
+from fusetune.errors import printable
+from fusetune.results.parts import conformed
+from fusetune.results.record import GRAPH, RUN_START, Role
+from fusetune.results.store import measurements
+from fusetune.spaces.knob import show
+from fusetune.workload import Array
+
+# These keep the page under 10 MB, whatever the folder holds.
+_MOST_DETAILED, _MOST_LISTED, _MOST_MODEL_ROWS = 20, 500, 300
+_SOURCE_CHARACTERS, _NAME_CHARACTERS = 1_000_000, 240
+
+
+@dataclass(frozen=True)
+class Detail:
+    standing: Standing
+    questions: dict[str, Finding]
+    reproduction: Reproduction | None
+
+
+def render(rows: Rows, selection: Selection) -> tuple[str, int, int]:
+    """The page, and how many workloads it gives in full, of how many."""
+    positions, groups = rows.grouped(selection)
+    every = [*by_group(rows, positions, groups)]
+    # Models lead, since their products are workloads too. Then the latest.
+    ranked = sorted(range(len(every)), key=lambda n: (every[n].family != GRAPH, -every[n].recency))
+    chosen = ranked[:_MOST_DETAILED]
+    frame = _frame(rows, positions, groups, chosen)
+    room = _SOURCE_CHARACTERS // max(1, len(chosen))
+    details = {n: _detail(every[n], own, rows.folder, room) for n, own in frame.groupby("group")}
+
+    def order(n: int) -> tuple[Any, ...]:
+        return every[n].family != GRAPH, *in_order(every[n])
+
+    page = (
+        _environment()
+        .get_template("page.html")
+        .render(
+            title=rows.folder.resolve().name,
+            selection=str(selection),
+            rows=len(positions),
+            runs=np.count_nonzero(np.bincount(rows.coded("run_id")[0][positions])),
+            latest=rows.take(positions[-1:], "created_at")[0][0].as_py(),
+            total=len(every),
+            listed={n: every[n] for n in sorted(ranked[:_MOST_LISTED], key=order)},
+            details={n: details[n] for n in sorted(chosen, key=order)},
+        )
+    )
+    return page, len(chosen), len(every)
+
+
+def _frame(rows: Rows, positions: Array, groups: Array, chosen: Sequence[int]) -> Any:
+    wanted = np.isin(groups, chosen)
+    own = positions[wanted]
+    frame = rows.take(own).to_pandas()
+    waited_ms = _waited_ms(rows)[own]
+    return frame.assign(group=groups[wanted], steady_ms=rows.steady_ms[own], waited_ms=waited_ms)
+
+
+def _waited_ms(rows: Rows) -> Array:
+    """For each row, the time since its run's row before, or since its run began."""
+    runs, names = rows.coded("run_id")
+    stamps = pd.Series(names, dtype=str).str.partition("-")[0]
+    starts = pd.to_datetime(stamps, format=RUN_START, errors="coerce").to_numpy("datetime64[us]")
+    moments = pd.Series(rows.numbers("created_at"))
+    before = moments.groupby(runs).shift().fillna(pd.Series(starts[runs]))
+    return ((moments - before) / pd.Timedelta(milliseconds=1)).fillna(0).clip(lower=0).to_numpy()
+
+
+def _detail(standing: Standing, rows: Any, results: Path, room: int) -> Detail:
+    trials, winner = rows[rows.role == Role.SEARCH], standing.winner
+    questions: dict[str, Finding] = {}
+    if winner:
+        own = rows[(rows.run_id == winner.run_id) & (rows.role != Role.SEARCH)]
+        own = own[own.steady_ms.notna() | (own.role == Role.DECISION)].tail(10 * _MOST_MODEL_ROWS)
+        beside = measurements(conformed(pa.Table.from_pandas(own)))
+        finalists = [row for row in beside if row.role == Role.CONFIRM]
+        questions["How sure is that?"] = findings.sureness(standing, finalists)
+    questions["Would more trials help?"] = findings.outlook(trials)
+    if winner and standing.family == GRAPH:
+        questions |= _of_model(explain(beside, winner))
+    if winner:
+        questions["Which knobs matter?"] = importance(trials, standing.config)
+        questions["How well did the cost model predict?"] = findings.foresight(trials)
+    questions["What failed?"] = findings.failures(rows)
+    questions["Where did the tuning time go?"] = findings.costs(rows)
+    return Detail(standing, questions, reproduction(standing, results, room) if winner else None)
+
+
+def _of_model(explained: dict[str, Any]) -> dict[str, Finding]:
+    def decision(each: dict[str, Any]) -> Bar:
+        gain = (each["speedup"] or 1) - 1
+        figure = f"{gain:+.1%}" if each["speedup"] else "not measured"
+        note = f"{show(each['value'])}, not {show(each['against'])}"
+        return Bar(each["knob"], abs(gain), figure, note, kind="good" if gain > 0 else "bad")
+
+    def kernel(each: dict[str, Any]) -> Bar:
+        note = f"{text.counted(each['calls'], 'call')}, {text.milliseconds(each['time_ms'])} in all"
+        return Bar(each["kernel"], each["time_ms"], f"{each['time_ms'] / total_ms:.1%}", note)
+
+    kernels, decisions = explained["kernels"], explained["decisions"]
+    total_ms = sum(each["time_ms"] for each in kernels)
+    rivals = [
+        f"{each['speedup']:.2f}× the speed of {each['against']}" for each in explained["rivals"]
+    ]
+    missing = "Its run ended before this was measured. Run it again."
+    return {
+        "What was each decision worth?": Finding(
+            f"Together, {' and '.join(rivals)}." if rivals else missing,
+            "Each bar is the gain in speed over the other value, with all else as in the winner. "
+            "Decisions that have no bar are as TVM's passes make them.",
+            [*map(decision, decisions[:_MOST_MODEL_ROWS])],
+        ),
+        "Which kernels take the time?": Finding(
+            f"{text.counted(len(kernels), 'kind')} of kernel, in "
+            f"{text.counted(sum(each['calls'] for each in kernels), 'call')}."
+            if kernels
+            else missing,
+            bars=[*map(kernel, kernels[:_MOST_MODEL_ROWS])],
+        ),
+    }
+
+
+def _environment() -> jinja2.Environment:
+    def shown(value: Any) -> Any:
+        is_text = isinstance(value, str) and not isinstance(value, markupsafe.Markup)
+        return printable(value, keep="\n\t") if is_text else value
+
+    def brief(value: Any, most: int = _NAME_CHARACTERS) -> str:
+        whole = printable(str(value), keep="\n")
+        return whole if len(whole) <= most else f"{whole[:most]}…"
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["brief"] = brief
+    environment.globals |= {"text": text, "show": show, "GRAPH": GRAPH}
+    return environment

@@ -1,0 +1,77 @@
+"""The commands that give a winner again, and its source."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+
+from fusetune import text
+from fusetune.analysis.standing import Standing
+from fusetune.errors import printable
+from fusetune.results.notes import COMMAND, RUN, SOURCE, Note
+from fusetune.workload import Elementwise, Gemm
+
+_ROOM_FOR_A_FILE = 200  # characters, below which it is left out
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    content: str
+    lines: int
+    whole: bool
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    script: str  # that measures just the winner, where its workload's name says all
+    command: str  # of the run that confirmed it
+    specs: list[Listing]
+    sources: list[Listing]
+    unlisted: int  # sources that there was no room for
+
+
+def reproduction(standing: Standing, results: Path, room: int) -> Reproduction:
+    """`room` is in characters."""
+    assert standing.winner
+    run = Note(results, RUN, standing.winner.run_id).read()
+    command = run.pop(COMMAND, "")[:2000]
+    sources = Note(results, SOURCE, standing.winner.program or "").read()
+    listed = _listings(sources, room - room // 10)
+    specs = _listings(run, room // 10)
+    return Reproduction(_script(standing), command, specs, listed, len(sources) - len(listed))
+
+
+def _listings(files: dict[str, str], room: int) -> list[Listing]:
+    found = []
+    for name, content in files.items():
+        if room > _ROOM_FOR_A_FILE:
+            lines = len(content.splitlines())
+            found.append(Listing(name, content[:room], lines, len(content) <= room))
+        room -= len(content) + _ROOM_FOR_A_FILE
+    return found
+
+
+def _script(standing: Standing) -> str:
+    workload = Gemm.from_name(standing.workload) or Elementwise.from_name(standing.workload)
+    device = re.fullmatch(r"(cpu|cuda|opencl) .*?(?: threads=(\d+))?", standing.device)
+    if not (workload and device) or standing.timing == "caller":
+        return ""
+    keys = {"op": workload.function}
+    for each in fields(workload):
+        value = getattr(workload, each.name)
+        if each.default is MISSING or each.name == "dtype" or value != each.default:
+            keys[each.name] = value
+    target = {"kind": device[1]} | ({"threads": device[2]} if device[2] else {})
+    lines = [
+        "cat > winner.yaml <<'END'",
+        f"workload: {text.as_pins(keys)}",
+        f"target: {text.as_pins(target)}",
+        f"runner: {{cache: {'cold' if standing.timing == 'cold' else 'warm'}}}",
+        f"space: {text.as_pins(standing.config)}",
+        "results: winner-results",
+        "END",
+        "tune run winner.yaml && tune export winner.yaml --out out",
+    ]
+    return "\n".join(map(printable, lines))

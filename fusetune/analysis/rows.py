@@ -1,0 +1,128 @@
+"""A results folder's rows, grouped into what may be ranked together."""
+
+from __future__ import annotations
+
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fusetune.analysis.groups import NONE, at, encode, last_of, together
+from fusetune.analysis.selection import Selection, matching
+from fusetune.errors import InputError
+from fusetune.results.parts import SCHEMA, concatenated, existing, oldest_first, read_each
+from fusetune.results.record import IDENTITY_COLUMNS, Status
+from fusetune.workload import Array
+
+_COSTS = ("build_ms", "propose_ms", "measure_ms", "predicted_ms")  # no winner depends on these
+
+
+class Rows:
+    """Each measurement once. Every array here has a cell for each, oldest first.
+
+    The table itself stays in its files' order, since moving a million rows' text takes longer than
+    finding their winners.
+    """
+
+    def __init__(self, folder: str | Path, whole: bool = True) -> None:
+        self.folder = existing(folder)
+        columns = [name for name in SCHEMA.names if whole or name not in _COSTS]
+        self._table = concatenated([*read_each(self.folder, columns).values()], columns)
+        self._order = oldest_first(self._table)
+        self.coded = cache(self._coded)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def _coded(self, column: str) -> tuple[Array, list[Any]]:
+        codes, values = encode(self._table[column])
+        return codes[self._order], values
+
+    def numbers(self, column: str) -> Array:
+        return self._table[column].to_numpy()[self._order]
+
+    def take(self, positions: Array, *columns: str) -> Any:
+        """An Arrow table of these rows, with these columns or else all."""
+        table = self._table.select(columns) if columns else self._table
+        return table.take(self._order[positions])
+
+    def having(self, column: str, *values: Any) -> Array:
+        codes, known = self.coded(column)
+        wanted = set(values)
+        return np.array([value in wanted for value in known], bool)[codes]
+
+    @cached_property
+    def identity(self) -> Array:
+        return together(*(self.coded(column)[0] for column in IDENTITY_COLUMNS))
+
+    @cached_property
+    def _code(self) -> Array:
+        """Rows that share this were made by one version of the code."""
+        return together(self.identity, self.coded("family_version")[0])
+
+    @cached_property
+    def times_ms(self) -> Array:
+        """NaN for a failure."""
+        times_ms = self.numbers("time_ms")
+        timed = self.having("status", Status.OK) & (times_ms > 0) & (times_ms < np.inf)
+        return np.where(timed, times_ms, np.nan)
+
+    @cached_property
+    def sound(self) -> Array:
+        """Whether a row has a time, and its program has never failed."""
+        sound = ~np.isnan(self.times_ms)
+        failed = np.flatnonzero(~self.having("status", Status.OK))
+        programs = pc.unique(self.take(failed, "program")["program"]).drop_null()
+        suspects, keys = self._holding("program", programs)
+        sound[suspects[np.isin(keys, keys[np.isin(suspects, failed)])]] = False
+        return sound
+
+    @cached_property
+    def steady_ms(self) -> Array:
+        """As `History.steady_ms`, and NaN unless the row is sound."""
+        yardsticks = pc.unique(self._table["yardstick"]).drop_null()
+        own, own_keys = self._holding("program", yardsticks)
+        users, keys = self._holding("yardstick", yardsticks)
+        timed = ~np.isnan(self.times_ms[own])
+        own, own_keys = own[timed][::-1], own_keys[timed][::-1]  # so that the last is the oldest
+        codes = np.unique(np.concatenate([own_keys, keys]), return_inverse=True)[1]
+        first = last_of(codes[: len(own)], len(codes))[codes[len(own) :]]
+        scaled_ms = at(self.times_ms[own], first, np.nan) * self.numbers("relative_time")[users]
+        steady_ms = self.times_ms.copy()
+        steady_ms[users] = np.where(scaled_ms > 0, scaled_ms, steady_ms[users])
+        return np.where(self.sound, steady_ms, np.nan)
+
+    def _holding(self, column: str, programs: Any) -> tuple[Array, Array]:
+        """The rows that name one of these programs, and a key for that program and their code."""
+        if not len(programs):
+            return np.zeros(0, int), np.zeros(0, int)
+        places = pc.index_in(self._table[column], programs).fill_null(NONE).to_numpy()[self._order]
+        found = np.flatnonzero(places != NONE)
+        return found, self._code[found].astype(np.int64) * len(programs) + places[found]
+
+    def selected(self, selection: Selection) -> Array:
+        """The positions of the rows that match. A family's baselines go with it."""
+        chosen = np.ones(len(self), bool)
+        for key, words in vars(selection).items():
+            if words is not None:
+                column = "run_id" if key == "run" else key
+                names = [name for name in self.coded(column)[1] if name is not None]
+                chosen &= self.having(column, *matching(words, names, key, key != "run"))
+        if len(self) and not chosen.any():
+            raise InputError(f"No measurement in {self.folder} has all of: {selection}.")
+        if selection.family:
+            runs = together(self.identity, self.coded("run_id")[0])
+            chosen |= self.having("family", None) & np.isin(runs, runs[chosen])
+        return np.flatnonzero(chosen)
+
+    def grouped(self, selection: Selection, by_run: bool = False) -> tuple[Array, Array]:
+        """Those of each family's latest code, and a number for the group that each is ranked in."""
+        positions = self.selected(selection)
+        runs = self.coded("run_id")[0][positions] if by_run else np.zeros(len(positions), int)
+        groups = together(self.identity[positions], runs)
+        families = together(groups, self.coded("family")[0][positions])
+        versions = self.coded("family_version")[0][positions]
+        current = versions == versions[last_of(families)[families]]
+        return positions[current], groups[current]

@@ -1,0 +1,103 @@
+"""How one workload stands on one device, and that as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fusetune.results.record import Measurement, Role
+from fusetune.spaces.space import Config, readable_config
+from fusetune.workload import Gemm
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`baseline` was timed beside the winner. A greater `recency` was measured later."""
+
+    workload: str
+    device: str
+    timing: str
+    tvm_version: str
+    trials: int
+    failures: Counter[str]
+    family: str | None
+    winner: Measurement | None
+    baseline: Measurement | None
+    run_id: str = ""  # the last to measure it
+    recency: int = 0
+
+    @property
+    def confirmed(self) -> bool:
+        return self.winner is not None and self.winner.role == Role.CONFIRM
+
+    @property
+    def config(self) -> Config:
+        stored = readable_config(self.winner.config) if self.winner else {}
+        return {"family": None, **stored} if "family" in stored else stored  # which comes first
+
+    @property
+    def library(self) -> str:
+        """The baseline's."""
+        about = readable_config(self.baseline.config) if self.baseline else {}
+        return str(about.get("library", "baseline"))
+
+    @property
+    def speedup(self) -> float | None:
+        if self.winner and self.winner.time_ms and self.baseline and self.baseline.time_ms:
+            return self.baseline.time_ms / self.winner.time_ms
+        return None
+
+    def gflops(self, row: Measurement) -> float | None:
+        gemm = Gemm.from_name(self.workload)
+        return gemm.flops / row.time_ms / 1e6 if gemm and row.time_ms else None
+
+    def summary(self) -> dict[str, Any]:
+        """Its entry in the JSON of `tune run` and `tune best`."""
+        best = baseline = None
+        if self.winner:
+            best = {"config": self.config, "confirmed": self.confirmed, **self._speed(self.winner)}
+            best |= {"speedup": self.speedup} if self.speedup else {}
+        if self.baseline:
+            baseline = {**readable_config(self.baseline.config), "error": self.baseline.error}
+            baseline |= self._speed(self.baseline) if self.baseline.time_ms else {}
+        return {
+            "workload": self.workload,
+            "device": self.device,
+            "timing": self.timing,
+            "tvm_version": self.tvm_version,
+            "run_id": self.winner.run_id if self.winner else self.run_id or None,
+            "family": self.family,
+            "trials": self.trials,
+            "failures": dict(self.failures),
+            "best": best,
+            "baseline": baseline,
+        }
+
+    def _speed(self, row: Measurement) -> dict[str, Any]:
+        return {
+            "time_ms": row.time_ms,
+            "spread_ms": row.spread_ms,
+            "samples": row.samples,
+            "gflops": self.gflops(row),
+        }
+
+
+def explain(rows: Iterable[Measurement], winner: Measurement) -> dict[str, Any]:
+    """A model's, from the rows after its confirmation. A speedup of None wasn't measured."""
+    own = [(row, readable_config(row.config)) for row in rows if row.run_id == winner.run_id]
+    decisions = [
+        {**about, "speedup": row.relative_time, "time_ms": row.time_ms}
+        for row, about in own
+        if row.role == Role.DECISION
+    ]
+    return {
+        "rivals": [each for each in decisions if "knob" not in each],
+        "decisions": sorted((each for each in decisions if "knob" in each), key=_weight),
+        "kernels": [{**about, "time_ms": r.time_ms} for r, about in own if r.role == Role.KERNEL],
+    }
+
+
+def _weight(decision: dict[str, Any]) -> tuple[bool, float]:
+    return not decision["knob"].startswith("combine."), -abs((decision["speedup"] or 1) - 1)

@@ -1,0 +1,90 @@
+"""Each workload's winner on each device, over whatever spaces were searched."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from fusetune.analysis.groups import NONE, at, encode, last_of, least_of, together
+from fusetune.analysis.rows import Rows
+from fusetune.analysis.selection import Selection
+from fusetune.analysis.standing import Standing
+from fusetune.results.record import GRAPH, IDENTITY_COLUMNS, Measurement, Role, Status
+from fusetune.results.store import measurements
+from fusetune.workload import Array
+
+_SHOWN = ("config", "role", "status", "time_ms", "spread_ms", "samples", "error", "program")
+
+
+def standings(rows: Rows, selection: Selection, by_run: bool = False) -> list[Standing]:
+    """In the order of their devices and workloads. With `by_run`, each run stands alone."""
+    return sorted(by_group(rows, *rows.grouped(selection, by_run)), key=in_order)
+
+
+def in_order(standing: Standing) -> tuple[str, str, int]:
+    padded = re.sub(r"\d+", lambda number: number[0].zfill(12), standing.workload)
+    return standing.device, padded, standing.recency
+
+
+def by_group(rows: Rows, positions: Array, groups: Array) -> Iterator[Standing]:
+    latest = positions[last_of(groups)]
+    count = len(latest)
+
+    def among(mask: Array) -> tuple[Array, Array]:
+        return positions[mask[positions]], groups[mask[positions]]
+
+    is_trial = rows.having("role", Role.SEARCH)
+    winners = _confirmed(rows, *among(rows.having("role", Role.CONFIRM) & rows.sound), count)
+    baselines = _beside(rows, winners, *among(rows.having("role", Role.BASELINE)))
+    if (winners == NONE).any():
+        timed, own = among(is_trial & rows.sound)
+        fastest = at(timed, least_of(own, rows.steady_ms[timed], count))
+        winners = np.where(winners == NONE, fastest, winners)
+
+    def names(column: str, of: Array) -> list[str]:
+        codes, values = rows.coded(column)
+        return [values[code] for code in codes[of].tolist()]
+
+    failures = [Counter[str]() for _ in range(count)]
+    failed, own = among(is_trial & ~rows.having("status", Status.OK))
+    for group, status in zip(own.tolist(), names("status", failed), strict=True):
+        failures[group][status] += 1
+    trials = np.bincount(among(is_trial)[1], minlength=count).tolist()
+    found = _measurements(rows, np.concatenate([winners, baselines]))
+    families, runs = names("family", winners), names("run_id", latest)
+    identities = zip(*(names(column, latest) for column in IDENTITY_COLUMNS), strict=True)
+    for n, (workload, device, timing, tvm_version) in enumerate(identities):
+        family = families[n] if found[n] else None
+        outcome = trials[n], failures[n], family, found[n], found[count + n]
+        yield Standing(workload, device, timing, tvm_version, *outcome, runs[n], int(latest[n]))
+
+
+def _confirmed(rows: Rows, finalists: Array, groups: Array, count: int) -> Array:
+    """The fastest of those that won a confirmation, and have not lost a later one.
+
+    A later run over a narrower space leaves an earlier winner standing. A model's winner always
+    takes part in the next confirmation, though its kernels may have changed, so the latest counts.
+    """
+    times_ms = rows.times_ms[finalists]
+    heats = together(groups, rows.coded("run_id")[0][finalists])
+    won = least_of(heats, times_ms)
+    configs = encode(rows.take(finalists, "config")["config"])[0]
+    entrants = together(groups, np.where(rows.having("family", GRAPH)[finalists], 0, configs + 1))
+    won = won[heats[last_of(entrants)[entrants[won]]] == heats[won]]
+    return at(finalists[won], least_of(groups[won], times_ms[won], count))
+
+
+def _beside(rows: Rows, winners: Array, baselines: Array, groups: Array) -> Array:
+    """The baseline of each winner's run."""
+    runs = rows.coded("run_id")[0]
+    beside = runs[baselines] == at(runs, winners[groups])
+    return at(baselines[beside], last_of(groups[beside], len(winners)))
+
+
+def _measurements(rows: Rows, positions: Array) -> list[Measurement | None]:
+    table = rows.take(positions[positions != NONE], *_SHOWN, "run_id", "measurement_id")
+    found = iter(measurements(table))
+    return [None if position == NONE else next(found) for position in positions.tolist()]

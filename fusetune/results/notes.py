@@ -1,0 +1,59 @@
+"""What a report shows and no row holds: how each run was started, and each winner's source."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import warnings
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from fusetune.errors import InputError
+from fusetune.results.files import write_whole
+
+FORMAT_VERSION = 1
+FOLDER = "_notes"  # readers of a parquet folder pass over names that start like this
+SUFFIX = ".json.gz"
+RUN, SOURCE = "run", "source"  # by run_id, and by program
+COMMAND = "command"  # a run's text that isn't a file
+
+
+@dataclass(frozen=True)
+class Note:
+    """Named texts."""
+
+    results: Path
+    kind: str
+    key: str
+
+    @property
+    def path(self) -> Path:
+        return self.results / FOLDER / f"{self.kind}-{quote(self.key, safe='')[:200]}{SUFFIX}"
+
+    def write(self, texts: Mapping[str, str]) -> None:
+        content = json.dumps({"format": FORMAT_VERSION, "texts": dict(texts)})
+        try:
+            self.path.parent.mkdir(exist_ok=True)
+            write_whole(self.path, gzip.compress(content.encode()))
+        except OSError as error:  # no reason to stop measuring
+            message = f"Can't write {self.path}: {error.strerror}. Reports will lack it."
+            warnings.warn(message, stacklevel=2)
+
+    def read(self) -> dict[str, str]:
+        """Empty if there is none."""
+        try:
+            content = json.loads(gzip.decompress(self.path.read_bytes()))
+            if (version := content["format"]) <= FORMAT_VERSION:
+                return {name: str(text) for name, text in dict(content["texts"]).items()}
+        except FileNotFoundError:
+            return {}
+        except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError) as error:
+            warnings.warn(f"Skipped {self.path}, which can't be read: {error}", stacklevel=2)
+            return {}
+        raise InputError(
+            f"{self.path} is in notes format {version}, and this fusetune reads up to "
+            f"{FORMAT_VERSION}. Upgrade fusetune."
+        )

@@ -1,0 +1,61 @@
+"""The spec's JSON Schema. It gives each key and value in its usual spelling."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from fusetune.spaces.registry import FAMILIES
+from fusetune.spec.sections import SECTIONS, WORKLOADS, Section
+
+
+def schema_text() -> str:
+    sections = {name: _of_section(model) for name, model in SECTIONS.items()}
+    for name, section in sections.items():
+        if kind := section["properties"].get("kind"):  # which may stand for the whole section
+            sections[name] = {"anyOf": [kind, section]}
+    by_op = [
+        {
+            "if": {"properties": {"op": {"const": op}}, "required": ["op"]},
+            "then": _of_section(model),
+        }
+        for op, model in WORKLOADS.items()
+    ]
+    family = {"enum": [*FAMILIES, "elementwise"]}
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A fusetune spec",
+        "type": "object",
+        "required": ["workload"],
+        "additionalProperties": False,
+        "properties": {
+            "$schema": {"type": "string"},
+            "workload": {
+                "description": "What is computed.",
+                "type": "object",
+                "required": ["op"],
+                "properties": {"op": {"enum": [*WORKLOADS]}},
+                "allOf": by_op,
+            },
+            **sections,
+            "space": {
+                "description": "A value, or a list of choices, for knobs that `tune check` lists.",
+                "type": "object",
+                "properties": {"family": {"anyOf": [family, {"type": "array", "items": family}]}},
+            },
+            "results": {"description": "A folder, relative to the spec.", "type": "string"},
+        },
+    }
+    return json.dumps(schema, indent=1) + "\n"
+
+
+def _of_section(model: type[Section]) -> dict[str, Any]:
+    schema = model.model_json_schema()
+    for name, key in schema["properties"].items():
+        key.pop("title", None)
+        if "default" in key and key["default"] is None:  # an optional key needn't offer null
+            del key["default"]
+            key |= key.pop("anyOf")[0]
+        schema["properties"][name] = dict(sorted(key.items()))
+    del schema["title"]
+    return schema

@@ -1,0 +1,154 @@
+"""The kinds of value in a spec: how each is read as people type it, and its JSON Schema."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import re
+from collections.abc import Callable, Collection
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from fusetune.durations import parse_seconds
+from fusetune.remote.addresses import LAST_PORT, Address, parse_address, parse_host, parse_key
+from fusetune.target import ARCHS
+from fusetune.words import choose, switch
+from fusetune.workload import EPILOGUES
+
+_LARGEST = 2**31 - 1
+
+
+def _whole(value: Any, least: int = 1, most: int = _LARGEST) -> int:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = float(value)
+        if not isinstance(value, bool) and number.is_integer() and least <= number <= most:
+            return int(number)
+    raise ValueError(f"can't be {value!r}. Give a whole number from {least} to {most}.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _sizes(value: Any) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(map(_whole, _listed(value) or [value])))
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(map(_whole, _listed(value)))
+
+
+def _switch(value: Any) -> bool:
+    if (meant := switch(value)) is None:
+        raise ValueError(f"can't be {value!r}. Use true or false.")
+    return meant
+
+
+def _epilogue(value: Any) -> tuple[str, ...]:
+    listed = re.findall(r"[^\s,+]+", value) if isinstance(value, str) else _listed(value)
+    steps = tuple(choose(step, EPILOGUES) for step in listed if str(step).lower() != "none")
+    if len(set(steps)) < len(steps):
+        raise ValueError("names a step twice. Give each once.")
+    return steps
+
+
+def parse_path(value: Any) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"can't be {value!r}. Give a path, in quotes if it is a number.")
+    return value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, bool):
+        return ("all",) * value
+    return ("all",) if str(value).lower() == "all" else tuple(map(str, _listed(value)))
+
+
+def _each(read: Callable[[Any], Any], example: str) -> Callable[[Any], dict[str, Any]]:
+    def read_all(value: Any) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            raise ValueError(f"can't be {value!r}. Give names and values, such as {example}.")
+        return {str(name): read(each) for name, each in value.items()}
+
+    return read_all
+
+
+def _fraction(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if 0 < float(value) < 1:
+            return float(value)
+    raise ValueError(f"can't be {value!r}. Give a number between 0 and 1, such as 1e-3.")
+
+
+def parse_arch(value: Any) -> str:
+    arch = "sm_" + re.sub(r"^sm[-_]?|\.", "", str(value).strip().lower())  # also SM90, and 9.0
+    if arch not in ARCHS:
+        known = ", ".join(each for each in ARCHS if each[-1].isdigit() or each == "sm_90a")
+        raise ValueError(f"can't be {value!r}. CUDA 13 builds for: {known}.")
+    return arch
+
+
+def _triple(value: Any) -> str:
+    if not re.fullmatch(r"(aarch64|arm64|x86_64)(-[\w.]+){1,3}", str(value).lower()):
+        known = "aarch64-linux-gnu or x86_64-linux-gnu"
+        raise ValueError(f"can't be {value!r}. Give a 64-bit triple such as {known}.")
+    return str(value).lower()
+
+
+class Read:
+    """Annotates a field with the function that reads it, and the usual way to write it."""
+
+    def __init__(self, read: Callable[[Any], Any], **schema: Any) -> None:
+        self._validator, self._schema = BeforeValidator(read), schema
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return self._validator.__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        return copy.deepcopy(self._schema)
+
+
+def one_of(*known: str) -> Read:
+    return Read(lambda value: choose(value, known), enum=[*known])
+
+
+def _integer(least: int = 1, most: int = _LARGEST) -> dict[str, Any]:
+    return {"type": "integer", "minimum": least, "maximum": most}
+
+
+def _whole_from(least: int, most: int = _LARGEST) -> Read:
+    return Read(lambda value: _whole(value, least, most), **_integer(least, most))
+
+
+def _one_or_list(item: dict[str, Any], others: Collection[Any] = ()) -> dict[str, Any]:
+    return {"anyOf": [item, {"type": "array", "items": item}, *others]}
+
+
+_STRING = {"type": "string"}
+Count = Annotated[int, _whole_from(1)]
+Seed = Annotated[int, _whole_from(0)]
+Port = Annotated[int, _whole_from(1, LAST_PORT)]
+Sizes = Annotated[tuple[int, ...], Read(_sizes, **_one_or_list(_integer()))]
+Switch = Annotated[bool, Read(_switch, type="boolean")]
+Fraction = Annotated[float, Read(_fraction, type="number", exclusiveMinimum=0, exclusiveMaximum=1)]
+Seconds = Annotated[float, Read(parse_seconds, type=["number", "string"], examples=["90s", "10m"])]
+Text = Annotated[str, Read(str, type="string")]
+File = Annotated[str, Read(parse_path, type="string")]
+Names = Annotated[tuple[str, ...], Read(_names, **_one_or_list(_STRING, [{"type": "boolean"}]))]
+Epilogue = Annotated[tuple[str, ...], Read(_epilogue, **_one_or_list({"enum": [*EPILOGUES]}))]
+Shapes = Annotated[
+    dict[str, tuple[int, ...]],
+    Read(
+        _each(_shape, "{x: [1, 64]}"), type="object", additionalProperties=_one_or_list(_integer())
+    ),
+]
+NamedSizes = Annotated[
+    dict[str, int],
+    Read(_each(_whole, "{batch: 1}"), type="object", additionalProperties=_integer()),
+]
+Arch = Annotated[str, Read(parse_arch, enum=[*ARCHS])]
+Triple = Annotated[str, Read(_triple, type="string", examples=["aarch64-linux-gnu"])]
+Host = Annotated[str, Read(parse_host, type="string")]
+Key = Annotated[str, Read(parse_key, type="string")]
+Where = Annotated[Address, Read(parse_address, type="string")]

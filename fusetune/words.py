@@ -1,0 +1,53 @@
+"""Names of types, operators and the like, as people type them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from fusetune.errors import suggest
+
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_OTHER_NAMES = {
+    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("i8", "s8"), "int8"),
+    **dict.fromkeys(("i32", "s32"), "int32"),
+    "bf16": "bfloat16",
+    "matmul": "gemm",
+    "model": "graph",
+    "swish": "silu",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "max": "maximum",
+    "min": "minimum",
+}
+
+
+def usual_key(key: str) -> str:
+    """M is m, and Time-Budget is time_budget."""
+    return re.sub(r"[-\s]+", "_", key.strip()).lower()
+
+
+def usual_name(value: object) -> str:
+    word = str(value).strip().lower()
+    return _OTHER_NAMES.get(word, word)
+
+
+def choose(value: object, known: Collection[str]) -> str:
+    if (word := usual_name(value)) not in known:
+        raise ValueError(f"can't be {value!r}. {suggest(word, known)}")
+    return word
+
+
+def switch(value: object) -> bool | None:
+    """None if it is neither."""
+    word = str(value).strip().lower()
+    return True if word in _YES else False if word in _NO else None
+
+
+def same_but_for_case(word: str, known: Collection[str]) -> str:
+    """The one known name that differs only in capitals and hyphens, or else the word."""
+    alike = {name for name in known if usual_key(name) == usual_key(word)}
+    return alike.pop() if len(alike) == 1 else word

@@ -1,0 +1,149 @@
+import gzip
+import random
+import shutil
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import fusetune as ft
+from fusetune.results.notes import COMMAND, RUN, SOURCE, Note
+from fusetune.results.record import Identity, Measurement
+from fusetune.results.store import Store
+from fusetune.spaces.space import config_json
+from fusetune.spec.plan import read_plan
+from tests.support.stores import CPU, baseline, confirmed, gemm, row, store
+
+HOSTILE = '</pre></title><script>alert(1)</script><img src="x.png" onerror=alert(1)>{{7*7}}' * 3
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def opened(browser, tune, tmp_path):
+    """Whatever the folder holds, the page fetches nothing, runs nothing, and fits each screen."""
+
+    def open_report():
+        tune("report", tmp_path, "--out", tmp_path / "report.html")
+        page, events = browser.new_page(offline=True), []
+        for event in ("request", "dialog", "console", "pageerror"):
+            page.on(event, lambda happened: events.append(happened))
+        page.goto((tmp_path / "report.html").as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        for width in (1366, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert len(events) == 1
+        assert page.locator("script, img").count() == 0
+        return page
+
+    return open_report
+
+
+def answer(page, question, place=0):
+    return page.locator("section", has_text=question).nth(place).inner_text()
+
+
+def test_a_search_is_explained(tmp_path, opened):
+    def time_ms(config):
+        if config["idle"] == 3 and config["size"] > 20:
+            raise MemoryError(f"size {config['size']} needs too much")
+        return 1 + abs(config["size"] - 12) / 4 + 0.1 * config["mode"].count("a")
+
+    space = ft.Space({"idle": [1, 2, 3], "size": range(1, 33), "mode": ["a", "b"]})
+    tuner = ft.Tuner(space, results=tmp_path, name="toy")
+    for size in (30, 31):
+        tuner.tell({"idle": 3, "size": size, "mode": "a"}, error=f"size {size} needs too much")
+    ft.tune(space, time_ms, trials=70, repeats=2, results=tmp_path, name="toy")
+    page = opened()
+    assert "size 12" in answer(page, "What won?")
+    assert "Above all size." in answer(page, "Which knobs matter?")
+    assert "Probably not" in answer(page, "Would more trials help?")
+    assert "correlation of 0." in answer(page, "How well did the cost model predict?")
+    assert "size 31 needs too much" in answer(page, "What failed?")
+    assert "size 30 needs" not in answer(page, "What failed?")
+    assert "choosing configs" in answer(page, "Where did the tuning time go?")
+    assert "Within noise of the winner" in answer(page, "How sure is that?")
+    assert page.locator(".plot circle").count() > 50
+
+
+def test_the_answers_follow_the_figures(tmp_path, opened):
+    store(tmp_path, [row(n, 100 / n) for n in range(1, 31)], gemm(1))
+    store(tmp_path, confirmed(2.9, spread=0.5), gemm(2))
+    store(tmp_path, confirmed(2.9), gemm(3))
+    store(tmp_path, confirmed(3.3), gemm(4))
+    store(tmp_path, [row(1, None)], gemm(5))
+    page = opened()
+    assert "still gaining" in answer(page, "Would more trials help?")
+    expected = ["not confirmed", "Too close to call", "Faster than numpy", "Slower than numpy"]
+    for place, words in enumerate(expected):
+        assert words in answer(page, "How sure is that?", place)
+    page.locator("nav a").last.click()
+    assert "no correct candidate" in page.locator(":target").inner_text()
+
+
+def test_a_model_shows_its_decisions_and_kernels(tmp_path, opened):
+    config = config_json({"combine.qkv": "q+k", "kernels": {gemm(): {"family": "cpu"}}})
+    decision = config_json({"knob": "combine.qkv", "value": "q+k", "against": "none"})
+    rows = [Measurement(config, role, time_ms=4.0) for role in ("search", "confirm")]
+    rows += [Measurement(decision, "decision", relative_time=1.25), baseline(5.0)]
+    rows += [Measurement('{"against":"no combining"}', "decision", time_ms=5, relative_time=1.25)]
+    for name, time_ms in (("matmul", 3.0), ("softmax", 1.0)):
+        about = config_json({"kernel": name, "calls": 2, "product": None})
+        rows.append(Measurement(about, "kernel", time_ms=time_ms))
+    with closing(Store(tmp_path)) as run:
+        run.add(Identity("graph toy", CPU, "warm", "0.27", {"graph": 1}), rows)
+    page = opened()
+    assert "+25.0%" in answer(page, "What was each decision worth?")
+    assert "q+k, not none" in answer(page, "What was each decision worth?")
+    assert "75.0%" in answer(page, "Which kernels take the time?")
+
+
+def test_names_errors_and_sources_stay_text(tmp_path, opened):
+    rows = [row(HOSTILE + str(n), 1.0 + n) for n in range(9)] + [row(1, None, error=HOSTILE + "\0")]
+    run_id = store(tmp_path, [*rows, *confirmed(0.5, tile=HOSTILE)], HOSTILE, HOSTILE)
+    store(tmp_path, confirmed(1.0))
+    Note(tmp_path, RUN, run_id).write({COMMAND: HOSTILE, HOSTILE: HOSTILE})
+    Note(tmp_path, SOURCE, rows[0].program).write({})
+    page = opened()
+    assert f"{HOSTILE}\\x00" in answer(page, "What failed?")
+    assert HOSTILE in answer(page, "How do I get it again?")
+
+
+def test_the_spec_that_it_prints_pins_the_winner(tmp_path, opened):
+    spec = tmp_path / "winner.yaml"
+    spec.write_text("workload: {op: gemm, m: 9, n: 40, k: 7, batch: 2, epilogue: [bias, relu]}")
+    (job,) = read_plan(spec, kind="cpu").jobs
+    config = next(filter(job.space.valid, map(job.space.draw, [random.Random(0)] * 99)))
+    store(tmp_path, [Measurement(config_json(config), time_ms=1.0)], job.setup.workload.name)
+    script = opened().locator("pre").first.inner_text()
+    spec.write_text(script.split("END")[1].strip("'"))
+    (again,) = read_plan(spec, needs_device=False).jobs
+    assert (again.setup.workload, [*again.space.configs()]) == (job.setup.workload, [config])
+
+
+def test_the_page_stays_small_whatever_the_folder_holds(tmp_path, tune):
+    with closing(Store(tmp_path)) as run:
+        for m in range(22):
+            identity = Identity(gemm(m + 1) + "<" * 9999, CPU, "warm", "0.27", {"cpu": 1})
+            run.add(identity, [row(m, 1.0), row(-1, None, error="<" * 99_999)])
+            Note(tmp_path, SOURCE, f"cpu{m}").write({"kernel.tir": '"' * 999_999})
+    assert "20 workloads in full, of 22" in tune("report", tmp_path, "--out", tmp_path / "r.html")
+    assert (tmp_path / "r.html").stat().st_size < 7e6
+
+
+def test_a_damaged_note_is_skipped_and_a_newer_one_refused(tmp_path, tune):
+    note = Note(tmp_path, RUN, store(tmp_path, confirmed(1.0)))
+    note.write({COMMAND: "tune run"})
+    note.path.write_bytes(note.path.read_bytes()[:-9])
+    with pytest.warns(UserWarning, match=note.path.name):
+        tune("report", tmp_path, "--out", tmp_path / "r.html")
+    note.path.write_bytes(gzip.compress(b'{"format": 9}'))
+    with pytest.raises(ValueError, match="notes format 9"):
+        tune("report", tmp_path, "--out", tmp_path / "r.html")
