@@ -39,9 +39,11 @@ def serve(control: socket.socket, scratch: Path, preloaded: Sequence[str]) -> No
     workers: set[int] = set()
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # candidates crash as a matter of course
+        gc.disable()  # imports make no garbage worth the search
         for module in preloaded:
             importlib.import_module(module)
         gc.freeze()  # keeps the collector from touching, and so copying, the shared pages
+        gc.enable()
         while True:
             request, sockets, _, _ = socket.recv_fds(control, NUMBER.size, 1)
             if not request:
