@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import difflib
+import errno
+import re
+import shlex
+import sys
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 
 class FusetuneError(Exception):
-    """The work can't be done: no correct candidate, no device, no room. Commands exit 1."""
+    """The work can't be done: no correct candidate, no device, no room."""
+
+    exit_status = 1
 
 
 class InputError(FusetuneError, ValueError):
-    """What the user gave is wrong. Commands exit 2."""
+    """What the user gave is wrong."""
+
+    exit_status = 2
 
 
 class DeviceLost(FusetuneError):
@@ -27,8 +37,23 @@ class Problem:
     message: str
 
 
+def unwritable(path: object, error: OSError, remedy: str) -> FusetuneError:
+    """A full disk is no fault of the input."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return FusetuneError(f"Can't write to {path}: {error.strerror}. Make room, and try again.")
+    return InputError(f"Can't write to {path}: {error.strerror}. {remedy}")
+
+
+def too_new(path: object, kind: str, version: int, newest: int) -> InputError:
+    return InputError(
+        f"{path} is in {kind} format {version}, and this fusetune reads up to {newest}. "
+        "Upgrade fusetune."
+    )
+
+
 def install_hint(extra: str) -> str:
-    return f"Install the {extra} extra: `uv sync --extra {extra}`, or `pip install '.[{extra}]'`."
+    with_pip = shlex.join([sys.executable, "-m", "pip", "install", f"fusetune[{extra}]"])
+    return f"Install the {extra} extra: `uv sync --extra {extra}` in a checkout, or `{with_pip}`."
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -44,3 +69,18 @@ def printable(text: str, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def say(message: object) -> None:
+    """On stderr, where all but results go."""
+    print(printable(str(message), keep="\n"), file=sys.stderr, flush=True)
+
+
+def with_origin(error: BaseException) -> str:
+    """The error, and the deepest line of the user's own code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    where = f" (at {Path(own[-1].filename).name}:{own[-1].lineno})" if own else ""
+    message = "".join(traceback.format_exception_only(error)).strip()
+    # A ScheduleError prints the whole program between its heading and its cause.
+    return re.sub(r"(?s)\nThe IR with diagnostic is:.*Error message:", "", message) + where

@@ -26,7 +26,8 @@ from fusetune.cuda.libraries import load_cudart
 from fusetune.errors import FusetuneError, InputError
 from fusetune.workload import ITEM_BYTES, Argument, Array
 
-ALIGNMENT_BYTES = 64
+ALIGNMENT_BYTES = 64  # that TVM's own kernels assume
+HEADER = Path(__file__).with_name("native.h")  # the same types, for the C that we compile
 # TVM's affinity modes.
 _PIN_EACH_THREAD, _SHARE_CPUS = -2, -3
 # TVMFFITypeIndex, DLDeviceType and DLDataTypeCode

@@ -17,7 +17,7 @@ from fusetune.runners.protocol import Runner
 from fusetune.search.loop import Budget, Proposer, confirm, search
 from fusetune.search.sharing import share
 
-_CONFIRM_S = 8.0
+CONFIRM_S = 8.0
 _CONFIRM_SHARE = 0.15  # of a time budget, at most
 
 
@@ -91,7 +91,7 @@ def tune(
     `budget.trials` is for each task. They share its time, and `total_trials`.
     """
     seconds = max(0.0, budget.deadline - time.monotonic())
-    confirm_s = min(_CONFIRM_S, _CONFIRM_SHARE * seconds / len(tasks)) if confirms else 0
+    confirm_s = min(CONFIRM_S, _CONFIRM_SHARE * seconds / len(tasks)) if confirms else 0
     # Confirming also builds and checks its finalists, which takes about as long again.
     searching = replace(
         budget,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 
 from fusetune.errors import suggest
+from fusetune.workload import EPILOGUES
 
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _OTHER_NAMES = {
@@ -39,6 +40,14 @@ def choose(value: object, known: Collection[str]) -> str:
     if (word := usual_name(value)) not in known:
         raise ValueError(f"can't be {value!r}. {suggest(word, known)}")
     return word
+
+
+def parse_epilogue(value: object) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else re.findall(r"[^\s,+]+", str(value))
+    steps = tuple(choose(step, EPILOGUES) for step in listed if str(step).lower() != "none")
+    if len(set(steps)) < len(steps):
+        raise ValueError("names a step twice. Give each once.")
+    return steps
 
 
 def switch(value: object) -> bool | None:

@@ -35,6 +35,7 @@ ITEM_BYTES = {
     "uint8": 1,
     "bool": 1,
 }
+GPU_ALIGNMENT_BYTES = 16  # of its widest load
 EPILOGUES = ("bias", "relu", "gelu", "silu")
 BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 UNARY = ("relu", "gelu", "silu", "sigmoid", "tanh", "exp")
@@ -67,6 +68,10 @@ class Argument:
     name: str
     shape: tuple[int, ...]
     dtype: str
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Argument:
+        return cls(fields["name"], tuple(fields["shape"]), fields["dtype"])
 
     def __str__(self) -> str:
         return f"{self.name}={self.dtype}[{','.join(map(str, self.shape))}]"

@@ -108,19 +108,14 @@ def _across_devices(standing: Standing) -> Hashable:
 
 
 def last_two(runs: Sequence[Standing]) -> tuple[list[Standing], list[Standing]]:
-    """Each workload's. A run that was cut short before its confirmation is passed over."""
+    """Of each workload's confirmed ones. Any other holds only the trials that it added."""
     by_workload: dict[Hashable, list[Standing]] = defaultdict(list)
     for each in sorted(runs, key=lambda each: each.recency):
-        by_workload[_like(each)].append(each)
-    old: list[Standing] = []
-    new: list[Standing] = []
-    for found in by_workload.values():
-        if any(each.confirmed for each in found):
-            found = [each for each in found if each.confirmed or not each.winner]
-        old += found[-2:-1]
-        new += found[-1:]
+        by_workload[_like(each)] += [each] * each.confirmed
+    old = [each for found in by_workload.values() for each in found[-2:-1]]
+    new = [each for found in by_workload.values() for each in found[-1:]]
     if not old:
         raise InputError(
-            "No workload has two runs to compare. Give a second folder, or --device twice."
+            "No workload has two confirmed runs. Give a second folder, or --device twice."
         )
     return old, new

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from fusetune.analysis.winners import standings
 from fusetune.errors import InputError
 from fusetune.results.related import distance, without_sizes
 from fusetune.spaces.knob import is_size, plain
-from fusetune.words import choose
-from fusetune.workload import EPILOGUES, OUT_DTYPES, Gemm
+from fusetune.words import choose, parse_epilogue
+from fusetune.workload import OUT_DTYPES, Gemm
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ def best(
         raise InputError("Give m, n and k for a GEMM, or else workload=, but not both.")
     else:
         rows, columns, depth, count = _sizes(m=m, n=n, k=k, batch=batch)
-        listing = [epilogue] if isinstance(epilogue, str) else epilogue
-        steps = tuple(_word("epilogue", step, EPILOGUES) for step in listing)
+        steps = _read("epilogue", parse_epilogue, epilogue)
         wanted = Gemm(rows, columns, depth, count, "", "", b_transposed, b_constant, steps)
         distances = _by_shape(tuned, wanted, dtype, out_dtype)
     if len(devices := sorted({each.device for each, _ in distances})) > 1:
@@ -91,8 +90,8 @@ def _by_shape(
     tuned: Sequence[Standing], wanted: Gemm, dtype: str | None, out_dtype: str | None
 ) -> list[tuple[Standing, float]]:
     """A type that isn't given may be any. Another input type is never near."""
-    dtype = dtype and _word("dtype", dtype, [*OUT_DTYPES])
-    out_dtype = out_dtype and _word("out_dtype", out_dtype, [*OUT_DTYPES, "int32"])
+    dtype = dtype and _read("dtype", choose, dtype, [*OUT_DTYPES])
+    out_dtype = out_dtype and _read("out_dtype", choose, out_dtype, [*OUT_DTYPES, "int32"])
     found: list[tuple[Standing, float]] = []
     for each in tuned:
         if (gemm := Gemm.from_name(each.workload)) and dtype in (None, gemm.dtype):
@@ -112,8 +111,8 @@ def _sizes(**sizes: Any) -> list[int]:
     return [*map(int, sizes.values())]
 
 
-def _word(name: str, value: Any, known: Sequence[str]) -> str:
+def _read(name: str, read: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return choose(value, known)
+        return read(*arguments)
     except ValueError as error:
         raise InputError(f"{name} {error}") from None

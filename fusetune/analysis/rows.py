@@ -13,7 +13,7 @@ from fusetune.analysis.groups import NONE, at, encode, last_of, together
 from fusetune.analysis.selection import Selection, matching
 from fusetune.errors import InputError
 from fusetune.results.parts import SCHEMA, concatenated, existing, oldest_first, read_each
-from fusetune.results.record import IDENTITY_COLUMNS, Status
+from fusetune.results.record import CUSTOM, GRAPH, IDENTITY_COLUMNS, Status
 from fusetune.workload import Array
 
 _COSTS = ("build_ms", "propose_ms", "measure_ms", "predicted_ms")  # no winner depends on these
@@ -59,8 +59,9 @@ class Rows:
 
     @cached_property
     def _code(self) -> Array:
-        """Rows that share this were made by one version of the code."""
-        return together(self.identity, self.coded("family_version")[0])
+        """Among rows that share this, a program is one thing. Only some digests leave code out."""
+        versions = self.coded("family_version")[0] + 1
+        return together(self.identity, versions * self.having("family", CUSTOM, GRAPH))
 
     @cached_property
     def times_ms(self) -> Array:
@@ -109,7 +110,7 @@ class Rows:
             if words is not None:
                 column = "run_id" if key == "run" else key
                 names = [name for name in self.coded(column)[1] if name is not None]
-                chosen &= self.having(column, *matching(words, names, key, key != "run"))
+                chosen &= self.having(column, *matching(words, names, key))
         if len(self) and not chosen.any():
             raise InputError(f"No measurement in {self.folder} has all of: {selection}.")
         if selection.family:

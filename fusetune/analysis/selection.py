@@ -24,19 +24,16 @@ class Selection:
         return ", ".join(f"{key} '{words}'" for key, words in asdict(self).items() if words)
 
 
-def matching(words: str, names: Sequence[str], what: str, whole_numbers: bool = True) -> list[str]:
+def matching(words: str, names: Sequence[str], what: str) -> list[str]:
     """The name itself, or else those that hold every word. m=128 is not in m=1280."""
+
+    def pattern(word: str) -> str:
+        before, after = r"(?<![a-z])" * word[0].isalpha(), r"(?!\d)" * word[-1].isdigit()
+        return re.escape(word) if what == "run" else before + re.escape(word) + after
+
     if words in names:
         return [words]
-    patterns = [
-        re.compile(
-            r"(?<![a-z])" * word[0].isalpha()
-            + re.escape(word)
-            + r"(?!\d)" * (whole_numbers and word[-1].isdigit()),
-            re.IGNORECASE,
-        )
-        for word in words.split()
-    ]
+    patterns = [re.compile(pattern(word), re.IGNORECASE) for word in words.split()]
     if found := [name for name in names if all(each.search(name) for each in patterns)]:
         return found
     raise InputError(f"No {what} matches '{words}'. The results have:{listed(names)}")

@@ -60,11 +60,8 @@ class Contents:
 def read_contents(root: Path) -> Contents:
     """A bundle is only ever read by the code that it carries, so the version needs no check."""
 
-    def argument(fields: dict[str, Any]) -> Argument:
-        return Argument(fields["name"], tuple(fields["shape"]), fields["dtype"])
-
     def packed(fields: dict[str, Any]) -> Packed:
-        fields["packed_b"] = fields["packed_b"] and argument(fields["packed_b"])
+        fields["packed_b"] = fields["packed_b"] and Argument.from_json(fields["packed_b"])
         return Packed(**fields)
 
     def workload(fields: dict[str, Any]) -> Workload:
@@ -74,7 +71,7 @@ def read_contents(root: Path) -> Contents:
         if "fn" in fields:
             return Elementwise(**fields)
         for key in ("arguments", "inputs", "outputs"):
-            fields[key] = tuple(map(argument, fields[key]))
+            fields[key] = tuple(map(Argument.from_json, fields[key]))
         fields.update(code=b"", stored_cases=str(root / CASES_FOLDER))
         return Custom(**fields)
 

@@ -20,14 +20,14 @@ from fusetune.bundle.contents import (
     travels_as_source,
 )
 from fusetune.cuda.compiler import needs_headers
-from fusetune.errors import InputError
+from fusetune.errors import unwritable
 from fusetune.job import Job
 from fusetune.results.history import History
 from fusetune.results.parts import read_parts, write_part
 from fusetune.results.store import as_row
 from fusetune.runners.builder import Builder
 from fusetune.runners.protocol import Candidate, CandidateError, Recipe
-from fusetune.runners.workers import Nursery, Worker
+from fusetune.runners.workers import Nursery
 from fusetune.search.loop import Proposer, finalists_of
 from fusetune.search.resuming import resume
 from fusetune.spaces.space import config_json
@@ -78,7 +78,7 @@ def pack(
                 staging, None if travels_as_source(setup.workload, setup.target) else kind, out
             )
     except OSError as error:
-        raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
+        raise unwritable(out, error, "Give another --out.") from None
 
 
 def _batch(
@@ -94,10 +94,7 @@ def _batch(
     workload, target = job.setup.workload, job.setup.target
     if isinstance(workload, Custom):
         (cases := staging / CASES_FOLDER).mkdir()
-        with closing(Worker(nursery)) as worker:
-            worker.call(
-                "fusetune.runners.cases:store_cases", workload, cases, limit_s=_CASES_LIMIT_S
-            )
+        nursery.call("fusetune.runners.cases:store_cases", workload, cases, limit_s=_CASES_LIMIT_S)
     recipe = Recipe("fusetune.bundle.candidates:prepare", (job.families, workload, target))
     folder = staging / "candidates" / workload.slug
     folder.mkdir(parents=True)

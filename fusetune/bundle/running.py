@@ -8,7 +8,6 @@ import itertools
 import math
 import shlex
 import signal
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,7 @@ from fusetune import text
 from fusetune.bundle.contents import KNOWN_FOLDER, Contents, read_contents
 from fusetune.bundle.suitability import this_machine, unbuildable
 from fusetune.durations import parse_seconds
-from fusetune.errors import FusetuneError, InputError
+from fusetune.errors import FusetuneError, say
 from fusetune.results.history import History
 from fusetune.results.record import Identity, Role
 from fusetune.results.store import Store, open_store, read_measurements
@@ -34,8 +33,6 @@ from fusetune.tuning import Task, tune
 
 _PROGRESS_EVERY_S = 5.0
 _CLOSING_S = 1.0  # of the time limit, kept for unpacking and for merging the results
-
-_say = partial(print, file=sys.stderr, flush=True)
 
 
 class _OutOfTime(KeyboardInterrupt):
@@ -84,10 +81,10 @@ class _Progress:
     def searching(self, task: Task) -> None:
         if time.monotonic() - self.printed_at >= _PROGRESS_EVERY_S:
             self.printed_at = time.monotonic()
-            _say(self.line())
+            say(self.line())
 
     def confirming(self, task: Task) -> None:
-        _say(f"{self.workload}: confirming the finalists")
+        say(f"{self.workload}: confirming the finalists")
 
     def line(self) -> str:
         history = self.history
@@ -114,8 +111,8 @@ def run_bundle(archive: str, root: str) -> int:
     status = 0
     try:
         target = this_machine(contents.batches[0].setup)
-        _say(f"device: {target.name}")
-        waiting = partial(_say, f"Waiting for another run in {options.results} to finish.")
+        say(f"device: {target.name}")
+        waiting = partial(say, f"Waiting for another run in {options.results} to finish.")
         with (
             contextlib.closing(Nursery("fusetune.bundle.candidates")) as nursery,
             contextlib.ExitStack() as stack,  # closes the store, once the alarm is off
@@ -127,17 +124,17 @@ def run_bundle(archive: str, root: str) -> int:
                 budget = Budget(deadline=now + (deadline - now) / (len(contents.batches) - index))
                 _run_batch(Path(root), contents, index, target, nursery, store, budget, begun)
     except _OutOfTime:
-        _say("The time limit is up. The same command carries on from here.")
+        say("The time limit is up. The same command carries on from here.")
     except KeyboardInterrupt:
-        _say("Interrupted. The same command carries on from here.")
+        say("Interrupted. The same command carries on from here.")
         status = 130
     except FusetuneError as error:
-        _say(error)
-        status = 2 if isinstance(error, InputError) else 1
+        say(error)
+        status = error.exit_status
     for progress in begun:
         print(progress.line())
         if status == 0 and progress.history.trials and not progress.history.winner():
-            _say(f"No correct candidate. The last failure: {progress.history.rows[-1].error}")
+            say(f"No correct candidate. {progress.history.commonest_failure()}")
             status = 1
     if begun:
         print(f"next, where it was packed: tune bundle import {shlex.quote(str(options.results))}")
@@ -199,7 +196,7 @@ def _run_batch(
 ) -> None:
     batch = contents.batches[index]
     if left_out := unbuildable(batch):  # no config's fault, so nothing is recorded of them
-        _say(f"Left out {len(left_out)} candidates that need CUDA's headers. Set CUDA_HOME.")
+        say(f"Left out {len(left_out)} candidates that need CUDA's headers. Set CUDA_HOME.")
     setup, listed = replace(batch.setup, target=target), frozenset(batch.candidates) - left_out
     identity = Identity(
         setup.workload.name,

@@ -11,7 +11,7 @@ import typer
 
 from fusetune.cli import offline
 from fusetune.cli.options import RESULTS, Arch, Host, Into, Json, Op, Results, Spec, Target
-from fusetune.errors import FusetuneError, InputError, printable
+from fusetune.errors import FusetuneError, say
 
 app = typer.Typer(
     help="Find the fastest correct kernel for a GEMM or a model.",
@@ -188,17 +188,13 @@ def import_(
     print("next: pack again for more, or `tune export` on a machine with that device")
 
 
-def _complain(message: object) -> None:
-    print(printable(str(message), keep="\n"), file=sys.stderr)
-
-
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # for a terminal that has no ± or ×
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except FusetuneError as error:
-        _complain(error)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        say(error)
+        sys.exit(error.exit_status)

@@ -14,7 +14,7 @@ from fusetune.analysis.rows import Rows
 from fusetune.analysis.selection import Selection as Selection
 from fusetune.analysis.standing import Standing
 from fusetune.analysis.winners import standings
-from fusetune.errors import InputError, printable
+from fusetune.errors import InputError, printable, unwritable
 from fusetune.results import merging
 from fusetune.results.files import write_whole
 from fusetune.results.parts import existing
@@ -99,7 +99,7 @@ def _write(out: Path, content: bytes | memoryview) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_whole(out, content)
     except OSError as error:
-        raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
+        raise unwritable(out, error, "Give another --out.") from None
 
 
 def merge_results(sources: Sequence[Path], results: Path) -> None:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import shlex
-import sys
 from contextlib import closing
 from pathlib import Path
 
 from fusetune.bundle.contents import travels_as_source
 from fusetune.cli import hints
-from fusetune.errors import InputError
+from fusetune.errors import InputError, say
 from fusetune.job import Job
 from fusetune.requirements import require
 from fusetune.runners.workers import Nursery
@@ -55,7 +54,7 @@ def pack_spec(
             f"{job.setup.workload.name}: {fresh} new candidates{spent}, chosen {basis}", flush=True
         )
 
-    print(f"device: {hints.device_line(plan)}", file=sys.stderr)
+    say(f"device: {hints.device_line(plan)}")
     with closing(Nursery()) as nursery:
         from fusetune.bundle.packing import for_last_host, pack
 

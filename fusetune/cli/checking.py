@@ -11,7 +11,7 @@ from typing import Any
 
 from fusetune import text
 from fusetune.cli import hints, models
-from fusetune.errors import FusetuneError, InputError
+from fusetune.errors import FusetuneError, InputError, unwritable
 from fusetune.export.manifest import FILE_NAME
 from fusetune.job import Job
 from fusetune.models.job import ModelJob
@@ -65,9 +65,7 @@ def _check(job: Job, nursery: Nursery, emit: Path | None) -> dict[str, Any]:
                 )
                 copy(file, emit / file.name)
         except OSError as error:
-            raise InputError(
-                f"Can't write to {emit}: {error.strerror}. Give another --emit."
-            ) from None
+            raise unwritable(emit, error, "Give another --emit.") from None
     return {
         "workload": job.setup.workload.name,
         "device": job.setup.target.name,

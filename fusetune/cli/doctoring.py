@@ -16,7 +16,7 @@ from fusetune.job import Job
 from fusetune.opencl.devices import find_opencl
 from fusetune.requirements import require, require_onnx
 from fusetune.runners.protocol import CandidateError, Limits, Setup
-from fusetune.runners.workers import Nursery, Worker
+from fusetune.runners.workers import Nursery
 from fusetune.spaces.registry import families_for
 from fusetune.spaces.union import family_space
 from fusetune.target import CudaTarget, Target
@@ -66,7 +66,7 @@ def _try(nursery: Nursery, target: Target, to_run: bool) -> str:
 
 def _blas(nursery: Nursery) -> str:
     """Asked of a worker, since that is where the baseline runs."""
-    return Worker(nursery).call("fusetune.runners.baselines:blas_name", limit_s=_LIMITS.run_s)
+    return nursery.call("fusetune.runners.baselines:blas_name", limit_s=_LIMITS.run_s)
 
 
 def _build_for_cuda(nursery: Nursery) -> str:

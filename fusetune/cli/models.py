@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from fusetune import text
+from fusetune.graph.fusion import DEFAULT_SCHEDULE
 from fusetune.models.job import KERNELS, ModelJob
 from fusetune.results.record import GRAPH
 from fusetune.spaces.knob import show
@@ -60,7 +61,7 @@ def result_rows(summary: dict[str, Any]) -> Rows:
         for e in summary["rivals"]
     )
     untuned_ms = sum(
-        each["time_ms"] for each in summary["kernels"] if "default schedule" in each["kernel"]
+        each["time_ms"] for each in summary["kernels"] if DEFAULT_SCHEDULE in each["kernel"]
     )
     note = "operators with no tuned family run under a default schedule"
     return [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from fusetune import text
-from fusetune.errors import printable
+from fusetune.errors import printable, say
 from fusetune.search.loop import Budget
 from fusetune.tuning import Task
 
@@ -82,7 +81,7 @@ class Progress:
         parts.append(f"failed: {text.counts(history.failures()) or 'none'}")
         line = " | ".join(filter(None, [*parts, doing]))
         if self._plain:
-            print(line, file=sys.stderr, flush=True)
+            say(line)
             return
         by_time = (time.monotonic() - self._start) / max(self._budget.deadline - self._start, 1e-9)
         filled = round(_BAR_WIDTH * min(1, max(self._trials() / self._total, by_time)))

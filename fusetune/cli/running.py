@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import signal
-import sys
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -13,21 +12,17 @@ from pathlib import Path
 
 from fusetune.cli import hints
 from fusetune.cli.summary import render, summarise, why_no_baseline
-from fusetune.errors import FusetuneError, InputError, printable
-from fusetune.export.sources import keep_source
+from fusetune.errors import FusetuneError, InputError, say
 from fusetune.job import Job
 from fusetune.models.job import ModelJob
 from fusetune.requirements import require
 from fusetune.results.history import History
 from fusetune.results.notes import COMMAND, RUN, Note
 from fusetune.runners.workers import Nursery
+from fusetune.sources import keep_source
 from fusetune.spec.plan import Plan, read_plan
 
 _INTERRUPTED = 130
-
-
-def _say(message: object) -> None:
-    print(printable(str(message), keep="\n"), file=sys.stderr, flush=True)
 
 
 def run_spec(
@@ -39,19 +34,19 @@ def run_spec(
     with closing(Nursery()) as nursery:
         plan = read_plan(spec, kind=kind, trials=trials, results=results, nursery=nursery)
         require(plan.target, to_run=not plan.jobs[0].remote)
-        _say(f"device: {hints.device_line(plan)}")
+        say(f"device: {hints.device_line(plan)}")
         try:
             _tune(plan, nursery, begun, {COMMAND: again, str(spec): plan.text})
             for job, history in begun:
                 keep_source(job, history.winner(), nursery, plan.results)
         except KeyboardInterrupt:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rest takes a moment, and matters
-            _say(f"Interrupted. What was measured is saved in {plan.results}.")
+            say(f"Interrupted. What was measured is saved in {plan.results}.")
             status = _INTERRUPTED
         except FusetuneError as error:
             if isinstance(error, InputError) or not begun:
                 raise
-            _say(error)
+            say(error)
             status = 1
 
     begun = [(job, history) for job, history in begun if history.trials] or begun[:1]
@@ -60,7 +55,7 @@ def run_spec(
         for job, history in begun:
             if not history.winner():
                 cause = history.commonest_failure()
-                _say(f"No correct candidate for {job.setup.workload.name}. {cause}")
+                say(f"No correct candidate for {job.setup.workload.name}. {cause}")
                 status = 1
     next_command = None
     if status == 0:
@@ -94,7 +89,7 @@ def _tune(
     from fusetune.search.resuming import resume
     from fusetune.tuning import Task, tune
 
-    waiting = partial(_say, f"Waiting for another run in {plan.results} to finish with the device.")
+    waiting = partial(say, f"Waiting for another run in {plan.results} to finish with the device.")
     priors = () if plan.transfer else None
     with open_store(plan.results, plan.jobs[0].site, waiting) as store:
         stored, tasks = read_parts(plan.results), []
@@ -106,7 +101,7 @@ def _tune(
         budget = Budget(plan.trials, time.monotonic() + plan.seconds, plan.patience)
         if isinstance(job, ModelJob):
             whole = replace(budget, trials=min(plan.trials, plan.total_trials))
-            observer = Observer(Progress, _say)
+            observer = Observer(Progress, say)
             tune_model(
                 job, tasks[0].history, nursery, store, whole, plan.seed, plan.transfer, observer
             )

@@ -6,25 +6,21 @@ import contextlib
 import errno
 import os
 import socket
-import sys
 import threading
 import uuid
 from collections.abc import Iterable
-from functools import partial
 
-from fusetune.errors import InputError
+from fusetune.errors import InputError, say
 from fusetune.remote.addresses import SERVER_PORT, Address, parse_address, parse_key
 
 _PORTS_TRIED = 100
-
-_say = partial(print, file=sys.stderr, flush=True)
 
 
 def serve_device(
     host: str, port: int | None, gpu: int | None, tracker: str | None, key: str | None
 ) -> None:
     from fusetune.remote.server import Server
-    from fusetune.remote.sessions import Device
+    from fusetune.remote.sessions import SharedDevice
     from fusetune.runners.workers import Nursery
 
     pool, key = _pool(tracker, key)
@@ -38,20 +34,20 @@ def serve_device(
         contextlib.closing(Nursery("fusetune.runners.bench")) as nursery,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        device = Device(nursery)
+        device = SharedDevice(nursery)
         try:
             name = device.describe("auto" if gpu is None else "cuda").target.name
         except InputError as error:
             if gpu is not None:
                 raise InputError(f"--gpu {gpu} can't be offered: {error}") from None
-            _say(f"warning: this machine's GPU can't be offered: {error}")
+            say(f"warning: this machine's GPU can't be offered: {error}")
             name = device.describe("cpu").target.name
-        server, address = Server(listener, device, key, _say), _address(listener)
+        server, address = Server(listener, device, key, say), _address(listener)
         print(f"serving {name} on {address}", flush=True)
         if pool:
             threading.Thread(target=server.report_to, args=(pool,), daemon=True).start()
         else:
-            _say(f"In a spec: runner: {{kind: rpc, host: {address.host}, port: {address.port}}}")
+            say(f"In a spec: runner: {{kind: rpc, host: {address.host}, port: {address.port}}}")
         server.serve()
     os._exit(0)  # sessions' threads are within TVM, which can't be unloaded under them
 
@@ -66,7 +62,7 @@ def track_servers(host: str, port: int) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # and so its connections
         tracker = TrackerServerHandler(listener, stop_key=uuid.uuid4().hex)
         print(f"tracking on {(address := _address(listener))}", flush=True)
-        _say(f"Add a device with: tune serve --tracker {address} --key NAME")
+        say(f"Add a device with: tune serve --tracker {address} --key NAME")
         tracker.run()
 
 
@@ -89,7 +85,7 @@ def _address(listener: socket.socket) -> Address:
 def _listen(host: str, ports: Iterable[int]) -> socket.socket:
     """On the first of the ports that is free."""
     if not Address(host, 0).is_loopback:
-        _say(
+        say(
             f"warning: --host {host} is not loopback, and there is no authentication. Whoever "
             "reaches the port can run code on the machines that serve. An SSH tunnel is safer."
         )

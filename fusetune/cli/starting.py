@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from fusetune.cli import hints
-from fusetune.errors import InputError
+from fusetune.errors import InputError, unwritable
 
 
 def write_starter(file: Path, op: str) -> None:
@@ -22,6 +22,6 @@ def write_starter(file: Path, op: str) -> None:
             f"{file} is there already. Give another name, as in: tune init my.yaml"
         ) from None
     except OSError as error:
-        raise InputError(f"Can't write {file}: {error.strerror}. Give another name.") from None
+        raise unwritable(file, error, "Give another name.") from None
     when = ", once it names your model" * (op == "graph")
     print(f"wrote {file}\nnext{when}: {hints.command('run', file, None, None)}")

@@ -1,4 +1,4 @@
-"""A GEMM for a GPU as plain data: CUDA source, and the launches that make up one call."""
+"""A kernel for a GPU as plain data: CUDA source, and the launches that make up one call."""
 
 from __future__ import annotations
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from fusetune.errors import InputError, suggest
-from fusetune.runners.cases import explain
+from fusetune.errors import InputError, suggest, with_origin
 
 _MODULE = "fusetune_template"
 
@@ -30,7 +29,7 @@ def run_file(reference: str, folder: Path, example: str) -> tuple[dict[str, Any]
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"names {file}, which raised {explain(error)}") from None
+        raise InputError(f"names {file}, which raised {with_origin(error)}") from None
     return vars(module), name
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from fusetune.custom.values import NOT_KNOBS, checked_value
 from fusetune.errors import InputError, Problem, suggest
 from fusetune.spaces import knob as inner
-from fusetune.spaces.knob import is_size, plain
+from fusetune.spaces.knob import factorisations, is_size, plain
 from fusetune.spaces.space import Config, no_features
 from fusetune.spaces.space import Space as InnerSpace
 from fusetune.spaces.table import TableSpace
@@ -46,16 +45,7 @@ def splits(extent: int, parts: int) -> list[tuple[int, ...]]:
             "splits takes a whole extent from 1 to 2**40, and from 1 to 64 parts, "
             f"not {extent!r} and {parts!r}."
         )
-    small = [each for each in range(1, math.isqrt(extent) + 1) if extent % each == 0]
-    divisors = sorted({*small, *(extent // each for each in small)})
-
-    def ways(rest: int, count: int) -> Iterable[tuple[int, ...]]:
-        if count == 1:
-            return [(rest,)]
-        firsts = (each for each in divisors if rest % each == 0)
-        return ((first, *more) for first in firsts for more in ways(rest // first, count - 1))
-
-    return _listed(f"splits({extent}, {parts})", ways(extent, parts))
+    return _listed(f"splits({extent}, {parts})", factorisations(extent, parts))
 
 
 class Space:

@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fusetune.errors import InputError
-from fusetune.workload import Argument, IndexLimit
+from fusetune.errors import InputError, too_new
+from fusetune.workload import GPU_ALIGNMENT_BYTES, Argument, IndexLimit
 
 FORMAT_VERSION = 2
 FILE_NAME = "manifest.json"
 _VERSION_KEY = "fusetune_export"
-GEMM_ALIGNMENT_BYTES = (1, 16)  # on the CPU, and on a GPU, where it is that of the widest load
+GEMM_ALIGNMENT_BYTES = (1, GPU_ALIGNMENT_BYTES)  # on the CPU, and on a GPU
 
 
 @dataclass(frozen=True)
@@ -68,21 +68,18 @@ def file_sha256(path: Path) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    def argument(fields: dict[str, Any]) -> Argument:
-        return Argument(fields["name"], tuple(fields["shape"]), fields["dtype"])
-
     def entry(fields: dict[str, Any]) -> Entry:
         if version == 1:  # all were GEMMs
             alignment = GEMM_ALIGNMENT_BYTES[content["kind"] == "cuda"]
             outputs = [fields.pop("output")]
             fields |= {"function": "gemm", "outputs": outputs, "alignment_bytes": alignment}
         arguments: dict[str, Any] = {
-            "inputs": tuple(map(argument, fields["inputs"])),
-            "outputs": tuple(map(argument, fields["outputs"])),
-            "packed_b": fields["packed_b"] and argument(fields["packed_b"]),
+            "inputs": tuple(map(Argument.from_json, fields["inputs"])),
+            "outputs": tuple(map(Argument.from_json, fields["outputs"])),
+            "packed_b": fields["packed_b"] and Argument.from_json(fields["packed_b"]),
         }
         if model := fields.get("model"):
-            arrays = {name: argument(model[name]) for name in ("weights", "workspace")}
+            arrays = {name: Argument.from_json(model[name]) for name in ("weights", "workspace")}
             limits = tuple(IndexLimit(**each) for each in model["limits"])
             arguments["model"] = ModelEntry(**model | arrays | {"limits": limits})
         return Entry(**fields | arguments)
@@ -99,7 +96,4 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"{cause}. Give a folder that `tune export --out` wrote.") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Export again.") from None
-    raise InputError(
-        f"{path} is in export format {version}, and this fusetune reads up to {FORMAT_VERSION}. "
-        "Upgrade fusetune."
-    )
+    raise too_new(path, "export", version, FORMAT_VERSION)

@@ -44,8 +44,8 @@ def host_tensor(array: Array) -> Any:
     return array
 
 
-def gpu_empty(shape: Sequence[int], dtype: str, index: int = 0) -> Any:
-    allocate, device = _function("runtime.TVMTensorAllocWithScope"), tvm_ffi.device("cuda", index)
+def gpu_empty(shape: Sequence[int], dtype: str) -> Any:
+    allocate, device = _function("runtime.TVMTensorAllocWithScope"), tvm_ffi.device("cuda", 0)
     return allocate(tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), device, None)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusetune import host, native
-from fusetune.errors import FusetuneError, InputError
+from fusetune.errors import FusetuneError, InputError, unwritable
 from fusetune.export.manifest import (
     FILE_NAME,
     GEMM_ALIGNMENT_BYTES,
@@ -51,7 +51,7 @@ def export(winners: Sequence[tuple[Job, Measurement]], nursery: Nursery, out: Pa
             if file.parent.name and not os.listdir(out / file.parent):  # noqa: PTH208
                 (out / file.parent).rmdir()
     except OSError as error:
-        raise InputError(f"Can't write to {out}: {error.strerror}. Give another --out.") from None
+        raise unwritable(out, error, "Give another --out.") from None
     return manifest
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from fusetune.graph.fusion import Program
+from fusetune.graph.fusion import FusedGraph
 from fusetune.workload import round_up
 
 ALIGNMENT_BYTES = 256
 
 
-def plan_workspace(program: Program) -> tuple[dict[str, int], int]:
+def plan_workspace(program: FusedGraph) -> tuple[dict[str, int], int]:
     """Each value's offset, and the whole size, in bytes. The lowest gap is the likeliest cached."""
     last_read = {place.value: step for step in program.steps for place in step.reads}
     offsets: dict[str, int] = {}

@@ -15,14 +15,13 @@ from fusetune.graph.formula import MAPS, ROWS, Formula, Operand, Term, Value, co
 from fusetune.graph.kernels import Fallback, Place, Product, RowKernel, Step
 from fusetune.graph.layout import Inexpressible, Layout, Move, Shape, is_flat, stride_of
 from fusetune.graph.nodes import FLOATS, Graph, Kind, Node
-from fusetune.workload import ITEM_BYTES, Gemm
+from fusetune.workload import GPU_ALIGNMENT_BYTES, ITEM_BYTES, Gemm
 
 Moves = tuple[Move, ...]
 
 _MOST_MEMBERS = 64
 _MOST_TERMS, _MOST_EPILOGUE_TERMS = 96, 32
 _LONG_ROW = 1024  # axes are merged into rows up to this length
-_GPU_ALIGNMENT_BYTES = 16
 
 
 def step_of(graph: Graph, members: frozenset[str], on_gpu: bool) -> Step | None:
@@ -195,7 +194,7 @@ def _suits_a_gpu(product: Product, reads: Sequence[Place]) -> bool:
     sizes = (ITEM_BYTES[each.dtype] for each in product.arguments)
     starts = (place.offset * size for place, size in zip(reads, sizes, strict=False))
     dense = all(layout.is_dense for layout in (product.a, product.b, product.c))
-    aligned = not any(start % _GPU_ALIGNMENT_BYTES for start in starts)
+    aligned = not any(start % GPU_ALIGNMENT_BYTES for start in starts)
     return dense and aligned and product.named_epilogue() is not None
 
 

@@ -11,13 +11,14 @@ from fusetune.graph.forms import step_of
 from fusetune.graph.kernels import Fallback, Place, Product, Step, digest_of
 from fusetune.graph.layout import Inexpressible, Layout
 from fusetune.graph.nodes import Graph, Kind
+from fusetune.native import ALIGNMENT_BYTES
 from fusetune.workload import ITEM_BYTES, Gemm
 
-_ALIGNMENT_BYTES = 64  # that TVM's own kernels assume
+DEFAULT_SCHEDULE = " (default schedule)"  # ends the label of a kernel that has no tuned family
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class FusedGraph:
     """`fused` holds the values that stay inside a kernel, which may be fewer than were asked."""
 
     graph: Graph
@@ -40,7 +41,7 @@ class Program:
         if isinstance(step.kernel, Product):
             gemm = step.kernel.gemm
             sizes = (*[gemm.batch] * (gemm.batch > 1), gemm.m, gemm.n, gemm.k)
-        default = " (default schedule)" * isinstance(step.kernel, Fallback)
+        default = DEFAULT_SCHEDULE * isinstance(step.kernel, Fallback)
         return f"{ops} {'×'.join(map(str, sizes)) or 'scalar'}{default}"
 
 
@@ -49,7 +50,7 @@ class Fuser:
         self.graph = graph
         self._step_of = cache(partial(step_of, graph, on_gpu=on_gpu))
 
-    def program(self, wanted: Container[str]) -> Program:
+    def program(self, wanted: Container[str]) -> FusedGraph:
         """From the outputs back, each wanted value joins its users' kernel if that can take it.
 
         A view may join several. Anything else is computed once, so it joins only if there is one.
@@ -69,7 +70,7 @@ class Fuser:
             if is_output or homes[name] != readers:
                 groups[name] = frozenset([name])
                 homes[name].add(name)
-        return Program(graph, self._steps(groups), frozenset(fused))
+        return FusedGraph(graph, self._steps(groups), frozenset(fused))
 
     def can_fuse(self, name: str) -> bool:
         """Whether a kernel can hold this value with just its users, or with all that it can."""
@@ -110,6 +111,6 @@ class Fuser:
         source = self.graph.nodes[views[0].inputs[0]]
         with contextlib.suppress(Inexpressible):
             layout = Layout.dense(source.shape).after(m for view in views for m in view.moves)
-            if layout.is_dense and layout.offset * ITEM_BYTES[source.dtype] % _ALIGNMENT_BYTES == 0:
+            if layout.is_dense and layout.offset * ITEM_BYTES[source.dtype] % ALIGNMENT_BYTES == 0:
                 return Place(source.name, layout.offset)
         return None

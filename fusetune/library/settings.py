@@ -8,7 +8,7 @@ from typing import Any
 
 from fusetune import host
 from fusetune.errors import InputError
-from fusetune.results.record import CUSTOM, Identity
+from fusetune.results.record import CALLER, CUSTOM, Identity
 from fusetune.spaces.knob import plain
 
 Folder = str | os.PathLike[str] | None
@@ -43,6 +43,4 @@ def measured_by_caller(name: str, device: str | None, version: int = 1) -> Ident
     for argument, value in (("name", name), ("device", device or "this machine")):
         if not isinstance(value, str) or not value:
             raise InputError(f"{argument} can't be {value!r}. Give it as text.")
-    return Identity(
-        name, device or f"host {host.host_cpu().model}", "caller", "", {CUSTOM: version}
-    )
+    return Identity(name, device or f"host {host.host_cpu().model}", CALLER, "", {CUSTOM: version})

@@ -19,7 +19,6 @@ from fusetune.custom.space import Space, inner_of
 from fusetune.custom.template import Template
 from fusetune.durations import parse_seconds
 from fusetune.errors import InputError
-from fusetune.export.sources import keep_source
 from fusetune.library.run import Run, Trial
 from fusetune.library.settings import Folder, measured_by_caller, whole, writable
 from fusetune.requirements import require
@@ -30,6 +29,7 @@ from fusetune.runners.workers import Nursery
 from fusetune.search.loop import Budget
 from fusetune.search.resuming import resume
 from fusetune.search.sampler import nothing_valid
+from fusetune.sources import keep_source
 from fusetune.spec.plan import DEFAULT_TRIALS
 from fusetune.spec.templates import job_in_python
 

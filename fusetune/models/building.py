@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fusetune.errors import FusetuneError
 from fusetune.graph.arena import plan_workspace
-from fusetune.graph.fusion import Fuser, Program
+from fusetune.graph.fusion import FusedGraph, Fuser
 from fusetune.graph.kernels import Place, Product, digest_of
 from fusetune.graph.nodes import Kind
 from fusetune.graph.outline import Outline
@@ -63,7 +63,7 @@ def build(
 
 
 def _link(
-    program: Program, objects: Sequence[Object], model: Model, target: Target, folder: Path
+    program: FusedGraph, objects: Sequence[Object], model: Model, target: Target, folder: Path
 ) -> Library:
     graph, weights, cache = program.graph, Weights(), Path(model.stored_cases)
     parameter = {name: n for n, name in enumerate((*graph.inputs, *graph.outputs))}

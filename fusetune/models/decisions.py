@@ -5,16 +5,15 @@ from __future__ import annotations
 import fnmatch
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from fusetune.errors import InputError, Problem, suggest
-from fusetune.graph.fusion import Fuser, Program
+from fusetune.graph.fusion import FusedGraph, Fuser
 from fusetune.graph.nodes import Kind
 from fusetune.graph.outline import NONE, Branches, Outline, Source
-from fusetune.runners.workers import Nursery, Worker, WorkerError
+from fusetune.runners.workers import Nursery, WorkerError
 from fusetune.spaces.knob import Knob, show
 from fusetune.spaces.space import Config, Space
 from fusetune.words import same_but_for_case, switch
@@ -25,12 +24,11 @@ _ALTERNATIVES = 4  # of each set's partitions, whose products are tuned
 
 
 def _in_worker(nursery: Nursery, function: str, *arguments: Any) -> Any:
-    with closing(Worker(nursery)) as worker:
-        try:
-            name = f"fusetune.passes.pipeline:{function}"
-            return worker.call(name, *arguments, limit_s=_PASSES_LIMIT_S)
-        except WorkerError as error:
-            raise InputError(f"TVM's passes fail on this model: {str(error)[:600]}") from None
+    try:
+        name = f"fusetune.passes.pipeline:{function}"
+        return nursery.call(name, *arguments, limit_s=_PASSES_LIMIT_S)
+    except WorkerError as error:
+        raise InputError(f"TVM's passes fail on this model: {str(error)[:600]}") from None
 
 
 class Decisions:
@@ -44,7 +42,7 @@ class Decisions:
             lambda groups: Fuser(_in_worker(nursery, "graph_of", folder, groups), on_gpu)
         )
 
-    def program(self, config: Config) -> Program:
+    def program(self, config: Config) -> FusedGraph:
         fuser = self._fuser(self.outline.groups(config))
         return fuser.program(self.outline.fused(fuser.graph, config))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusetune import native
+from fusetune.native import HEADER
 from fusetune.workload import Argument
 
 
@@ -39,7 +40,7 @@ def driver_source(parameters: Sequence[Argument], calls: Sequence[Call], kind: s
         )
 
     lines = [
-        Path(__file__).with_name("driver.h").read_text("utf-8"),
+        HEADER.read_text("utf-8"),
         f"#define SIGNATURE {json.dumps(', '.join(map(str, parameters)), ensure_ascii=False)}",
         f"#define ALIGNMENT_BYTES {native.ALIGNMENT_BYTES}",
         *(f"Kernel __tvm_ffi_{name};" for name in dict.fromkeys(c.function for c in calls)),

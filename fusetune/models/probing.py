@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetune.graph.fusion import Program
+from fusetune.graph.fusion import FusedGraph
 from fusetune.graph.kernels import Product, digest_of
 from fusetune.models.job import KERNELS, ModelJob
 from fusetune.results.history import History
@@ -45,7 +45,7 @@ class Prober:
         """
         program = self._job.decisions.program
         before, ratios = program(config), dict[Change, float]()
-        wanted: dict[str, tuple[Change, Program]] = {}
+        wanted: dict[str, tuple[Change, FusedGraph]] = {}
         keys: dict[Change, tuple[str, str]] = {}
         for knob, value in changes:
             after = program({**config, knob: value})
@@ -123,17 +123,17 @@ class Prober:
             yield from [build.result() for build in [*map(self._runner.build, batch)]]
 
 
-def _kernels(program: Program) -> Counter[object]:
+def _kernels(program: FusedGraph) -> Counter[object]:
     return Counter(step.kernel for step in program.steps)
 
 
-def _key(before: Program, after: Program) -> str:
+def _key(before: FusedGraph, after: FusedGraph) -> str:
     ours, theirs = _kernels(before), _kernels(after)
     return digest_of([sorted(map(repr, part.items())) for part in (ours - theirs, theirs - ours)])
 
 
-def _ratio(before: Program, before_ms: Array, after: Program, after_ms: Array) -> float:
-    def calls(program: Program) -> Sequence[object]:
+def _ratio(before: FusedGraph, before_ms: Array, after: FusedGraph, after_ms: Array) -> float:
+    def calls(program: FusedGraph) -> Sequence[object]:
         return [(step.kernel, step.writes) for step in program.steps]
 
     common = set(calls(before)) & set(calls(after))

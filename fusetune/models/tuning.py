@@ -23,14 +23,14 @@ from fusetune.runners.workers import Nursery
 from fusetune.search.loop import Budget, Proposer, confirm, search
 from fusetune.search.resuming import taught
 from fusetune.spaces.space import Config, config_json
-from fusetune.tuning import Task, Watcher, tune
+from fusetune.tuning import CONFIRM_S, Task, Watcher, tune
 
 NO_COMBINING, TVM_DEFAULT = "no combining", "TVM's default passes"
 
 _MODEL_TRIALS = 10  # timed end to end, unless the spec sets the trials
 _MODEL_SHARE = 1 / 8  # of those that it sets
 _FINALISTS = 3
-_CONFIRM_S = 8.0
+_FINAL_ROLES = (Role.CONFIRM, Role.RIVAL)
 # Of a time budget, the shares by which the products, the probes and so on are done.
 _PRODUCTS_BY, _PROBES_BY, _SEARCH_BY, _FINALISTS_BY = 0.5, 0.65, 0.72, 0.78
 _WORTH_KEEPING = 1.001  # what a change must gain
@@ -61,7 +61,7 @@ def tune_model(
         return start + share * (budget.deadline - start)
 
     def record(rows: Sequence[Measurement]) -> None:
-        history.add(store.add(job.identity, rows))
+        history.add(store.add(job.identity, [_cast(history, row) for row in rows]))
 
     stored = read_parts(store.folder)
     tasks = product_tasks(job, nursery, store.folder, stored, seed, transfer)
@@ -99,11 +99,17 @@ def tune_model(
         observer.say("confirming: the best kernels and decisions, afresh")
         finalists = partial(_finalists, job, prober, by(_FINALISTS_BY))
         prober.pick_kernels(finalists(history)[0], stored_kernels(winner))
-        seconds = min(_CONFIRM_S, 0.05 * (budget.deadline - start))
+        seconds = min(CONFIRM_S, 0.05 * (budget.deadline - start))
         confirm(runner, history, record, seconds, finalists)
         if (winner := history.winner()) and winner.run_id == store.run_id:
             observer.say("explaining: what each decision and kernel is worth")
             record(_explanation(job, history, winner, prober, budget.deadline))
+
+
+def _cast(history: History, row: Measurement) -> Measurement:
+    """A finalist that the pins rule out is only a rival. Offline, no space would say so."""
+    ruled_out = row.role == Role.CONFIRM and not history.may_win(row)
+    return replace(row, role=Role.RIVAL) if ruled_out else row
 
 
 def _divide(job: ModelJob, trials: float, products: int) -> tuple[int, float]:
@@ -171,7 +177,7 @@ def _explanation(
 ) -> list[Measurement]:
     """Rows for the rivals' times, for each decision that isn't TVM's own, and for each kernel."""
     decisions, config = job.decisions, job.built_as(winner)
-    confirmed = (r for r in history.rows if r.role == Role.CONFIRM and r.run_id == winner.run_id)
+    confirmed = (r for r in history.rows if r.role in _FINAL_ROLES and r.run_id == winner.run_id)
     rivals = [(row, job.built_as(row)) for row in confirmed if row.ok]
     default = job.space.signature(decisions.tvm_default)
     times_ms = {

@@ -42,7 +42,7 @@ def require_known(key: str, names: Iterable[str], known: Iterable[str], what: st
     known = list(known)
     for name in names:
         if name not in known:
-            remedy = suggest(name, known[:40] if len(known) < 40 else known) if known else ""
+            remedy = suggest(name, known) if known else ""
             remedy = remedy if len(remedy) < 400 else f"It has {len(known)}, such as {known[0]}."
             raise InputError(f"workload.{key} has '{name}', which is not {what}. {remedy}".strip())
 

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op as R
 
-from fusetune.errors import InputError
+from fusetune.errors import InputError, with_origin
 from fusetune.graph.outline import Branches, partitions
 from fusetune.passes.naming import common_prefix, common_start, layers
 from fusetune.passes.rewriting import (
@@ -24,7 +24,6 @@ from fusetune.passes.rewriting import (
     tensors_in,
     users_of,
 )
-from fusetune.runners.cases import explain
 
 # TVM's FCheck: (lhs, rhs_list, bias_list, bindings) -> bool.
 Check = Callable[[Any, list[Any], list[Any], Mapping[Any, Any]], Any]
@@ -105,7 +104,7 @@ def _checked(branches: Branches, matmuls: _Matmuls, check: Check) -> Branches:
             if verdict is not None:
                 return bool(verdict)
         except Exception as error:
-            raise InputError(f"workload.combine_check raised {explain(error)}") from None
+            raise InputError(f"workload.combine_check raised {with_origin(error)}") from None
         raise InputError("workload.combine_check returned None. It must return True or False.")
 
     @cache

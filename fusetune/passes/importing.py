@@ -10,11 +10,10 @@ import tvm
 from tvm import relax
 
 from fusetune.custom.files import load_name
-from fusetune.errors import InputError
+from fusetune.errors import InputError, with_origin
 from fusetune.graph.outline import Source
 from fusetune.passes.arrays import Declared, fix_sizes, read_npz, require_known, typed
 from fusetune.passes.rewriting import dtype_of, is_tensor, rewrite, with_main
-from fusetune.runners.cases import explain
 from fusetune.workload import Array
 
 
@@ -37,7 +36,7 @@ def unbind(source: Source, weights: dict[str, Array]) -> dict[str, Array]:
     return {name: weights.pop(name) for name in list(weights) if every or name in source.unbound}
 
 
-def import_relax(source: Source, folder: Path) -> Imported:
+def import_relax(source: Source) -> Imported:
     assert source.relax
     module = _module(source.relax, source.folder)
     function = module["main"]
@@ -74,7 +73,7 @@ def _module(reference: str, folder: Path) -> Any:
         try:
             given = given()
         except Exception as error:
-            raise InputError(f"workload.relax: {reference} raised {explain(error)}") from None
+            raise InputError(f"workload.relax: {reference} raised {with_origin(error)}") from None
     module = tvm.IRModule({"main": given}) if isinstance(given, relax.Function) else given
     if not isinstance(module, tvm.IRModule):
         raise InputError(

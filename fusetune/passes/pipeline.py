@@ -117,7 +117,7 @@ def _read_graph(path: Path) -> Graph:
 
 def _import(source: Source, folder: Path) -> Imported:
     if source.relax:
-        return import_relax(source, folder)
+        return import_relax(source)
     from fusetune.passes.onnx_import import import_onnx  # only now, since onnx is an extra
 
     return import_onnx(source, folder)

@@ -1,4 +1,4 @@
-// What a stock server lacks, as a library that it loads. It follows driver.h, for Any and Tensor.
+// What a stock server lacks, as a library that it loads. It follows native.h, for Any and Tensor.
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>

@@ -15,6 +15,7 @@ import tvm
 
 from fusetune import host
 from fusetune.errors import DeviceLost, InputError
+from fusetune.native import HEADER
 from fusetune.remote.client import session
 from fusetune.remote.link import cross_for
 from fusetune.runners.linker import link
@@ -78,8 +79,7 @@ def _built(cross: Cross | None) -> Path:
     """In the run's scratch folder, where its other links find it."""
     library = Path(tempfile.gettempdir(), f"agent-{cross.machine if cross else 'here'}.so")
     if not library.exists():
-        package = Path(__file__).parents[1]
-        parts = (package / "models/driver.h", package / "remote/agent.c")
+        parts = (HEADER, Path(__file__).with_name("agent.c"))
         own = library.with_suffix(f".{os.getpid()}.so")
         (source := own.with_suffix(".c")).write_text("".join(map(Path.read_text, parts)))
         link(own, [source], cross, "-O2", "-fPIC", "-D_GNU_SOURCE")

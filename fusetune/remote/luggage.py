@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from fusetune.runners.cases import STORED_CASES
 from fusetune.runners.protocol import Candidate, Library, ModelParts, Setup
 from fusetune.runners.station import PREPARE_LIMIT_S
-from fusetune.runners.workers import Nursery, Worker
+from fusetune.runners.workers import Nursery
 from fusetune.workload import Custom, Model
 
 CASES_FOLDER, ONNX_FOLDER = "cases", "onnx"
@@ -85,8 +84,7 @@ class Luggage:
         return folder
 
     def _in_a_worker(self, function: str, *arguments: Any) -> Any:
-        with closing(Worker(self._nursery)) as worker:
-            return worker.call(function, *arguments, limit_s=PREPARE_LIMIT_S)
+        return self._nursery.call(function, *arguments, limit_s=PREPARE_LIMIT_S)
 
 
 def onnx_files(path: Path) -> set[str]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from fusetune.remote import wire
 from fusetune.remote.addresses import Address
-from fusetune.remote.sessions import Device
+from fusetune.remote.sessions import SharedDevice
 
 _STEP_S = 0.5
 _UNCLAIMED_S = 3.0  # after which a client that the tracker sent is taken not to be coming
@@ -19,7 +19,7 @@ _UNCLAIMED_S = 3.0  # after which a client that the tracker sent is taken not to
 
 class Server:
     def __init__(
-        self, listener: socket.socket, device: Device, key: str, say: Callable[[str], None]
+        self, listener: socket.socket, device: SharedDevice, key: str, say: Callable[[str], None]
     ) -> None:
         self._listener, self._device, self._key, self._say = listener, device, key, say
         self._ticket: str | None = None  # the key of the one client that the tracker may send

@@ -35,7 +35,7 @@ _STOCK_LIMIT_S = 7 * 24 * 3600
 _current = threading.local()
 
 
-class Device:
+class SharedDevice:
     """Clients take turns with it, a trial at a time."""
 
     def __init__(self, nursery: Nursery) -> None:
@@ -47,8 +47,7 @@ class Device:
         )
 
     def _describe(self, kind: str) -> Description:
-        with contextlib.closing(Worker(self.nursery)) as worker:
-            return worker.call(f"{__name__}:describe", kind, limit_s=_DESCRIBE_LIMIT_S)
+        return self.nursery.call(f"{__name__}:describe", kind, limit_s=_DESCRIBE_LIMIT_S)
 
     def serve_run(self, connection: socket.socket) -> None:
         """In this thread, which runs no kernel, and so outlives one that crashes."""
@@ -63,7 +62,7 @@ class Device:
 
 
 class _Session:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: SharedDevice) -> None:
         self._device, self.describe = device, device.describe
         self._folder = Path(tempfile.mkdtemp(dir=device.nursery.scratch))
         self._worker, self._thread = BenchWorker(device.nursery), ThreadPoolExecutor(1)

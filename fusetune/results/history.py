@@ -29,7 +29,7 @@ class History:
             if row.role != Role.SEARCH:
                 continue
             self.trials.append(row)
-            if self._may_win(row):
+            if self.may_win(row):
                 self._eligible.append(row)
             if row.time_ms is not None:
                 self._program_ms.setdefault(row.program, row.time_ms)
@@ -42,7 +42,7 @@ class History:
     def configs(self, rows: Iterable[Measurement]) -> list[Config]:
         return [config for config in map(self.config, rows) if config is not None]
 
-    def _may_win(self, row: Measurement) -> bool:
+    def may_win(self, row: Measurement) -> bool:
         return (config := self.config(row)) is not None and config in self.space
 
     def steady_ms(self, row: Measurement) -> float | None:
@@ -93,7 +93,7 @@ class History:
     def winner(self) -> Measurement | None:
         """The fastest of the latest confirmation, or the fastest trial if there has been none."""
         confirmed = self.sound(
-            row for row in self.rows if row.role == Role.CONFIRM and self._may_win(row)
+            row for row in self.rows if row.role == Role.CONFIRM and self.may_win(row)
         )
         if not confirmed:
             return next(iter(self.ranked()), None)

@@ -51,7 +51,7 @@ def merge(sources: Sequence[Path], folder: Path) -> Merged:
             except DamagedPart as error:
                 damaged.append(str(error))
     offered = joined(tables)
-    stored = read_parts(folder, ["measurement_id", "created_at"])["measurement_id"]
+    stored = read_parts(folder)["measurement_id"]  # whole, so that a damaged part's rows come again
     added = offered.filter(pc.invert(pc.is_in(offered["measurement_id"], stored)))
     try:
         for source in sources:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from fusetune.errors import InputError
+from fusetune.errors import too_new
 from fusetune.results.files import write_whole
 
 FORMAT_VERSION = 1
@@ -53,7 +53,4 @@ class Note:
         except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError) as error:
             warnings.warn(f"Skipped {self.path}, which can't be read: {error}", stacklevel=2)
             return {}
-        raise InputError(
-            f"{self.path} is in notes format {version}, and this fusetune reads up to "
-            f"{FORMAT_VERSION}. Upgrade fusetune."
-        )
+        raise too_new(self.path, "notes", version, FORMAT_VERSION)

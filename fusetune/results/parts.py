@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fusetune.errors import InputError
+from fusetune.errors import InputError, too_new
 from fusetune.results.files import write_whole
 from fusetune.workload import Array
 
@@ -79,9 +79,9 @@ def list_parts(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!._]*.parquet"), key=str)
 
 
-def read_parts(folder: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
+def read_parts(folder: Path) -> Any:
     """Every measurement once, oldest first, as an Arrow table."""
-    return joined([*read_each(folder, columns).values()], columns)
+    return joined([*read_each(folder).values()])
 
 
 def read_each(folder: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> dict[Path, Any]:
@@ -104,9 +104,9 @@ def _attempt(columns: Sequence[str], path: Path) -> Any:
         return error
 
 
-def joined(tables: Sequence[Any], columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
+def joined(tables: Sequence[Any]) -> Any:
     """With each measurement once, oldest first."""
-    table = concatenated(tables, columns)
+    table = concatenated(tables, SCHEMA.names)
     order = oldest_first(table)
     return table if np.array_equal(order, np.arange(len(table))) else table.take(order)
 
@@ -141,10 +141,7 @@ def read_part(path: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
                 return conformed(file.read(columns, use_threads=threaded), columns)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise DamagedPart(f"Skipped {path}, which can't be read as results: {error}") from None
-    raise InputError(
-        f"{path} is in results format {version}, and this fusetune reads up to {FORMAT_VERSION}. "
-        "Upgrade fusetune."
-    )
+    raise too_new(path, "results", version, FORMAT_VERSION)
 
 
 def conformed(table: Any, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:

@@ -11,6 +11,7 @@ from enum import StrEnum
 # The family of every row from a user's own space.
 CUSTOM = "custom"
 GRAPH = "graph"  # and of every row of a whole model
+CALLER = "caller"  # the timing of a user's own `measure`
 IDENTITY_COLUMNS = ("workload", "device", "timing", "tvm_version")
 RUN_START = "%Y%m%dT%H%M%S"  # how a run_id begins, in UTC
 
@@ -32,6 +33,7 @@ class Role(StrEnum):
     CONFIRM = "confirm"
     BASELINE = "baseline"
     # Only models have these.
+    RIVAL = "rival"
     PROBE = "probe"
     DECISION = "decision"
     KERNEL = "kernel"

@@ -18,7 +18,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from fusetune.errors import FusetuneError, InputError
+from fusetune.errors import FusetuneError, unwritable
 from fusetune.results.parts import read_parts, write_part
 from fusetune.results.record import (
     CUSTOM,
@@ -143,7 +143,5 @@ def open_store(folder: Path, site: str, on_wait: Callable[[], None]) -> Iterator
             store = stack.enter_context(contextlib.closing(Store(folder, reserve)))
             reserve.write_bytes(os.urandom(_RESERVE_BYTES))
         except OSError as error:
-            raise InputError(
-                f"Can't keep results in {folder}: {error.strerror}. Name another with --results."
-            ) from None
+            raise unwritable(folder, error, "Name another with --results.") from None
         yield store

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fusetune.errors import InputError
+from fusetune.errors import InputError, with_origin
 from fusetune.runners import reference, shipping
 from fusetune.workload import Argument, Array, Custom, Model, numpy_dtype
 
@@ -99,7 +97,7 @@ def _arrays(
         result = function(*given)
         arrays = [*map(np.asarray, result if isinstance(result, tuple | list) else [result])]
     except Exception as error:
-        raise InputError(f"The template's {role} raised {explain(error)}") from None
+        raise InputError(f"The template's {role} raised {with_origin(error)}") from None
     if [a.shape for a in arrays] != [each.shape for each in wanted] or any(
         array.dtype.kind in "OUSc" for array in arrays
     ):
@@ -107,13 +105,3 @@ def _arrays(
         needed = ", ".join(f"{each.name} {each.shape}" for each in wanted)
         raise InputError(f"The template's {role} must return {needed}, and it returned {got}.")
     return [a.astype("float32") if a.dtype.name == "bfloat16" else a for a in arrays]
-
-
-def explain(error: BaseException) -> str:
-    """The error, and the deepest line of the user's own code that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    where = f" (at {Path(own[-1].filename).name}:{own[-1].lineno})" if own else ""
-    message = "".join(traceback.format_exception_only(error)).strip()
-    # A ScheduleError prints the whole program between its heading and its cause.
-    return re.sub(r"(?s)\nThe IR with diagnostic is:.*Error message:", "", message) + where

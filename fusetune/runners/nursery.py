@@ -102,6 +102,11 @@ def _answer_calls(connection: Connection) -> None:
         connection.send(reply)
 
 
-if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), sys.argv[3:])
+def main(arguments: Sequence[str]) -> None:
+    control, scratch, *preloaded = arguments
+    serve(socket.socket(fileno=int(control)), Path(scratch), preloaded)
     os._exit(0)  # unloading TVM would only keep the parent waiting
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -14,12 +14,11 @@ from tvm.script.ir_builder import tirx as T
 
 from fusetune.cuda.program import TENSOR_MAP_OPTIONS, WORKSPACE, DeviceProgram, Launch, TensorMap
 from fusetune.target import CudaTarget
-from fusetune.workload import Argument
+from fusetune.workload import GPU_ALIGNMENT_BYTES, Argument
 
 _AXES = ("blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.y")
 _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 _HANDLE = struct.pack("<BBH", 3, 64, 1)  # a DLDataType
-_ALIGNMENT_BYTES = 16  # of the widest load
 
 
 def _tags(launch: Launch) -> list[str]:
@@ -51,7 +50,7 @@ def host_module(
         arrays = {
             each.name: T.arg(
                 each.name,
-                T.buffer(sizes(each.shape), each.dtype, align=_ALIGNMENT_BYTES, layout=None),
+                T.buffer(sizes(each.shape), each.dtype, align=GPU_ALIGNMENT_BYTES, layout=None),
             )
             for each in arguments
         }

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import tvm
 
-from fusetune.errors import InputError
+from fusetune.errors import InputError, with_origin
 from fusetune.results.record import Status
 from fusetune.runners import shipping
-from fusetune.runners.cases import explain
 from fusetune.runners.protocol import CandidateError
 from fusetune.spaces.gpu.bindings import BadSchedule, refusing_second_bindings
 from fusetune.spaces.space import Config
@@ -31,7 +30,7 @@ def _scheduled(code: bytes, config: Config) -> tuple[Any, Any]:
     except BadSchedule as error:
         raise _refusal(str(error)) from None
     except Exception as error:
-        raise _refusal(f"schedule raised {explain(error)}") from None
+        raise _refusal(f"schedule raised {with_origin(error)}") from None
     if result is None:
         raise _refusal("schedule returned None")
     module = result.mod if isinstance(result, tvm.s_tir.Schedule) else result
@@ -71,7 +70,7 @@ def signature(code: bytes, config: Config) -> tuple[tuple[Argument, ...], int]:
         try:
             inputs = functions.inputs(np.random.default_rng(0))
         except Exception as error:
-            raise InputError(f"The template's inputs raised {explain(error)}") from None
+            raise InputError(f"The template's inputs raised {with_origin(error)}") from None
         return arguments, len(inputs) if isinstance(inputs, tuple | list) else 1
     try:
         parameters = inspect.signature(functions.reference).parameters.values()

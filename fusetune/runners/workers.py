@@ -96,6 +96,11 @@ class Nursery:
             connection.close()
             self.stop_worker(worker)
 
+    def call(self, function: str, *arguments: Any, limit_s: float) -> Any:
+        """As `Worker.call`, in a worker that ends with it."""
+        with contextlib.closing(Worker(self)) as worker:
+            return worker.call(function, *arguments, limit_s=limit_s)
+
     def stop_worker(self, worker: int) -> tuple[int, str]:
         """Its exit status and its last words."""
         status, log, output = self._request(worker, []), output_path(self.scratch, worker), ""

@@ -1,1 +1,1 @@
-"""The search: Optuna proposes, XGBoost ranks, and the loop spends the budget. No TVM here."""
+"""The search: a pool proposes, a cost model ranks, and the loop spends the budget. No TVM here."""

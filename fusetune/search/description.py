@@ -43,7 +43,6 @@ class Description:
         self._low = np.fmin.reduce(features, axis=0)
         self._span = np.fmax.reduce(features, axis=0) - self._low + 1e-12
         self._usual, self._top = opinions.mean(axis=0), opinions.max(axis=0)
-        self.opinionated = opinions.shape[1] > 0
         self.groups = [*knobs.groups, *[Group(Aspect.FEATURE)] * len(self._names)]
         self.groups += [Group(Aspect.OPINION)] * opinions.shape[1]
 

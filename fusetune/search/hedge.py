@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from fusetune.search.sampler import Blend, Sampler
+from fusetune.search.sampler import Sampler
 from fusetune.spaces.space import Config, Space
 from fusetune.spaces.table import Table
 
@@ -22,18 +22,16 @@ class Hedged:
     packs the trials round a second-best peak, and any model of those trials stays there.
     """
 
-    def __init__(
-        self, space: Space, seed: int, priors: Sequence[Table], blend: Blend | None = None
-    ) -> None:
-        self._space, self._seed, self._blend = space, seed, blend
-        self._advised = Sampler(space, seed, priors, blend)
+    def __init__(self, space: Space, seed: int, priors: Sequence[Table]) -> None:
+        self._space, self._seed = space, seed
+        self._advised = Sampler(space, seed, priors)
         self._costs: dict[Hashable, float | None] = {}
         self._awaited: set[Hashable] = set()  # by the unadvised search
         self._picks = 0
 
     @cached_property
     def _unadvised(self) -> Sampler:
-        return Sampler(replace(self._space, estimate_ms=None), self._seed, blend=self._blend)
+        return Sampler(replace(self._space, estimate_ms=None), self._seed)
 
     def ask(self, count: int) -> list[Config]:
         chosen: list[Config] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -43,6 +43,20 @@ def is_number(value: Any) -> bool:
 
 def is_size(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def factorisations(extent: int, parts: int) -> Iterable[tuple[int, ...]]:
+    """Every ordered way to write `extent` as a product of `parts` numbers."""
+    small = [each for each in range(1, math.isqrt(extent) + 1) if extent % each == 0]
+    divisors = sorted({*small, *(extent // each for each in small)})
+
+    def ways(rest: int, count: int) -> Iterable[tuple[int, ...]]:
+        if count == 1:
+            return [(rest,)]
+        firsts = (each for each in divisors if rest % each == 0)
+        return ((first, *more) for first in firsts for more in ways(rest // first, count - 1))
+
+    return ways(extent, parts)
 
 
 def _are_factors(value: Any, like: Any) -> bool:

@@ -28,7 +28,7 @@ def elementwise_jobs(
         return []
     jobs = []
     for work in (Elementwise(section.fn, n, section.dtype) for n in section.n):
-        if shortfall := memory_shortfall(work, target):
+        if shortfall := memory_shortfall(work, target, runner):
             document.report(["workload", "n"], f"{work.name} {shortfall}. Make n smaller.")
         if lacks_type(work, target):
             message = f"{target.model} has no float16 arithmetic (cl_khr_fp16). Use float32."

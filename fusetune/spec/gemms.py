@@ -29,7 +29,7 @@ def gemm_jobs(
         return []
     jobs = []
     for gemm in (gemms := _gemms(document, section, target)):
-        if shortfall := memory_shortfall(gemm, target):
+        if shortfall := memory_shortfall(gemm, target, runner):
             document.report(
                 ["workload"], f"{gemm.name} {shortfall}. Make m, n, k or batch smaller."
             )

@@ -16,7 +16,7 @@ from fusetune.spec.runners import remote_of
 from fusetune.spec.sections import RunnerSection
 from fusetune.target import CudaTarget, OpenClTarget, Target
 from fusetune.words import same_but_for_case, usual_key
-from fusetune.workload import Gemm, Workload
+from fusetune.workload import Custom, Gemm, Workload
 
 _LARGEST_GPU_BYTES = 512e9  # more than any has, for when there is no device to ask
 # The default limit on one call: this much, and the time that a very slow GEMM would take.
@@ -40,7 +40,8 @@ def read_pins(document: Document, known: Collection[str] | None = None) -> dict[
             name = usual_key(name)
         if name in pins:
             document.report(["space", str(key)], f"'{name}' is pinned twice. Keep one.")
-        pins[name] = value
+        if value is not None or known is not None or "." in name:  # where null is a choice
+            pins[name] = value
         if line := document.lines.get(("space", str(key))):
             document.lines["space", name] = line
     return pins
@@ -61,8 +62,10 @@ def make_job(
     return Job(setup, families, space, limits, remote=remote_of(runner), farm=runner.dask)
 
 
-def memory_shortfall(workload: Workload, target: Target) -> str:
-    needs = [("memory", checking_bytes(workload), host.available_memory_bytes())]
+def memory_shortfall(workload: Workload, target: Target, runner: RunnerSection) -> str:
+    """A GPU server draws and checks a built-in workload's arrays itself."""
+    elsewhere = remote_of(runner) and target.kind == "cuda" and not isinstance(workload, Custom)
+    needs = [("memory", checking_bytes(workload), host.available_memory_bytes())] * (not elsewhere)
     if isinstance(target, CudaTarget):
         if not target.present:
             total = sum(each.nbytes for each in workload.arguments)

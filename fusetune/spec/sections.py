@@ -92,7 +92,7 @@ class RunnerSection(Section):
     device: Text | None = _key("Part of the name of the remote devices to use.")
     reconnect_timeout: Seconds | None = _key("How long to wait once no remote device is left.")
     dask: values.Where | None = _key("The HOST:PORT of a Dask scheduler to build on.")
-    cache: Annotated[str, one_of("warm", "cold")] | None = _key("cold on CUDA, else warm.")
+    cache: Annotated[str, one_of("warm", "cold")] | None = _key("A CUDA kernel's is cold.")
     timeout: Seconds | None = _key("For one check, or one timing sample.")
     build_timeout: Seconds = _key("For one build.", 120)
 

@@ -65,7 +65,7 @@ def template_jobs(
     except InputError as error:
         document.report(["workload"], str(error))
         return []
-    if shortfall := memory_shortfall(workload, target):
+    if shortfall := memory_shortfall(workload, target, runner):
         document.report(["workload"], f"{workload.name} {shortfall}.")
     return [replace(make_job(workload, target, (), space, runner), example=config)]
 

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator
 from fusetune.durations import parse_seconds
 from fusetune.remote.addresses import LAST_PORT, Address, parse_address, parse_host, parse_key
 from fusetune.target import ARCHS
-from fusetune.words import choose, switch
+from fusetune.words import choose, parse_epilogue, switch
 from fusetune.workload import EPILOGUES
 
 _LARGEST = 2**31 - 1
@@ -43,14 +43,6 @@ def _switch(value: Any) -> bool:
     if (meant := switch(value)) is None:
         raise ValueError(f"can't be {value!r}. Use true or false.")
     return meant
-
-
-def _epilogue(value: Any) -> tuple[str, ...]:
-    listed = re.findall(r"[^\s,+]+", value) if isinstance(value, str) else _listed(value)
-    steps = tuple(choose(step, EPILOGUES) for step in listed if str(step).lower() != "none")
-    if len(set(steps)) < len(steps):
-        raise ValueError("names a step twice. Give each once.")
-    return steps
 
 
 def parse_path(value: Any) -> str:
@@ -136,7 +128,7 @@ Seconds = Annotated[float, Read(parse_seconds, type=["number", "string"], exampl
 Text = Annotated[str, Read(str, type="string")]
 File = Annotated[str, Read(parse_path, type="string")]
 Names = Annotated[tuple[str, ...], Read(_names, **_one_or_list(_STRING, [{"type": "boolean"}]))]
-Epilogue = Annotated[tuple[str, ...], Read(_epilogue, **_one_or_list({"enum": [*EPILOGUES]}))]
+Epilogue = Annotated[tuple[str, ...], Read(parse_epilogue, **_one_or_list({"enum": [*EPILOGUES]}))]
 Shapes = Annotated[
     dict[str, tuple[int, ...]],
     Read(

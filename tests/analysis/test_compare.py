@@ -30,10 +30,11 @@ def test_a_workload_that_now_only_fails_is_a_regression(tmp_path, tune):
 
 def test_runs_devices_and_families_in_one_folder(tmp_path, tune):
     first = store(tmp_path, confirmed(1.0))
-    with pytest.raises(ValueError, match="No workload has two runs"):
+    with pytest.raises(ValueError, match="No workload has two confirmed runs"):
         tune("compare", tmp_path)
     second = store(tmp_path, [*confirmed(2.0), row(7, 4.0, "confirm", "mma")])
-    store(tmp_path, [row(2, 0.1)])  # cut short
+    for time_ms in (0.1, None):  # cut short
+        store(tmp_path, [row(time_ms, time_ms)])
     assert tune.json("compare", tmp_path, status=1)[0]["ratio"] == 2
     assert tune.json("compare", tmp_path, "--run", second, "--run", first)[0]["ratio"] == 0.5
     assert tune.json("compare", tmp_path, "--family", "mma", "--family", "cpu")[0]["ratio"] == 0.5

@@ -111,16 +111,17 @@ def test_a_host_with_no_headers_leaves_out_what_needs_them(gpu_project, bare_pyt
     assert list(measured(gpu_project).status) == ["ok"]
 
 
-def test_3000_cuda_candidates_fit_in_20_mib_with_no_pickle(project):
+@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.slow)])
+def test_3000_cuda_candidates_fit_in_20_mib_with_no_pickle(project, count):
     project.write("workload: {op: gemm, m: 4096, n: 4096, k: 4096}")
-    pack(project, 3000, "--arch", "sm_90")
-    assert (project.folder / "spec.pyz").stat().st_size < 20 * 2**20
+    pack(project, count, "--arch", "sm_90")
+    assert (project.folder / "spec.pyz").stat().st_size < 20 * 2**20 * count / 3000
     with (
         zipfile.ZipFile(project.folder / "spec.pyz") as outer,
         tarfile.open(fileobj=outer.open("payload.tar.xz"), mode="r|xz") as inner,
     ):
         names = inner.getnames()
-    assert sum(name.startswith("candidates/") for name in names) == 3000
+    assert sum(name.startswith("candidates/") for name in names) == count
     assert {Path(name).suffix for name in names} == {".py", ".cu", ".cuh", ".json"}
 
 

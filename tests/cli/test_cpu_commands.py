@@ -42,12 +42,17 @@ def test_run_export_and_load_in_a_new_process(project):
         "tune run spec.yaml"
         in project.tune("export", "spec.yaml", "--out", "out", status=1, **hidden)[1]
     )
-    out, err = project.tune("run", "spec.yaml", **hidden)
+    out, err = project.finish(project.start("run", "spec.yaml", **hidden))
     assert "no NVIDIA GPU is visible" in err
     assert "trial 10/10" in err
     for expected in ("float32->float32", "winner", " ± ", "GFLOP/s", "× numpy"):
         assert expected in out
     assert len(project.results()) == 10
+    assert project.results()[["propose_ms", "measure_ms"]].notna().all(axis=None)
+    assert out.split("config")[1].split()[1] in project.tune("best")[0]
+    project.tune(*out.split("report: tune ")[1].splitlines()[0].split())
+    page = (project.folder / "report.html").read_text()
+    assert "tune run spec.yaml" in page and "T.prim_func" in page
     project.tune(*out.split("next: tune ")[1].split(), **hidden)
     assert "holds an export" in project.tune("check", "spec.yaml", "--emit", "out", status=2)[1]
     assert project.python(NEW_PROCESS).strip() == "2"

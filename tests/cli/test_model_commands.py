@@ -60,6 +60,10 @@ def test_an_onnx_model_is_interrupted_resumed_explained_and_exported(encoder):
     assert all(each["speedup"] > 0 for each in summary["decisions"] + summary["rivals"])
     calls = {each["kernel"]: each["calls"] for each in summary["kernels"]}
     assert calls["divide+add+softmax 1×2×12×12"] == 2
+    assert encoder.json("best", "--workload", "graph")[0]["best"] == summary["best"]
+    encoder.tune("report")
+    page = (encoder.folder / "report.html").read_text()
+    assert all(each in page for each in ("combine.layer.N.self", "divide+add+softmax", "model.c"))
     encoder.tune("export", "spec.yaml", "--out", "out")
     encoder.python(NEW_PROCESS)
 

@@ -60,6 +60,7 @@ def meaning(tmp_path):
         *(USUAL.replace("90", each) for each in ("90s", "1.5m", "1m30s", "9e1", "90 Seconds")),
         *(USUAL.replace("[bias, gelu]", each) for each in ("bias+gelu", "Bias, GELU")),
         USUAL.replace("  n:", "  batch:\n  n:") + "runner:\n",
+        USUAL.replace("family: cpu", "family: , unroll: "),
         USUAL.replace(": ", ":\t"),
         json.dumps(DATA, separators=(",", ":")),
         json.dumps({"$schema": "spec.schema.json", **DATA}, indent="\t"),

@@ -1,18 +1,40 @@
 """Run the real `tune` command in a folder of its own."""
 
+import atexit
+import functools
 import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 import fusetune
+from fusetune.runners.workers import Nursery
+from tests.support.gpus import REAL_GPU
 
 ROOT = Path(__file__).parents[2]
 SMALL = "workload: {op: gemm, m: 24, n: 40, k: 32}\ntarget: {kind: cpu, threads: 1}\n"
+
+
+_LIBRARIES = "LD_LIBRARY_PATH"  # which a process reads only as it starts
+
+
+@functools.cache
+def _warm(libraries):
+    with mock.patch.dict(os.environ, {_LIBRARIES: libraries}):
+        started = Nursery("tests.support.warm")
+    atexit.register(started.close)
+    return started
+
+
+def _checked(wanted, status, out, err):
+    assert status == wanted, out + err
+    assert "Traceback" not in err, err
+    return out, err
 
 
 class Project:
@@ -31,7 +53,7 @@ class Project:
         self,
         *words,
         python=sys.executable,
-        program=("-m", "tests.support.faulty"),
+        program=("-m", "tests.support.tune"),
         output=subprocess.PIPE,
         **environment,
     ):
@@ -49,12 +71,14 @@ class Project:
             out, err = process.communicate(timeout=240)
         finally:
             process.kill()
-        assert process.returncode == status, out + err
-        assert "Traceback" not in err, err
-        return out, err
+        return _checked(status, process.returncode, out, err)
 
     def tune(self, *words, status=0, **environment):
-        return self.finish(self.start(*words, **environment), status)
+        if REAL_GPU:  # whose driver doesn't survive a fork
+            return self.finish(self.start(*words, **environment), status)
+        environment = self.environment | environment
+        call = "tests.support.warm:run", words, self.folder, environment
+        return _checked(status, *_warm(environment.get(_LIBRARIES, "")).call(*call, limit_s=240))
 
     def json(self, *words, **options):
         return json.loads(self.tune(*words, "--json", **options)[0])["workloads"]

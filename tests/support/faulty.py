@@ -96,13 +96,3 @@ def declines(gemm, target):
 
 
 FAULTY = Family("faulty", 1, "cpu", space, lower, declines)
-
-if __name__ == "__main__":
-    from fusetune.cli import main
-    from fusetune.spaces.registry import FAMILIES
-    from tests.support import faulty
-
-    # Registered, it would join the search of a spec that names no family.
-    if any("faulty" in path.read_text() for path in Path().glob("spec.yaml")):
-        FAMILIES["faulty"] = faulty.FAULTY
-    main()

@@ -168,7 +168,7 @@ def costs(rows: Any) -> Finding:
         "checking and timing": trials.measure_ms[passed].sum(),
         "trials that failed": trials.build_ms[~passed].sum() + trials.measure_ms[~passed].sum(),
         "probing decisions": waited(Role.PROBE),
-        "confirming": waited(Role.CONFIRM, Role.BASELINE),
+        "confirming": waited(Role.CONFIRM, Role.BASELINE, Role.RIVAL),
         "explaining": waited(Role.DECISION, Role.KERNEL),
     }
     total_ms = rows.waited_ms.sum()

@@ -25,7 +25,7 @@ from fusetune.analysis.standing import Standing, explain
 from fusetune.analysis.winners import by_group, in_order
 from fusetune.errors import printable
 from fusetune.results.parts import conformed
-from fusetune.results.record import GRAPH, RUN_START, Role
+from fusetune.results.record import CALLER, GRAPH, RUN_START, Role
 from fusetune.results.store import measurements
 from fusetune.spaces.knob import show
 from fusetune.workload import Array
@@ -61,6 +61,7 @@ def render(rows: Rows, selection: Selection) -> tuple[str, int, int]:
         .get_template("page.html")
         .render(
             title=rows.folder.resolve().name,
+            folder=str(rows.folder),
             selection=str(selection),
             rows=len(positions),
             runs=np.count_nonzero(np.bincount(rows.coded("run_id")[0][positions])),
@@ -163,5 +164,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["brief"] = brief
-    environment.globals |= {"text": text, "show": show, "GRAPH": GRAPH}
+    environment.globals |= {"text": text, "show": show, "GRAPH": GRAPH, "CALLER": CALLER}
     return environment

@@ -10,6 +10,7 @@ from fusetune import text
 from fusetune.analysis.standing import Standing
 from fusetune.errors import printable
 from fusetune.results.notes import COMMAND, RUN, SOURCE, Note
+from fusetune.results.record import CALLER
 from fusetune.workload import Elementwise, Gemm
 
 _ROOM_FOR_A_FILE = 200  # characters, below which it is left out
@@ -56,7 +57,7 @@ def _listings(files: dict[str, str], room: int) -> list[Listing]:
 def _script(standing: Standing) -> str:
     workload = Gemm.from_name(standing.workload) or Elementwise.from_name(standing.workload)
     device = re.fullmatch(r"(cpu|cuda|opencl) .*?(?: threads=(\d+))?", standing.device)
-    if not (workload and device) or standing.timing == "caller":
+    if not (workload and device) or standing.timing == CALLER:
         return ""
     keys = {"op": workload.function}
     for each in fields(workload):

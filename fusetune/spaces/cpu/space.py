@@ -203,8 +203,4 @@ def _lower(gemm: Gemm, target: CpuTarget, config: Config) -> Program:
     return Program(gemm_module(tiling), "tirx", tiling.packed_b)
 
 
-def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
-    return []
-
-
-CPU = Family("cpu", 1, "cpu", cpu_space, _lower, _declines)
+CPU = Family("cpu", 1, "cpu", cpu_space, _lower)

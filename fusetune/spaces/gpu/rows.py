@@ -12,10 +12,11 @@ from fusetune.cuda.program import DeviceProgram, Launch
 from fusetune.graph.formula import Formula, Operand
 from fusetune.graph.kernels import RowKernel
 from fusetune.graph.layout import Runs, comes_in_runs, is_flat
+from fusetune.spaces.gpu.model import WARP_SIZE
 from fusetune.spaces.gpu.source import C_TYPES, template
 from fusetune.workload import ITEM_BYTES, ceil_div
 
-_THREADS, _WARP = 128, 32
+_THREADS = 128
 _TYPES = C_TYPES | {
     "float64": "double",
     "int64": "long long",
@@ -42,7 +43,7 @@ def row_program(kernel: RowKernel) -> DeviceProgram:
     formula, (rows, columns) = kernel.formula, kernel.shape
     arrays, reductions = (*formula.operands, kernel.output), formula.reductions()
     run = math.gcd(columns, 16 // max(ITEM_BYTES[each.dtype] for each in arrays))
-    threads_per_row = _WARP if reductions else columns // run
+    threads_per_row = WARP_SIZE if reductions else columns // run
     names = tuple(each.name for each in kernel.arguments)
     parameters = [f"const {_TYPES[a.dtype]}* {n}" for a, n in zip(arrays, names, strict=True)]
     parameters[-1] = parameters[-1].removeprefix("const ")

@@ -1,1 +1,1 @@
-"""The `mma` family: tensor cores through `mma_schedule`."""
+"""The `mma` family: tensor cores through `mma.sync`, from a template or from `mma_schedule`."""

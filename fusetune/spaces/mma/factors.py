@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from fusetune.errors import Problem
 from fusetune.spaces.gpu.model import MAX_THREADS, WARP_SIZE, exceeded, register_limit
-from fusetune.spaces.knob import Knob
+from fusetune.spaces.knob import Knob, factorisations
 from fusetune.spaces.space import Config, Space
 from fusetune.target import STATIC_SHARED_BYTES
 from fusetune.workload import ITEM_BYTES, Gemm
@@ -142,21 +142,11 @@ def factor_problems(shape: MmaShape, dynamic_shared_bytes: int, config: Config) 
     return exceeded(limits)
 
 
-@cache
-def factorisations(extent: int, parts: int) -> tuple[tuple[int, ...], ...]:
-    """Every ordered way to write `extent` as a product of `parts` numbers."""
-    if parts == 1:
-        return ((extent,),)
-    small = [d for d in range(1, math.isqrt(extent) + 1) if extent % d == 0]
-    divisors = sorted({*small, *(extent // d for d in small)})
-    return tuple((*rest, d) for d in divisors for rest in factorisations(extent // d, parts - 1))
-
-
 def factor_space(shape: MmaShape, dynamic_shared_bytes: int) -> Space:
     """All that `mma_schedule` can be given, less the factors that are far too large."""
     choices: dict[str, tuple[object, ...]] = {}
     for knob, (_, size, step, parts) in shape.axes.items():
-        every = factorisations(size // step, parts)
+        every = [factors[::-1] for factors in factorisations(size // step, parts)]
         choices[knob] = tuple(f for f in every if f[-2] * f[-1] <= 16 and f[2] <= 16)
     choices["shared_scope"] = SCOPES
     # The first of each is the smallest block, which is always valid.

@@ -1,0 +1,63 @@
+"""Run `tune` in a fork of a process that has imported everything, which is most of a small run.
+
+It is still a process of its own, with its own nursery and workers. Tests of signals, and of what is
+loaded, start it cold.
+"""
+
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from types import SimpleNamespace
+
+from fusetune.runners import nursery, workers
+
+for _name in ("runners.build", "cli.running", "cli.progress", "models.tuning", "results.frames"):
+    importlib.import_module(f"fusetune.{_name}")
+
+
+def _become(environment, out, err):
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    os.dup2(out.fileno(), 1)
+    os.dup2(err.fileno(), 2)
+
+
+def _fork_nursery(command, pass_fds, env, stdout, stderr, **_):
+    """In place of subprocess.Popen."""
+
+    def serve():
+        os.setsid()
+        _become(env, stdout, stderr)
+        (kept,) = pass_fds
+        os.closerange(3, kept)
+        os.closerange(kept + 1, 1024)
+        nursery.main(command[command.index(str(kept)) :])
+
+    process = multiprocessing.get_context("fork").Process(target=serve)
+    process.start()
+    return SimpleNamespace(kill=process.kill, wait=process.join)
+
+
+def run(words, folder, environment):
+    """Runs in a worker. Gives the exit status, stdout and stderr."""
+    from tests.support import tune
+
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        os.chdir(folder)
+        _become(environment, out, err)
+        workers.subprocess = SimpleNamespace(Popen=_fork_nursery, DEVNULL=None)
+        sys.argv, status = ["tune", *words], 1
+        try:
+            tune.main()
+        except SystemExit as ending:
+            status = ending.code
+        except Exception:
+            traceback.print_exc()
+        sys.stdout.flush()
+        for file in (out, err):
+            file.seek(0)
+        return status, out.read(), err.read()

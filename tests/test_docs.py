@@ -1,0 +1,80 @@
+"""The docs' examples work, and their links lead somewhere."""
+
+import json
+import re
+import shlex
+
+import jsonschema
+import pytest
+import typer
+from ruamel.yaml import YAML
+
+from fusetune.cli import app
+from fusetune.spec.plan import read_plan
+from fusetune.spec.schema import schema_text
+from tests.support.commands import ROOT
+from tests.support.stores import Tune, confirmed, gemm, store
+
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The words after `tune`, of each command in its shell blocks."""
+    lines = re.findall(r"(?m)(?:^|&& |uv run )tune (.*?)(?= &&|$)", "".join(blocks(page, "sh")))
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_every_command_parses_and_every_spec_fits_the_schema():
+    schema, parsed = json.loads(schema_text()) | {"required": []}, 0
+    for page in PAGES:
+        for words in commands(page):
+            command = typer.main.get_command(app)
+            while hasattr(command, "commands"):
+                command = command.commands[words.pop(0)]
+            parsed += bool(command.make_context("tune", words))
+        for block in blocks(page, "yaml"):
+            parser = YAML(typ="safe")
+            parser.allow_duplicate_keys = True  # a block may show several ways to set one
+            jsonschema.validate(parser.load(block) or {}, schema)
+    assert parsed > 15
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / name for name in PAGES):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, (page, file, anchor)
+
+
+def test_the_spec_pages_example_is_valid(tmp_path):
+    (tmp_path / "spec.yaml").write_text(blocks("docs/spec.md", "yaml")[0])
+    assert len(read_plan(tmp_path / "spec.yaml").jobs) == 2
+
+
+def test_the_mma_schedule_example_runs(capsys):
+    exec(blocks("docs/cuda.md", "python")[0], {})
+    assert "mma.sync" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["docs/library.md", "docs/templates.md"])
+def test_the_library_pages_examples_run(project, page):
+    (project.folder / "page.py").write_text("\n".join(blocks(page, "python")))
+    out, err = project.finish(project.start(program=("page.py",)))
+    assert "Warning" not in err
+    assert "{'tile': 32, 'unroll': 4}" in out or (project.folder / "out/kernel.so").exists()
+
+
+def test_the_analysis_examples_run(tmp_path, monkeypatch, capsys):
+    store(tmp_path / "results", confirmed(2.0), gemm(1024, 1024, 1024))
+    monkeypatch.chdir(tmp_path)
+    assert all(Tune(capsys)(*words) for words in commands("docs/analysis.md"))
+    exec("".join(blocks("docs/analysis.md", "python") + blocks("docs/results.md", "python")), {})
+    assert "False gemm m=1024" in capsys.readouterr().out
