@@ -57,7 +57,7 @@ def columns(rows: Sequence[Sequence[str]], to_the_right: Container[int] = ()) ->
     for place, column in enumerate(zip(*rows, strict=True)):
         if any(column[1:]):
             cells = [*map(printable, column)]
-            width = min(_WIDEST_PADDED, max(map(len, cells)))
+            width = max(len(cell) for cell in cells if len(cell) <= _WIDEST_PADDED)
             pad = str.rjust if place in to_the_right else str.ljust
             padded.append([pad(cell, width) for cell in cells])
     return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]

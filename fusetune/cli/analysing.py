@@ -44,11 +44,17 @@ def _tables(found: Sequence[Standing], by_run: bool) -> str:
     for device, own in itertools.groupby(found, lambda each: each.device):
         group = [*own]
         versions = len({each.tvm_version for each in group}) > 1
-        rows = [("workload", "run", "TVM", "timing", "time", "speed", "trials", "config")]
+        rows, configs = [("workload", "run", "TVM", "timing", "time", "speed", "trials")], []
         for each in group:
             about = each.workload, each.run_id * by_run, each.tvm_version * versions, each.timing
-            rows.append((*about, *_outcome(each)))
-        lines += [printable(device), *(f"  {line}" for line in text.columns(rows, {6}))]
+            *outcome, config = _outcome(each)
+            rows.append((*about, *outcome))
+            configs.append(printable(config))
+        heading, *entries = text.columns(rows, {6})
+        lines += [printable(device), f"  {heading}"]
+        lines += [
+            f"  {entry}\n    {config}" for entry, config in zip(entries, configs, strict=True)
+        ]
     return "\n".join(lines)
 
 

@@ -198,7 +198,7 @@ def test_a_bundle_of_format_2_still_runs_and_its_results_import(gpu_project, on_
     assert list(gpu_project.results().status) == ["ok"]
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_a_template_is_checked_on_a_host_that_cannot_run_its_python(gpu_project, on_host, target):
     write_spec(gpu_project, target)
     gpu_project.write(SPEC.replace("[none, wrong]", "none, width: 32"))

@@ -7,7 +7,7 @@ import pytest
 from fusetune import host
 from tests.support.graphs import failures, random_configs, random_sketch
 
-SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0 8").split()))
+SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0 5").split()))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -28,7 +28,9 @@ def small_case(family, seed, target):
                 return gemm, config
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 14)) for n in range(24)]
+)
 @pytest.mark.parametrize("family", [MMA, WGMMA, SIMT], ids=lambda family: family.name)
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):
     if family.declines(Gemm(64, 64, 64, dtype="float16"), gpu.target):

@@ -19,7 +19,7 @@ from fusetune.spaces.space import Config, readable_config
 
 # Two standard errors of a median, in ranges between the quartiles, for one normal sample.
 _DOUBT = 2 * 1.253 / 1.349
-_MOST_FINALISTS, _MOST_CAUSES = 12, 8
+_MOST_FINALISTS, _MOST_CAUSES = 4, 8
 _FEW_TRIALS, _FEW_PREDICTIONS = 16, 8
 _CLEAR_GAIN, _SOME_GAIN = 0.03, 0.01
 _CLOSE_RANKING, _LOOSE_RANKING = 0.6, 0.3  # correlations
@@ -56,9 +56,9 @@ def sureness(standing: Standing, finalists: Sequence[Measurement]) -> Finding:
         verdict = (
             "Faster than" if low > 1 else "Slower than" if high < 1 else "Too close to call with"
         )
-        answer = f"{verdict} {standing.library}: between {low:.2f}× and {high:.2f}× its speed."
+        answer = f"{verdict} {standing.library}: {low:.2f}× to {high:.2f}× its speed."
     others = [row for row in finalists if row.measurement_id != winner.measurement_id]
-    others = sorted(others, key=lambda row: row.time_ms or 0)[:_MOST_FINALISTS]
+    others = sorted(others, key=lambda row: row.time_ms or 0)
     ties = sum(
         math.log((row.time_ms or 1) / winner.time_ms) <= math.hypot(_doubt(row), _doubt(winner))
         for row in others
@@ -74,7 +74,7 @@ def sureness(standing: Standing, finalists: Sequence[Measurement]) -> Finding:
     labelled += [(_changes(standing.config, readable_config(r.config)), r, "") for r in others]
     bars = [
         Bar(label, row.time_ms, text.milliseconds(row.time_ms), "", _doubt(row) * row.time_ms, kind)
-        for label, row, kind in labelled
+        for label, row, kind in labelled[: 2 + _MOST_FINALISTS]
         if row and row.time_ms
     ]
     return Finding(answer, detail, bars)
@@ -176,11 +176,11 @@ def costs(rows: Any) -> Finding:
     bars = [Bar(label, ms, _seconds(ms)) for label, ms in parts_ms.items() if ms > 0]
     answer = f"{_seconds(total_ms)} by the clock, in {text.counted(rows.run_id.nunique(), 'run')}."
     if bars:
-        answer += f" The largest part was {max(bars, key=lambda bar: bar.length).label}."
+        answer += f" Most of all: {max(bars, key=lambda bar: bar.length).label}."
     beside = sum(parts_ms.values()) > 1.001 * total_ms
     detail = "Builds and devices work side by side, so the parts add up to more." * bool(beside)
     return Finding(answer, detail, bars)
 
 
 def _seconds(time_ms: float) -> str:
-    return f"{time_ms / 1e3:.2g} s" if time_ms < 9_950 else text.duration(time_ms / 1e3)
+    return f"{time_ms / 1e3:.2f}s" if time_ms < 10_000 else text.duration(time_ms / 1e3)

@@ -19,6 +19,7 @@ from fusetune.workload import Array
 _FEWEST_TRIALS, _MOST_TRIALS = 8, 1000
 _MOST_KNOBS, _MOST_LABELS = 14, 16
 _SHUFFLED_ROWS = 2000
+_NOISE = 0.01
 _LEADING = 0.7  # the share that the named knobs make up
 
 
@@ -100,4 +101,5 @@ def _next_best(table: Table, knob: Knob, winner: Config) -> str:
     row = int(np.where(same | (codes == ABSENT), np.inf, table.times_ms).argmin())
     change = table.times_ms[row] / table.times_ms[same].min() - 1
     other = show(knob.choices[codes[row]])
-    return f"The winner has {show(value)}. Next best is {other}, at {change:+.1%} time."
+    outcome = f"took {change:.1%} longer" if change > _NOISE else "was about as fast"
+    return f"The winner has {show(value)}. The best other, {other}, {outcome}."

@@ -164,5 +164,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["brief"] = brief
+    environment.tests["lacks"] = lambda word, part: part not in word
     environment.globals |= {"text": text, "show": show, "GRAPH": GRAPH, "CALLER": CALLER}
     return environment
