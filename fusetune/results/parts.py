@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -136,7 +136,8 @@ def read_part(path: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
             # pandas and DuckDB drop the version from the rows that they write again.
             version = int((schema.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION))
             if version <= FORMAT_VERSION:
-                if missing := [name for name in FIRST_COLUMNS if name not in schema.names]:
+                there = set(schema.names)
+                if missing := [name for name in FIRST_COLUMNS if name not in there]:
                     raise ValueError(f"it has no {missing[0]} column")
                 return conformed(file.read(columns, use_threads=threaded), columns)
     except (OSError, ValueError, pa.ArrowException) as error:
@@ -144,9 +145,14 @@ def read_part(path: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
     raise too_new(path, "results", version, FORMAT_VERSION)
 
 
+@cache
+def _schema_of(*columns: str) -> Any:
+    return pa.schema(map(SCHEMA.field, columns))
+
+
 def conformed(table: Any, columns: Sequence[str] = tuple(SCHEMA.names)) -> Any:
     """These columns, in today's types."""
-    schema = pa.schema(map(SCHEMA.field, columns))
+    schema = _schema_of(*columns)
     if not table.schema.equals(schema):
         there = set(table.column_names)
         cells = [table[name] if name in there else pa.nulls(len(table)) for name in columns]
