@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Collection
 
 from fusetune.errors import suggest
@@ -26,13 +27,17 @@ _OTHER_NAMES = {
 }
 
 
+def _folded(value: object) -> str:
+    return unicodedata.normalize("NFKC", str(value)).strip().lower()
+
+
 def usual_key(key: str) -> str:
     """M is m, and Time-Budget is time_budget."""
-    return re.sub(r"[-\s]+", "_", key.strip()).lower()
+    return re.sub(r"[-\s]+", "_", _folded(key))
 
 
 def usual_name(value: object) -> str:
-    word = str(value).strip().lower()
+    word = _folded(value)
     return _OTHER_NAMES.get(word, word)
 
 
@@ -52,7 +57,7 @@ def parse_epilogue(value: object) -> tuple[str, ...]:
 
 def switch(value: object) -> bool | None:
     """None if it is neither."""
-    word = str(value).strip().lower()
+    word = _folded(value)
     return True if word in _YES else False if word in _NO else None
 
 

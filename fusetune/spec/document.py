@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -73,7 +74,7 @@ def read_document(path: Path) -> Document:
         raise
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError, OverflowError) as error:
         cause = str(error).partition("\n")[0]
-        line = document.text.count("\n", 0, getattr(error, "position", 0)) + 1
+        line = _tidied(document.text).count("\n", 0, getattr(error, "position", 0)) + 1
         raise InputError(f"{path}:{line}: not valid YAML: {cause}.") from None
     if not isinstance(data, dict):
         cause = "the spec is empty" if data is None else "the spec is not a mapping of keys"
@@ -99,7 +100,7 @@ def _read_text(path: Path) -> str:
 
 
 def _parse(document: Document) -> Any:
-    text = _without_tabs(document.text)
+    text = _tidied(document.text)
     _refuse_excess(document, text)
     yaml = YAML(typ="safe", pure=True)
     yaml.allow_duplicate_keys = True  # reported by _index, along with everything else
@@ -109,16 +110,20 @@ def _parse(document: Document) -> Any:
     return yaml.constructor.construct_document(root)
 
 
-def _without_tabs(text: str) -> str:
-    """The parser refuses all of them, but only one that indents a block is unclear."""
-    is_json = text.lstrip().startswith("{")
+def _tidied(text: str) -> str:
+    """Without what pasting and editors add, and the parser refuses. Each line keeps its number."""
+    lines = ["" if line.startswith(("```", "//")) else line for line in re.split(r"\r\n?|\n", text)]
+    is_json = "".join(lines).lstrip().startswith("{")
 
     def spaced(line: str) -> str:
-        rest = line.lstrip(" \t")
-        indents = rest.strip() and not rest.startswith("#") and not is_json
-        return line.removesuffix(rest) * bool(indents) + rest.replace("\t", " ")
+        """Only a tab that indents a block is unclear."""
+        rest = line.lstrip()
+        if not rest or rest.startswith(("#", "//")):
+            return ""
+        indent = "" if is_json else line.removesuffix(rest).replace("\xa0", " ")
+        return indent + re.sub(r"\t|(?<=[:,])\xa0", " ", rest)
 
-    return "".join(map(spaced, text.splitlines(keepends=True)))
+    return "\n".join(map(spaced, lines))
 
 
 def _refuse_excess(document: Document, text: str) -> None:
