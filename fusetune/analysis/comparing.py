@@ -107,11 +107,20 @@ def _across_devices(standing: Standing) -> Hashable:
     return standing.workload, standing.timing == "streamed"
 
 
-def last_two(runs: Sequence[Standing]) -> tuple[list[Standing], list[Standing]]:
-    """Of each workload's confirmed ones. Any other holds only the trials that it added."""
+def last_two(
+    runs: Sequence[Standing], overall: Sequence[Standing]
+) -> tuple[list[Standing], list[Standing]]:
+    """Of each workload's confirmed runs, since any other holds only the trials that it added.
+
+    A workload that is left with no correct candidate has that as its last.
+    """
     by_workload: dict[Hashable, list[Standing]] = defaultdict(list)
     for each in sorted(runs, key=lambda each: each.recency):
         by_workload[_like(each)] += [each] * each.confirmed
+    for each in overall:
+        found = by_workload[_like(each)]
+        if not each.winner and found and found[-1].recency < each.recency:
+            found.append(each)
     old = [each for found in by_workload.values() for each in found[-2:-1]]
     new = [each for found in by_workload.values() for each in found[-1:]]
     if not old:

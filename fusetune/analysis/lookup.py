@@ -58,6 +58,8 @@ def best(
         distances = _by_name(tuned, workload)
     elif workload is not None:
         raise InputError("Give m, n and k for a GEMM, or else workload=, but not both.")
+    elif None in (m, n, k):
+        raise InputError("Give m, n and k together.")
     else:
         rows, columns, depth, count = _sizes(m=m, n=n, k=k, batch=batch)
         steps = _read("epilogue", parse_epilogue, epilogue)

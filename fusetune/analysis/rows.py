@@ -12,7 +12,14 @@ import pyarrow.compute as pc
 from fusetune.analysis.groups import NONE, at, encode, last_of, together
 from fusetune.analysis.selection import Selection, matching
 from fusetune.errors import InputError
-from fusetune.results.parts import SCHEMA, concatenated, existing, oldest_first, read_each
+from fusetune.results.parts import (
+    SCHEMA,
+    concatenated,
+    existing,
+    list_parts,
+    oldest_first,
+    read_each,
+)
 from fusetune.results.record import CUSTOM, GRAPH, IDENTITY_COLUMNS, Status
 from fusetune.workload import Array
 
@@ -29,9 +36,11 @@ class Rows:
     def __init__(self, folder: str | Path, whole: bool = True) -> None:
         self.folder = existing(folder)
         columns = [name for name in SCHEMA.names if whole or name not in _COSTS]
-        self._table = concatenated([*read_each(self.folder, columns).values()], columns)
+        tables = read_each(self.folder, columns)
+        self.skipped = [path for path in list_parts(self.folder) if path not in tables]
+        self._table = concatenated([*tables.values()], columns)
         self._order = oldest_first(self._table)
-        self.coded = cache(self._coded)
+        self.coded, self.sound = cache(self._coded), cache(self._sound)
 
     def __len__(self) -> int:
         return len(self._order)
@@ -70,13 +79,16 @@ class Rows:
         timed = self.having("status", Status.OK) & (times_ms > 0) & (times_ms < np.inf)
         return np.where(timed, times_ms, np.nan)
 
-    @cached_property
-    def sound(self) -> Array:
-        """Whether a row has a time, and its program has never failed."""
+    def _sound(self, within_run: bool) -> Array:
+        """Whether a row has a time, and its program has never failed: at all, or in its run."""
         sound = ~np.isnan(self.times_ms)
         failed = np.flatnonzero(~self.having("status", Status.OK))
         programs = pc.unique(self.take(failed, "program")["program"]).drop_null()
         suspects, keys = self._holding("program", programs)
+        if within_run:
+            keys = together(
+                np.unique(keys, return_inverse=True)[1], self.coded("run_id")[0][suspects]
+            )
         sound[suspects[np.isin(keys, keys[np.isin(suspects, failed)])]] = False
         return sound
 
@@ -93,7 +105,7 @@ class Rows:
         scaled_ms = at(self.times_ms[own], first, np.nan) * self.numbers("relative_time")[users]
         steady_ms = self.times_ms.copy()
         steady_ms[users] = np.where(scaled_ms > 0, scaled_ms, steady_ms[users])
-        return np.where(self.sound, steady_ms, np.nan)
+        return np.where(self.sound(False), steady_ms, np.nan)
 
     def _holding(self, column: str, programs: Any) -> tuple[Array, Array]:
         """The rows that name one of these programs, and a key for that program and their code."""

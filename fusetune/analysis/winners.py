@@ -21,7 +21,8 @@ _SHOWN = ("config", "role", "status", "time_ms", "spread_ms", "samples", "error"
 
 def standings(rows: Rows, selection: Selection, by_run: bool = False) -> list[Standing]:
     """In the order of their devices and workloads. With `by_run`, each run stands alone."""
-    return sorted(by_group(rows, *rows.grouped(selection, by_run)), key=in_order)
+    alone = by_run or selection.run is not None
+    return sorted(by_group(rows, *rows.grouped(selection, by_run), alone), key=in_order)
 
 
 def in_order(standing: Standing) -> tuple[str, str, int]:
@@ -29,19 +30,24 @@ def in_order(standing: Standing) -> tuple[str, str, int]:
     return standing.device, padded, standing.recency
 
 
-def by_group(rows: Rows, positions: Array, groups: Array) -> Iterator[Standing]:
-    latest = positions[last_of(groups)]
+def by_group(rows: Rows, positions: Array, groups: Array, alone: bool) -> Iterator[Standing]:
+    """A run that stands `alone` keeps a winner that another run saw fail."""
+    sound, latest = rows.sound(alone), positions[last_of(groups)]
     count = len(latest)
 
     def among(mask: Array) -> tuple[Array, Array]:
         return positions[mask[positions]], groups[mask[positions]]
 
     is_trial = rows.having("role", Role.SEARCH)
-    winners = _confirmed(rows, *among(rows.having("role", Role.CONFIRM) & rows.sound), count)
+    winners = _confirmed(rows, *among(rows.having("role", Role.CONFIRM) & sound), count)
     baselines = _beside(rows, winners, *among(rows.having("role", Role.BASELINE)))
     if (winners == NONE).any():
-        timed, own = among(is_trial & rows.sound)
-        fastest = at(timed, least_of(own, rows.steady_ms[timed], count))
+        timed, own = among(is_trial & sound)
+        steady_ms = rows.steady_ms[timed]
+        fastest = at(
+            timed,
+            least_of(own, np.where(np.isnan(steady_ms), rows.times_ms[timed], steady_ms), count),
+        )
         winners = np.where(winners == NONE, fastest, winners)
 
     def names(column: str, of: Array) -> list[str]:
@@ -49,8 +55,9 @@ def by_group(rows: Rows, positions: Array, groups: Array) -> Iterator[Standing]:
         return [values[code] for code in codes[of].tolist()]
 
     failures = [Counter[str]() for _ in range(count)]
-    failed, own = among(is_trial & ~rows.having("status", Status.OK))
-    for group, status in zip(own.tolist(), names("status", failed), strict=True):
+    failed, own = among(~rows.having("status", Status.OK))
+    told = is_trial[failed] | (winners[own] == NONE)  # with no winner, every failure is a cause
+    for group, status in zip(own[told].tolist(), names("status", failed[told]), strict=True):
         failures[group][status] += 1
     trials = np.bincount(among(is_trial)[1], minlength=count).tolist()
     found = _measurements(rows, np.concatenate([winners, baselines]))

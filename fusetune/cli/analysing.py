@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import json
@@ -20,7 +21,8 @@ from fusetune.results.files import write_whole
 from fusetune.results.parts import existing
 from fusetune.results.record import GRAPH
 
-_JOURNALS = (".log", ".journal")
+_JOURNALS, _JOURNAL_START = (".log", ".journal"), b'{"op_code"'
+_HEADING: Sequence[str] = ("workload", "run", "TVM", "timing", "time", "speed", "trials")
 _MOST_SHOWN = 12  # workloads, after a merge
 
 
@@ -44,7 +46,7 @@ def _tables(found: Sequence[Standing], by_run: bool) -> str:
     for device, own in itertools.groupby(found, lambda each: each.device):
         group = [*own]
         versions = len({each.tvm_version for each in group}) > 1
-        rows, configs = [("workload", "run", "TVM", "timing", "time", "speed", "trials")], []
+        rows, configs = [_HEADING], []
         for each in group:
             about = each.workload, each.run_id * by_run, each.tvm_version * versions, each.timing
             *outcome, config = _outcome(each)
@@ -61,13 +63,15 @@ def _tables(found: Sequence[Standing], by_run: bool) -> str:
 def _outcome(standing: Standing) -> tuple[str, str, str, str]:
     winner, trials, config = standing.winner, f"{standing.trials:,}", standing.config
     if not (winner and winner.time_ms):
-        return "none correct", "", trials, f"failed: {text.counts(standing.failures) or 'later'}"
+        return "none correct", "", trials, f"failed: {text.counts(standing.failures) or 'none'}"
     speed = "" if standing.confirmed else "not confirmed"
     if standing.speedup:
         speed = f"{standing.speedup:.2f}× {standing.library}"
     shown = text.as_pins(config)
     if standing.family == GRAPH:
-        shown = f"{text.counted(len(config) - 1, 'decision')}, which --json lists"
+        shown = (
+            f"{text.counted(len(config) - 1, 'decision')}. `tune report` says what each was worth"
+        )
     return text.with_spread(winner.time_ms, winner.spread_ms), speed, trials, shown
 
 
@@ -87,6 +91,10 @@ def write_dump(folder: Path, selection: Selection, out: Path) -> None:
     from fusetune.analysis.dumping import write_csv, write_journal
 
     is_journal, content = out.suffix.lower() in _JOURNALS, io.BytesIO()
+    if is_journal and out.is_file():
+        with contextlib.suppress(OSError), out.open("rb") as there:
+            if not _JOURNAL_START.startswith(there.read(len(_JOURNAL_START))):
+                raise InputError(f"{out} is there already, and is no journal. Give another --out.")
     count = (write_journal if is_journal else write_csv)(read(folder), selection, content)
     _write(out, content.getbuffer())
     print(f"wrote {out}, with {text.counted(count, 'trial' if is_journal else 'measurement')}")

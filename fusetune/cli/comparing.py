@@ -47,7 +47,8 @@ def print_comparison(
         old, new = (standings(rows(folder), selection) for folder, selection in sides)
         titles = [", ".join(filter(None, map(str, side))) for side in sides]
     else:
-        old, new = last_two(standings(rows(folders[0]), sides[0][1], by_run=True))
+        runs, overall = (standings(rows(folders[0]), sides[0][1], each) for each in (True, False))
+        old, new = last_two(runs, overall)
         titles = [f"{folders[0]}, each workload's {run}" for run in ("run before", "last run")]
     found = compare(old, new, share)
     regressed = any(each.regressed for each in found)
@@ -55,6 +56,8 @@ def print_comparison(
         print(json.dumps({"regressed": regressed, "workloads": [*map(_entry, found)]}))
     else:
         print(_render(found, titles, (old, new)))
+    if not regressed and rows(folders[-1]).skipped and any(not each.new for each in found):
+        raise InputError("What the new side lacks may be in a file that was skipped. Mend that.")
     return int(regressed)
 
 

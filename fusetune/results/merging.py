@@ -50,6 +50,8 @@ def merge(sources: Sequence[Path], folder: Path) -> Merged:
                 tables.append(read_part(path))
             except DamagedPart as error:
                 damaged.append(str(error))
+            except InputError as error:
+                raise InputError(f"{error} Nothing was added.") from None
     offered = joined(tables)
     stored = read_parts(folder)["measurement_id"]  # whole, so that a damaged part's rows come again
     added = offered.filter(pc.invert(pc.is_in(offered["measurement_id"], stored)))

@@ -20,7 +20,7 @@ Place = tuple[str | int, ...]
 
 _MAX_BYTES = 256 * 1024
 _MAX_VALUES = 5_000
-_MAX_DEPTH = 16
+_MAX_DEPTH, _MAX_DIGITS = 16, 100
 _TOO_MUCH = (
     f"a spec holds at most {_MAX_VALUES:,} values and {_MAX_BYTES // 1024} KiB, "
     f"{_MAX_DEPTH} levels deep."
@@ -149,6 +149,10 @@ def _index(document: Document, root: Any) -> None:
             # JSON spells an emoji as two escapes.
             node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
             characters += len(node.value)
+            if str(node.tag).endswith(":timestamp") or (
+                not node.style and len(node.value) > _MAX_DIGITS
+            ):
+                node.tag = "tag:yaml.org,2002:str"  # no key takes a date, or such a number
         elif isinstance(node, SequenceNode):
             children = [(position, item, item) for position, item in enumerate(node.value)]
         elif isinstance(node, MappingNode):
@@ -168,6 +172,9 @@ def _index(document: Document, root: Any) -> None:
             raise InputError(f"{document.path}:1: {_TOO_MUCH} {remedy}")
         for name, marker, value in children:
             line = marker.start_mark.line + 1
+            if _follows_a_comma(marker, document.text):
+                message = f"the comma before {marker.value} splits a number in two. Remove it."
+                document.errors.append((line, message))
             if first := document.lines.get((*place, name)):
                 message = f"'{name}' is already set on line {first}. Keep one."
                 document.errors.append((line, message))
@@ -175,3 +182,9 @@ def _index(document: Document, root: Any) -> None:
                 continue
             document.lines[*place, name] = line
             pending.append(((*place, name), value))
+
+
+def _follows_a_comma(node: Any, text: str) -> bool:
+    """As in 1,024. With no leading zero it could as well be two numbers."""
+    plain = isinstance(node, ScalarNode) and not node.style
+    return plain and bool(re.fullmatch(r"0\d\d", node.value)) and f",{node.value}" in text

@@ -128,7 +128,8 @@ def read_section(document: Document, name: str, model: type[S]) -> S | None:
         given = {"kind": given}
     if not isinstance(given, dict | None):
         keys = ", ".join(model.model_fields)
-        document.report([name], f"{name} can't be {given!r}. Give it keys: {keys}.")
+        spaced = ", with a space after each colon" * (":" in str(given))
+        document.report([name], f"{name} can't be {given!r}. Give it keys{spaced}: {keys}.")
         return None
     # A key that is left blank is as good as left out.
     given = {k: v for k, v in (given or {}).items() if v is not None or k not in model.model_fields}
@@ -149,6 +150,8 @@ def read_section(document: Document, name: str, model: type[S]) -> S | None:
 
 def remedy_for(key: str, known: list[str]) -> str:
     """For an unknown key, which may be a known one in the wrong place."""
+    if key.isdigit():
+        return "Write numbers with no comma in them."
     if ":" in key:
         return "Put a space after its colon."
     homes = [(f"workload, with op: {op}", model) for op, model in WORKLOADS.items()]

@@ -126,7 +126,7 @@ def test_a_lookup_gives_the_shape_or_else_the_nearest_marked_as_such(tmp_path):
     for keys, message in [
         ({"m": 128, "n": 64, "k": 64}, "Give device="),
         ({"m": 128, "n": 64, "k": 64, "dtype": "int8"}, "No int8 GEMM"),
-        ({"m": 128, "n": 64}, "k can't be None"),
+        ({"m": 128, "n": 64}, "m, n and k together"),
         ({"workload": "gemm", "device": "cpu"}, "several workloads"),
         ({"workload": "conv"}, "No workload matches 'conv'"),
     ]:

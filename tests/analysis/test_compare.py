@@ -28,6 +28,23 @@ def test_a_workload_that_now_only_fails_is_a_regression(tmp_path, tune):
     assert verdicts(tune.json("compare", tmp_path / "new", tmp_path / "old")) == ["mended"]
 
 
+def test_a_winner_that_later_fails_is_a_regression_within_one_folder(tmp_path, tune):
+    good, bad = store(tmp_path, confirmed(1.0)), store(tmp_path, [row(1, None, "confirm")])
+    assert verdicts(tune.json("compare", tmp_path, status=1)) == ["broken"]
+    runs = "--run", good, "--run", bad
+    assert verdicts(tune.json("compare", tmp_path, *runs, status=1)) == ["broken"]
+    assert "failed: 1 wrong" in tune("best", tmp_path)
+
+
+def test_a_damaged_file_cannot_hide_a_workload(tmp_path, tune):
+    for side in ("old", "new"):
+        store(tmp_path / side, confirmed(1.0), gemm(1))
+    store(tmp_path / "old", confirmed(1.0), gemm(2))
+    (tmp_path / "new/part-torn.parquet").touch()
+    with pytest.warns(UserWarning, match="torn"), pytest.raises(ValueError, match="was skipped"):
+        tune("compare", tmp_path / "old", tmp_path / "new")
+
+
 def test_runs_devices_and_families_in_one_folder(tmp_path, tune):
     first = store(tmp_path, confirmed(1.0))
     with pytest.raises(ValueError, match="No workload has two confirmed runs"):

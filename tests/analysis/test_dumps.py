@@ -68,6 +68,9 @@ def test_optuna_opens_the_journal(tmp_path, tune):
     store(tmp_path, [row("a", 3.0), row(0.5, 4.0), row(None, 5.0)], device=GPU)
     for _ in range(2):
         tune("dump", tmp_path, "--out", tmp_path / "studies.log")
+    (tmp_path / "train.log").write_text("precious")
+    with pytest.raises(ValueError, match="is no journal"):
+        tune("dump", tmp_path, "--out", tmp_path / "train.log")
     backend = optuna.storages.journal.JournalFileBackend(str(tmp_path / "studies.log"))
     storage = optuna.storages.JournalStorage(backend)
     names = optuna.get_all_study_names(storage)

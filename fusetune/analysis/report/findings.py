@@ -21,7 +21,7 @@ from fusetune.spaces.space import Config, readable_config
 _DOUBT = 2 * 1.253 / 1.349
 _MOST_FINALISTS, _MOST_CAUSES = 4, 8
 _FEW_TRIALS, _FEW_PREDICTIONS = 16, 8
-_CLEAR_GAIN, _SOME_GAIN = 0.03, 0.01
+_CLEAR_GAIN, _SOME_GAIN, _DRIFT = 0.03, 0.01, 0.1
 _CLOSE_RANKING, _LOOSE_RANKING = 0.6, 0.3  # correlations
 
 
@@ -45,7 +45,7 @@ def sureness(standing: Standing, finalists: Sequence[Measurement]) -> Finding:
         return Finding(
             "The winner is not confirmed.",
             "This is the fastest trial's own time, and the best of many noisy times flatters. "
-            "A run that ends by itself, or ft.tune with repeats, times the best few afresh.",
+            "A run confirms as it ends, but not a model's products, nor ft.tune with no repeats.",
         )
     answer = (
         f"The winner takes {text.milliseconds(winner.time_ms)}, give or take {_doubt(winner):.1%}."
@@ -87,7 +87,7 @@ def _changes(winner: Config, other: Config) -> str:
     return ", ".join(words[:3]) + f", and {len(words) - 3} more" * (len(words) > 3) or "the same"
 
 
-def outlook(trials: Any) -> Finding:
+def outlook(trials: Any, winner: Measurement | None) -> Finding:
     times_ms = trials.steady_ms.to_numpy()
     if np.isnan(times_ms).all():
         return Finding("Not until a candidate passes.", "The causes are under What failed.")
@@ -95,9 +95,7 @@ def outlook(trials: Any) -> Finding:
     gains = np.nan_to_num(1 - best_ms[-1] / best_ms, nan=1)  # still to come, after each trial
     half, third = (gains[max(0, math.ceil(count * share) - 1)] for share in (1 / 2, 2 / 3))
     if count < _FEW_TRIALS:
-        answer = (
-            f"Too early to say from {text.counted(count, 'trial')}, unless the space has no more."
-        )
+        answer = f"Too early to say from {text.counted(count, 'trial')}."
     elif third >= _CLEAR_GAIN:
         answer = "Probably: the search was still gaining as it ended."
     elif half >= _SOME_GAIN:
@@ -108,6 +106,8 @@ def outlook(trials: Any) -> Finding:
     detail = f"It came within 1% of its best at trial {reached:,} of {count:,}."
     if count >= _FEW_TRIALS and half < 1:
         detail += f" The second half of the trials took {half:.1%} off the time."
+    if winner and winner.time_ms and abs(math.log(best_ms[-1] / winner.time_ms)) > _DRIFT:
+        detail += " The chart is at the machine's pace in the first trial, unlike the time above."
     return Finding(answer, detail, plot=charts.progress(times_ms))
 
 

@@ -45,7 +45,7 @@ class Detail:
 def render(rows: Rows, selection: Selection) -> tuple[str, int, int]:
     """The page, and how many workloads it gives in full, of how many."""
     positions, groups = rows.grouped(selection)
-    every = [*by_group(rows, positions, groups)]
+    every = [*by_group(rows, positions, groups, selection.run is not None)]
     # Models lead, since their products are workloads too. Then the latest.
     ranked = sorted(range(len(every)), key=lambda n: (every[n].family != GRAPH, -every[n].recency))
     chosen = ranked[:_MOST_DETAILED]
@@ -101,7 +101,7 @@ def _detail(standing: Standing, rows: Any, results: Path, room: int) -> Detail:
         beside = measurements(conformed(pa.Table.from_pandas(own)))
         finalists = [row for row in beside if row.role == Role.CONFIRM]
         questions["How sure is that?"] = findings.sureness(standing, finalists)
-    questions["Would more trials help?"] = findings.outlook(trials)
+    questions["Would more trials help?"] = findings.outlook(trials, winner)
     if winner and standing.family == GRAPH:
         questions |= _of_model(explain(beside, winner))
     if winner:
@@ -126,7 +126,7 @@ def _of_model(explained: dict[str, Any]) -> dict[str, Finding]:
     kernels, decisions = explained["kernels"], explained["decisions"]
     total_ms = sum(each["time_ms"] for each in kernels)
     rivals = [
-        f"{each['speedup']:.2f}× the speed of {each['against']}" for each in explained["rivals"]
+        f"{each['speedup']:.2f}× as fast as with {each['against']}" for each in explained["rivals"]
     ]
     missing = "Its run ended before this was measured. Run it again."
     return {
@@ -165,5 +165,11 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["brief"] = brief
     environment.tests["lacks"] = lambda word, part: part not in word
-    environment.globals |= {"text": text, "show": show, "GRAPH": GRAPH, "CALLER": CALLER}
+    environment.globals |= {
+        "text": text,
+        "show": show,
+        "repr": repr,
+        "GRAPH": GRAPH,
+        "CALLER": CALLER,
+    }
     return environment
