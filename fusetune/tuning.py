@@ -105,5 +105,5 @@ def tune(
         for task in tasks:
             if not shared:
                 turns.search(task, searching)
-            if confirms:
+            if confirms and task.history.ranked():
                 turns.confirm(task, confirm_s)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import os
 import socket
 import threading
@@ -58,6 +59,7 @@ def track_servers(host: str, port: int) -> None:
 
         from tvm.rpc.tracker import TrackerServerHandler
 
+        logging.disable(logging.ERROR)  # it logs a traceback for each client that errs or dies
         asyncio.set_event_loop(asyncio.new_event_loop())
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # and so its connections
         tracker = TrackerServerHandler(listener, stop_key=uuid.uuid4().hex)

@@ -75,7 +75,7 @@ class Farm(Builder):
 
     def _farmed(self, config: Config, sources: bool) -> Built:
         """Dask gives the task of a worker that dies to another."""
-        nobody = FusetuneError("no Dask worker is there")
+        nobody = FusetuneError("no Dask worker is there, or the scheduler doesn't answer")
         if not self._workers_there():
             raise nobody
         order = pickle.dumps((self.recipe, self._limit_s))

@@ -125,7 +125,7 @@ class Fleet:
 
     def _no_device(self) -> DeviceLost:
         return DeviceLost(
-            f"No device is left: {self._remote} has had none for {self._remote.wait_s:g} s "
+            f"No device is left: {self._remote} has offered none for {self._remote.wait_s:g} s "
             f"({self._cause.rstrip('.')}). Every measurement so far is saved, and the same command "
             "resumes. runner.reconnect_timeout sets the wait."
         )

@@ -48,7 +48,9 @@ def survey(
                 offer = source.offer(_STEP_S) if unasked else None
             except DeviceLost as error:
                 if time.monotonic() >= deadline:
-                    raise DeviceLost(_unreachable(remote, error)) from None
+                    advice = " A single server takes runner.host and port."
+                    closed = "closed the connection" in str(error)
+                    raise DeviceLost(_unreachable(remote, error) + advice * closed) from None
                 time.sleep(_STEP_S)
                 continue
             again = offer is not None and offer.address in answers
@@ -92,5 +94,6 @@ def _chosen(remote: Remote, answers: Answers) -> list[Description]:
         if isinstance(answer, InputError):
             raise InputError(f"the server at {address} can't be used: {answer}")
     causes = [f"{a}: " * remote.tracked + str(answer) for a, answer in answers.items()]
-    advice = "" if remote.tracked else ". Start `tune serve` there, or correct the spec's runner"
+    advice = ". Start or restart `tune serve` there. A tracker takes runner.tracker and key"
+    advice *= not remote.tracked
     raise DeviceLost(_unreachable(remote, ("; ".join(causes) or "no server answers") + advice))

@@ -72,7 +72,9 @@ class History:
         failed = [row for row in self.rows if not row.ok and row.role != Role.BASELINE]
         status, count = Counter(row.status for row in failed).most_common(1)[0]
         example = next(row.error for row in reversed(failed) if row.status == status)
-        return f"The commonest cause, {count} of {len(failed)}, is {status}: {example}"
+        return (
+            f"The commonest cause, {count} of {len(failed)}, is {status}. The last such: {example}"
+        )
 
     def failures(self) -> Counter[str]:
         return Counter(row.status for row in self.trials if not row.ok)
