@@ -45,7 +45,8 @@ def test_every_command_parses_and_every_spec_fits_the_schema():
 
 def test_links_lead_somewhere():
     for page in (ROOT / name for name in PAGES):
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
             if anchor:

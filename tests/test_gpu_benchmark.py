@@ -1,8 +1,11 @@
 """A GPU is too scarce for its benchmark's first run to be the one that finds a typing error."""
 
+import pytest
+
 from tests.support.commands import ROOT
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_from_end_to_end_on_the_stand_in(gpu_project):
     options = ["--shapes", "32x64x64", "--candidates", "1", "--rounds", "2"]
     script = [ROOT / "benchmarks/gpu_gemm.py"]

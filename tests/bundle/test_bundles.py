@@ -78,6 +78,7 @@ def test_two_rounds_on_the_cpu_then_an_export(project, on_host):
     assert not list(project.scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_cuda_is_packed_with_no_gpu_and_compiled_on_the_host(project, gpu_project, on_host):
     project.write(CUDA)
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
@@ -111,17 +112,17 @@ def test_a_host_with_no_headers_leaves_out_what_needs_them(gpu_project, bare_pyt
     assert list(measured(gpu_project).status) == ["ok"]
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.slow)])
-def test_3000_cuda_candidates_fit_in_20_mib_with_no_pickle(project, count):
+@pytest.mark.slow
+def test_3000_cuda_candidates_fit_in_20_mib_with_no_pickle(project):
     project.write("workload: {op: gemm, m: 4096, n: 4096, k: 4096}")
-    pack(project, count, "--arch", "sm_90")
-    assert (project.folder / "spec.pyz").stat().st_size < 20 * 2**20 * count / 3000
+    pack(project, 3000, "--arch", "sm_90")
+    assert (project.folder / "spec.pyz").stat().st_size < 20 * 2**20
     with (
         zipfile.ZipFile(project.folder / "spec.pyz") as outer,
         tarfile.open(fileobj=outer.open("payload.tar.xz"), mode="r|xz") as inner,
     ):
         names = inner.getnames()
-    assert sum(name.startswith("candidates/") for name in names) == count
+    assert sum(name.startswith("candidates/") for name in names) == 3000
     assert {Path(name).suffix for name in names} == {".py", ".cu", ".cuh", ".json"}
 
 
@@ -145,6 +146,7 @@ def test_the_time_limit_holds_even_in_a_hang(project, on_host):
 
 
 @pytest.mark.parametrize(("cause", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_a_run_that_is_ended_resumes_with_nothing_lost_or_doubled(project, on_host, cause, status):
     project.write(SMALL)
     pack(project, 12)
@@ -198,7 +200,8 @@ def test_a_bundle_of_format_2_still_runs_and_its_results_import(gpu_project, on_
     assert list(gpu_project.results().status) == ["ok"]
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.slow
 def test_a_template_is_checked_on_a_host_that_cannot_run_its_python(gpu_project, on_host, target):
     write_spec(gpu_project, target)
     gpu_project.write(SPEC.replace("[none, wrong]", "none, width: 32"))

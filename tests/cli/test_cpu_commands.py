@@ -124,6 +124,7 @@ def test_no_process_outlives_a_run_that_ends_in_a_hang(project, cause, status):
     wait_until(lambda: not alive(started) and not list(project.scratch.iterdir()), 20)
 
 
+@pytest.mark.slow
 def test_two_runs_on_one_folder_take_turns(project):
     project.write(SMALL + "search: {trials: 6}")
     runs = [project.start("run", "spec.yaml") for _ in range(2)]

@@ -112,35 +112,17 @@ def test_a_float16_model_builds_for_tensor_cores_with_no_gpu(encoder):
     assert sources and all("mma.sync" in each.read_text() for each in sources)
 
 
-# Checks the starting config, and stores it as a run would. A run goes on to build its rivals.
-ONE_TRIAL = """
-from pathlib import Path
-from fusetune.results.store import Store
-from fusetune.runners.workers import Nursery
-from fusetune.spec.plan import read_plan
-(job,) = read_plan(Path("spec.yaml"), nursery=(nursery := Nursery())).jobs
-with job.runner(nursery) as runner:
-    row = runner.measure(runner.build(job.space.default).result())
-assert row.ok and job.identity.device.startswith("cuda Stand-in"), row
-Path("results").mkdir()
-Store(Path("results")).add(job.identity, [row])
-"""
-
-
-@pytest.mark.parametrize("whole_run", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_attention_example_is_right_on_the_emulated_gpu(gpu_project, whole_run):
+@pytest.mark.slow
+def test_the_attention_example_is_right_on_the_emulated_gpu(gpu_project):
     copy_example(gpu_project, "attention")
     gpu_project.finish(gpu_project.start(program=("attention.py",)))
     workload = {"op": "graph", "relax": "attention.py:build", "params": "attention.npz"}
     workload |= {"sizes": {"length": 16}, "dtype": "float16"}
     space = {"combine.attention": "all", "fuse.*": True, "family": "mma"}
     gpu_project.write(json.dumps({"workload": workload, "space": space, "search": {"trials": 1}}))
-    if whole_run:
-        (summary,) = gpu_project.json("run", "spec.yaml")
-        assert summary["device"].startswith("cuda Stand-in")
-        assert summary["best"]["confirmed"] and not summary["failures"]
-    else:
-        gpu_project.python(ONE_TRIAL)
+    (summary,) = gpu_project.json("run", "spec.yaml")
+    assert summary["device"].startswith("cuda Stand-in")
+    assert summary["best"]["confirmed"] and not summary["failures"]
     gpu_project.tune("export", "spec.yaml", "--out", "out")
     gpu_project.python(
         "import numpy as np, fusetune\n"

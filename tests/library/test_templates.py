@@ -15,6 +15,7 @@ from tests.support.commands import ROOT
 from tests.support.templates import AXPY, CALL, SPEC, write_spec
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_isolation_checking_the_store_and_an_export(project):
     cells = [AXPY, 'run = ft.tune(axpy, trials=100, results="results")', 'run.export("out")']
     project.python(
@@ -51,6 +52,7 @@ def test_a_spec_names_it_and_only_a_change_of_code_starts_afresh(project):
     )
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_gpu(gpu_project):
     write_spec(gpu_project, "cuda")
     (summary,) = gpu_project.json("run", "spec.yaml")
@@ -132,6 +134,7 @@ def test_a_fingerprint_follows_helpers_and_data_but_not_comments(tmp_path):
 
 
 @pytest.mark.parametrize("example", ["softmax", "c_defines", "optuna_study"])
+@pytest.mark.slow
 def test_the_examples_run(project, example):
     shutil.copytree(ROOT / "examples", project.folder, dirs_exist_ok=True)
     out, _ = project.finish(project.start(program=(f"{example}.py",)))

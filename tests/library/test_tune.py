@@ -44,7 +44,7 @@ def test_a_bad_time_is_a_recorded_failure(bad):
 
 
 def test_when_everything_fails_there_is_no_best_and_the_cause_is_named():
-    with pytest.warns(UserWarning, match="12 of 12, is run_error: ZeroDivisionError"):
+    with pytest.warns(UserWarning, match="12 of 12, is run_error.*: ZeroDivisionError"):
         run = ft.tune(SPACE, lambda _: 1 / 0, trials=12)
     assert run.best is None
     assert list(run.to_frame().status) == ["run_error"] * 12

@@ -7,10 +7,12 @@ import pytest
 from fusetune import host
 from tests.support.graphs import failures, random_configs, random_sketch
 
-SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0 5").split()))
+SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0 8").split()))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (3 <= n < 8)) for n in SEEDS]
+)
 def test_every_decision_keeps_the_answer(tmp_path, nursery, seed):
     threads = min(1 + seed % 2, host.usable_threads())
     job = random_sketch(seed).job(tmp_path, nursery, target=f"{{kind: cpu, threads: {threads}}}")

@@ -49,6 +49,7 @@ def test_a_server_that_is_killed_and_restarted_is_picked_up(nursery, servers):
 
 
 @pytest.mark.parametrize("trackers", ["tracker", "stock_tracker"])
+@pytest.mark.slow
 def test_servers_join_and_freeze_during_a_run(nursery, servers, monkeypatch, trackers):
     monkeypatch.setattr(link, "SILENCE_S", 3)
     tracker = getattr(servers, trackers)()

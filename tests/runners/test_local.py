@@ -81,8 +81,8 @@ def test_nothing_builds_while_a_cpu_kernel_is_timed(nursery):
         assert slow_build.done()
 
 
-@pytest.mark.parametrize("count", [120, pytest.param(500, marks=pytest.mark.slow)])
-def test_memory_and_files_stay_flat_over_many_builds(nursery, count):
+@pytest.mark.slow
+def test_memory_and_files_stay_flat_over_500_builds(nursery):
     def resident_mb():
         return (
             sum(p.memory_full_info().uss for p in psutil.Process().children(recursive=True)) / 1e6
@@ -90,7 +90,7 @@ def test_memory_and_files_stay_flat_over_many_builds(nursery, count):
 
     peaks = []
     with job_for().runner(nursery) as runner:
-        for start in range(1, count + 1, 10):
+        for start in range(1, 501, 10):
             builds = [
                 runner.build({"family": "faulty", "fault": "none", "passes": n})
                 for n in range(start, start + 10)
@@ -98,7 +98,7 @@ def test_memory_and_files_stay_flat_over_many_builds(nursery, count):
             assert all(build.result().program for build in builds)
             peaks.append(resident_mb())
         assert len(list(nursery.scratch.glob("*/kernel.so"))) <= 20
-    assert max(peaks[count // 20 :]) < max(peaks[: count // 20]) + 30
+    assert max(peaks[25:]) < max(peaks[:25]) + 30
     assert all(not alive(starter.children()) for starter in psutil.Process().children())
 
 

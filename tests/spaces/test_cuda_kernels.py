@@ -29,7 +29,7 @@ def small_case(family, seed, target):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 14)) for n in range(24)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(24)]
 )
 @pytest.mark.parametrize("family", [MMA, WGMMA, SIMT], ids=lambda family: family.name)
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):

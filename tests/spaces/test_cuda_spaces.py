@@ -69,6 +69,7 @@ def test_a_deep_narrow_gemm_starts_with_its_k_split():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.slow
 def test_valid_configs_compile_with_no_local_memory(arch, tmp_path):
     """benchmarks/cuda_compile.py does this with 200."""
     rng, target, local_bytes = random.Random(arch), CudaTarget.from_arch(arch), []

@@ -45,6 +45,7 @@ def test_the_first_guess_is_valid_on_any_device():
         assert space.default in space
 
 
+@pytest.mark.slow
 def test_a_template_runs_through_a_server_and_is_exported(project, tmp_path):
     device = opencl_or_skip().name
     templates.write_spec(project, "opencl")
