@@ -68,7 +68,7 @@ class Rows:
 
     @cached_property
     def _code(self) -> Array:
-        """Among rows that share this, a program is one thing. Only some digests leave code out."""
+        """A program's scope. Only a custom or graph digest can outlast a change of code."""
         versions = self.coded("family_version")[0] + 1
         return together(self.identity, versions * self.having("family", CUSTOM, GRAPH))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fusetune import text
 from fusetune.analysis.rows import Rows
-from fusetune.analysis.selection import Selection as Selection
+from fusetune.analysis.selection import Selection
 from fusetune.analysis.standing import Standing
 from fusetune.analysis.winners import standings
 from fusetune.errors import InputError, printable, unwritable

@@ -22,7 +22,8 @@ def best(
     as_json: Json = False,
 ) -> None:
     """List the winner for each workload and device."""
-    from fusetune.cli.analysing import Selection, print_best
+    from fusetune.analysis.selection import Selection
+    from fusetune.cli.analysing import print_best
 
     print_best(folder, Selection(workload, device, family, run), by_run, as_json)
 
@@ -37,7 +38,8 @@ def report(
     run: Run = None,
 ) -> None:
     """Write one HTML page on what won, how surely, and why."""
-    from fusetune.cli.analysing import Selection, write_report
+    from fusetune.analysis.selection import Selection
+    from fusetune.cli.analysing import write_report
 
     write_report(folder, Selection(workload, device, family, run), out)
 
@@ -85,7 +87,8 @@ def dump(
     run: Run = None,
 ) -> None:
     """Write the measurements as CSV, or as an Optuna journal."""
-    from fusetune.cli.analysing import Selection, write_dump
+    from fusetune.analysis.selection import Selection
+    from fusetune.cli.analysing import write_dump
 
     write_dump(folder, Selection(workload, device, family, run), out)
 

@@ -37,8 +37,6 @@ def run_spec(
         say(f"device: {hints.device_line(plan)}")
         try:
             _tune(plan, nursery, begun, {COMMAND: again, str(spec): plan.text})
-            for job, history in begun:
-                keep_source(job, history.winner(), nursery, plan.results)
         except KeyboardInterrupt:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rest takes a moment, and matters
             say(f"Interrupted. What was measured is saved in {plan.results}.")
@@ -105,6 +103,9 @@ def _tune(
             tune_model(
                 job, tasks[0].history, nursery, store, whole, plan.seed, plan.transfer, observer
             )
-            return
-        with Progress(tasks, budget, plan.total_trials) as progress:
-            tune(tasks, store, budget, progress, plan.total_trials)
+        else:
+            with Progress(tasks, budget, plan.total_trials) as progress:
+                tune(tasks, store, budget, progress, plan.total_trials)
+        # With the device still held, or these builds would run beside the next run's timings.
+        for job, history in begun:
+            keep_source(job, history.winner(), nursery, plan.results)

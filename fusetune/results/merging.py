@@ -37,7 +37,7 @@ class Merged:
 
 
 def merge(sources: Sequence[Path], folder: Path) -> Merged:
-    """Add, all or none, the rows of these folders and files that `folder` lacks."""
+    """Add, in one part, the readable rows of these folders and files that `folder` lacks."""
     tables, damaged = [], []
     for source in sources:
         paths = list_parts(source) if source.is_dir() else [source]
