@@ -143,7 +143,7 @@ class Kernel:
     def bind(self, /, **constants: Any) -> Kernel:
         """Return a kernel with these inputs fixed.
 
-        A constant b is packed, or sent to the GPU, only once. Don't change the arrays afterwards:
+        A constant weight is packed, or sent to the GPU, only once. Don't change the arrays afterwards:
         the kernel may hold them or copies of them.
         """
         if unknown := constants.keys() - set(self._names):
@@ -214,16 +214,16 @@ def _matching_types(variants: list[Variant], arrays: Mapping[str, Any]) -> list[
 
 
 def _place(memory: Memory, variant: Variant, argument: Argument, array: Any, threads: int) -> Any:
-    """Check an input and return it as the kernel takes it, packed if it is b and must be."""
+    """Check an input and return it as the kernel takes it, packed if it must be."""
     check_type(argument, array)
     for limit in variant.entry.model.limits if variant.entry.model else ():
         on_host = limit.name == argument.name and isinstance(array, np.ndarray)
         if on_host and (complaint := limit.complaint(array)):
             raise InputError(complaint)
     tensor = memory.place(argument.name, array)
-    if argument.name != "b" or not variant.entry.packed_b:
+    if not variant.entry.packed_b or argument.name != variant.entry.packed_input:
         return tensor
-    packed = memory.place("b", memory.empty(variant.entry.packed_b))
+    packed = memory.place(argument.name, memory.empty(variant.entry.packed_b))
     on_threads(threads, variant.pack_b, tensor, packed)
     return packed
 

@@ -56,6 +56,11 @@ class Entry:
     def arguments(self) -> tuple[Argument, ...]:
         return tuple(dict.fromkeys((*self.inputs, *self.outputs)))
 
+    @property
+    def packed_input(self) -> str | None:
+        """The name of the input that `pack_b` packs, which is the second, if the kernel has one."""
+        return self.inputs[1].name if self.packed_b else None
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -129,6 +134,7 @@ def _invalid_fields(manifest: Manifest) -> Iterator[str]:
             "function": entry.function.isidentifier(),
             "outputs": entry.outputs,
             "alignment_bytes": entry.alignment_bytes > 0,
+            "packed_b": not entry.packed_b or len(entry.inputs) > 1,
             "dtype": all(each.dtype in ITEM_BYTES for each in arrays),
             "shape": all(size > 0 for each in arrays for size in each.shape),
         }

@@ -44,7 +44,7 @@ def shortcut(variants: Sequence[Variant], threads: int) -> Shortcut:
     calls: dict[tuple[tuple[int, ...], ...], Shortcut] = {}
     for variant in variants:
         free = [each for each in variant.entry.inputs if each.name not in variant.bound]
-        packs = variant.entry.packed_b and "b" not in variant.bound
+        packs = variant.entry.packed_b and variant.entry.packed_input not in variant.bound
         any_address = variant.entry.alignment_bytes == 1  # true only of the built-in kernels
         if free and any_address and not packs and variant.entry.inputs[0].dtype != "bfloat16":
             calls.setdefault(tuple(each.shape for each in free), _direct_call(variant, threads))
@@ -63,14 +63,10 @@ def shortcut(variants: Sequence[Variant], threads: int) -> Shortcut:
 
 def _direct_call(variant: Variant, threads: int) -> Shortcut:
     """Build one variant's fast path, for arrays whose shapes are known to match."""
-    inputs, (output,), gemm = variant.entry.inputs, variant.entry.outputs, variant.function
+    inputs, (output,), function = variant.entry.inputs, variant.entry.outputs, variant.function
     template = [variant.bound.get(each.name) for each in inputs]
     slots = [(i, numpy_dtype(a.dtype)) for i, a in enumerate(inputs) if a.name not in variant.bound]
-    bound = [
-        array
-        for name, array in variant.bound.items()
-        if not (name == "b" and variant.entry.packed_b)
-    ]
+    bound = [array for name, array in variant.bound.items() if name != variant.entry.packed_input]
     shape, dtype = output.shape, numpy_dtype(output.dtype)
     empty: Any = native.aligned_empty if output.nbytes >= _ALIGN_FROM_BYTES else np.empty
 
@@ -90,9 +86,9 @@ def _direct_call(variant: Variant, threads: int) -> Shortcut:
                 return None
         c = empty(shape, dtype) if out is None else out
         if threads > 1:
-            on_threads(threads, gemm, *arguments, c)
+            on_threads(threads, function, *arguments, c)
         else:
-            gemm(*arguments, c)
+            function(*arguments, c)
         return c
 
     return call

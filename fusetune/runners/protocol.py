@@ -23,9 +23,9 @@ T = TypeVar("T")
 class Setup:
     """What is measured, on which target, and how.
 
-    `seed` decides the inputs. `cache` is warm, cold or streamed. Streamed is warm except for B,
-    which comes from memory. With `graphs`, an NVIDIA GPU is timed by replaying a CUDA graph, and
-    not launch by launch.
+    `seed` decides the inputs. `cache` is warm, cold or streamed. Streamed is warm except for the
+    second argument, a weight, which comes from memory. With `graphs`, an NVIDIA GPU is timed by
+    replaying a CUDA graph, and not launch by launch.
     """
 
     workload: Workload

@@ -146,7 +146,10 @@ class Workload(Kernel):
 
     @property
     def has_constant_b(self) -> bool:
-        """Whether its input `b` is a weight, which a large model reads from memory on each run."""
+        """Whether its second input is a weight, which may be packed once.
+
+        A large model reads it from memory on each run.
+        """
         return False
 
     def baseline(
@@ -171,8 +174,12 @@ class Workload(Kernel):
 
     def usage(self) -> str:
         """Return a line of Python that calls its export, with {kernel} in the export's place."""
-        inputs, outputs = (", ".join(a.name for a in each) for each in (self.inputs, self.outputs))
-        return f"{outputs} = {{kernel}}({inputs})"
+        inputs, bind = [each.name for each in self.inputs], ""
+        if self.has_constant_b:
+            weight = inputs.pop(1)
+            bind = f".bind({weight}={weight})"
+        outputs = ", ".join(each.name for each in self.outputs)
+        return f"{outputs} = {{kernel}}{bind}({', '.join(inputs)})"
 
     def exported_limits(self) -> tuple[Any, ...]:
         """Return the ranges that an export checks its index inputs against."""
