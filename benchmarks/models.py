@@ -25,7 +25,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 import fusetune
 from fusetune.devices import host
-from fusetune.workloads.model import onnx_session
+from fusetune.workloads.onnx_baseline import onnx_session
 
 MLP_WIDTH, MLP_HIDDEN = 1024, 2816
 

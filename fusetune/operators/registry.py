@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TypeVar
 
+from fusetune.operators.conv.cpu.space import CPU_FAMILIES
+from fusetune.operators.conv.cuda.families import CUDA_FAMILIES
+from fusetune.operators.conv.pattern import match_conv
+from fusetune.operators.conv.workload import Conv
 from fusetune.operators.elementwise.family import ELEMENTWISE
 from fusetune.operators.elementwise.workload import Elementwise
 from fusetune.operators.gemm.cpu.space import CPU
@@ -36,14 +40,27 @@ def _by(key: str, *registered: T) -> dict[str, T]:
 
 
 # The workloads that a spec can name, by their `op`.
-WORKLOADS: dict[str, type[Workload]] = _by("op", Gemm, Elementwise)
+WORKLOADS: dict[str, type[Workload]] = _by("op", Gemm, Conv, Elementwise)
 # Those that a spec gives by a file, and not by sizes. A bundle can hold these too.
 FROM_FILES: dict[str, type[Workload]] = _by("op", Tir)
 # Where two families' estimates tie or are missing, the search starts with the earlier one.
-FAMILIES = _by("name", CPU, WGMMA, MMA, MMA_SCHEDULE, SIMT, TILED, ELEMENTWISE, ROWS, LOOPS)
+FAMILIES = _by(
+    "name",
+    CPU,
+    WGMMA,
+    MMA,
+    MMA_SCHEDULE,
+    SIMT,
+    TILED,
+    *CPU_FAMILIES,
+    *CUDA_FAMILIES,
+    ELEMENTWISE,
+    ROWS,
+    LOOPS,
+)
 # The first pattern that matches a group of a model's operators makes its kernel. `match_rows` takes
 # nearly any group of floats, so it stays last.
-PATTERNS: tuple[Pattern, ...] = (match_gemm, match_rows)
+PATTERNS: tuple[Pattern, ...] = (match_gemm, match_conv, match_rows)
 
 
 def families_for(operator: str, target_kind: str) -> tuple[Family, ...]:

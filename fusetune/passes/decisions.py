@@ -7,7 +7,7 @@ import fnmatch
 import itertools
 import tempfile
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,17 @@ from fusetune.spaces.space import Config, Space, config_json, parse_config
 from fusetune.workloads.graph.fusion import FusedGraph, Fuser
 from fusetune.workloads.graph.kernels import Step
 from fusetune.workloads.graph.nodes import Kind
-from fusetune.workloads.graph.outline import NONE, RECOMPUTE, Branches, Outline, Source
+from fusetune.workloads.graph.outline import (
+    AS_WRITTEN,
+    LAYOUT,
+    LAYOUTS,
+    NONE,
+    RECOMPUTE,
+    Branches,
+    Outline,
+    Source,
+    Variant,
+)
 from fusetune.workloads.model import Model
 
 _PASSES_LIMIT_S = 3600
@@ -55,19 +65,19 @@ class Decisions:
         self.model, self.outline = prepared
         if self.outline.caveat:
             warnings.warn(self.outline.caveat, stacklevel=1)
-        self._fusers: dict[Any, Fuser] = {}
+        self._fusers: dict[Variant, Fuser] = {}
         self._graph_of = partial(_in_worker, fork_server, "graph_of", folder)
         self._on_gpu, self._program = on_gpu, lru_cache(_KEPT_PROGRAMS)(self._fuse)
 
-    def _fuser(self, groups: Any) -> Fuser:
-        if groups not in self._fusers:
+    def _fuser(self, variant: Variant) -> Fuser:
+        if variant not in self._fusers:
             patterns = patterns_for("cuda" if self._on_gpu else "cpu")
-            self._fusers[groups] = Fuser(self._graph_of(groups), patterns, self._on_gpu)
-        return self._fusers[groups]
+            self._fusers[variant] = Fuser(self._graph_of(variant), patterns, self._on_gpu)
+        return self._fusers[variant]
 
     def has_run_passes(self, config: Config) -> bool:
         """Return whether `program(config)` is quick, since its way of combining has been seen."""
-        return self.outline.groups(config) in self._fusers
+        return self.outline.variant(config) in self._fusers
 
     def blame_importer(self, fork_server: ForkServer) -> None:
         """Raise if TVM's import of the model is wrong, before any pass or kernel of ours."""
@@ -84,14 +94,18 @@ class Decisions:
 
     def _fuse(self, decisions: str) -> FusedGraph:
         config = parse_config(decisions)
-        return self.outline.program(self._fuser(self.outline.groups(config)), config)
+        return self.outline.program(self._fuser(self.outline.variant(config)), config)
 
     def step_names(self, config: Config) -> list[str]:
         """Name each call of a config's program after its main operator, or else after its result.
 
         A combined matmul has the name of its set, followed by its members.
         """
-        nodes, program, outline = self._fuser(()).graph.nodes, self.program(config), self.outline
+        nodes, program, outline = (
+            self._fuser(Variant()).graph.nodes,
+            self.program(config),
+            self.outline,
+        )
         combined = {}
         for each in outline.branches:
             for layer, group in itertools.product(each.layers, each.parse(config[each.knob]) or ()):
@@ -129,7 +143,7 @@ class Decisions:
 
         A knob is offered only if some kernel can fuse one of its values.
         """
-        fuser = self._fuser(())
+        fuser = self._fuser(Variant())
         graph, knobs = fuser.graph, self.outline.fusion_knobs
         names = [name for name in graph.nodes if name in knobs and graph.nodes[name].computed]
         offered = {knobs[name] for name in names if fuser.can_fuse(name)}
@@ -141,7 +155,7 @@ class Decisions:
     @cached_property
     def recomputed(self) -> Mapping[str, list[str]]:
         """The names of the values that each knob for recomputing controls."""
-        fuser, found = self._fuser(()), dict[str, list[str]]()
+        fuser, found = self._fuser(Variant()), dict[str, list[str]]()
         for name in fuser.graph.nodes:
             if name in fuser.recomputable and name in self.outline.fusion_knobs:
                 found.setdefault(RECOMPUTE + self.outline.shared_name(name), []).append(name)
@@ -150,9 +164,10 @@ class Decisions:
     @cached_property
     def tvm_default(self) -> Config:
         """The config that combines nothing, and fuses just the edges that FuseOps fuses."""
-        graph = self._fuser(()).graph
+        graph = self._fuser(Variant()).graph
         fused = {knob: any(map(graph.fused_by_tvm, names)) for knob, names in self.values.items()}
-        return {**self.uncombined({}), **fused, **dict.fromkeys(self.recomputed, False)}
+        layout = {LAYOUT: AS_WRITTEN} if self.outline.has_convolutions else {}
+        return {**self.uncombined({}), **layout, **fused, **dict.fromkeys(self.recomputed, False)}
 
     def space(self, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
         """Return the space of decisions under `pins`, and the problems with those pins.
@@ -163,6 +178,11 @@ class Decisions:
         choices: dict[str, tuple[Any, ...]] = {
             k: tuple(map(b.spell, b.offered)) for k, b in sets.items()
         }
+        readers: dict[str, Callable[[Any], Any]] = {
+            knob: partial(_partition, branches) for knob, branches in sets.items()
+        }
+        if self.outline.has_convolutions:
+            choices[LAYOUT], readers[LAYOUT] = LAYOUTS, _layout
         choices |= dict.fromkeys(self.values, (True, False))
         choices |= dict.fromkeys(self.recomputed, (False, True))
         problems = []
@@ -175,10 +195,7 @@ class Decisions:
                 values = given if isinstance(given, list) and given else [given]
                 listed = [self.outline.respelt(name, each) for each in values]
                 try:
-                    read = (
-                        _partition(sets[name], v) if name in sets else _switch(v) for v in listed
-                    )
-                    choices[name] = tuple(dict.fromkeys(read))
+                    choices[name] = tuple(dict.fromkeys(map(readers.get(name, _switch), listed)))
                 except ValueError as error:
                     problems.append(Problem(pin, f"{name} can't be {show(given)}. {error}"))
                     break
@@ -190,9 +207,11 @@ class Decisions:
         """Return the knobs that a pin names, by their own names or else by their aliases.
 
         The list is empty for an edge that a recognised pattern has taken away, and it is None for
-        no decision at all. Only a pin that starts with "recompute" is about recomputing.
+        no decision at all. Only a pin that starts with "recompute" or "layout" is about those.
         """
         about = [k for k in knobs if k.startswith(RECOMPUTE) == pin.startswith(RECOMPUTE[:-1])]
+        about = [k for k in about if k != LAYOUT or pin.startswith("layout")]
+        pin = LAYOUT if pin == "layout" else pin
         if names := [name for name in about if fnmatch.fnmatchcase(name, pin)]:
             return names
         aliases = [
@@ -218,7 +237,7 @@ class Decisions:
 
         Each needs matmuls of different sizes from the config's and from the others'.
         """
-        nodes = self._fuser(()).graph.nodes
+        nodes = self._fuser(Variant()).graph.nodes
         for branches, knob in zip(self.outline.branches, space.knobs, strict=False):
             widths = [nodes[name].shape[-1] if name in nodes else 0 for name in branches.layers[0]]
             seen: dict[object, str] = {}
@@ -242,12 +261,14 @@ class Decisions:
     def doubtful(self, space: Space, config: Config) -> Iterator[tuple[str, Any]]:
         """Yield the (knob, value) changes to a config that are likely enough to pay.
 
-        They are other partitions, recomputing, edges that TVM doesn't fuse, edges that leave a
-        matmul or a transpose, and cuts that only move an activation to the matmul before it.
-        Cutting any other edge seldom pays. The most bytes come first.
+        They are other partitions and layouts, recomputing, edges that TVM doesn't fuse, edges that
+        leave a matmul or a transpose, and cuts that only move an activation to the matmul before
+        it. Cutting any other edge seldom pays. The most bytes come first.
         """
         yield from self.combinings(space, config)
-        nodes, values = self._fuser(()).graph.nodes, {**self.values, **self.recomputed}
+        for each in (knob for knob in space.knobs if knob.name == LAYOUT):
+            yield from ((LAYOUT, other) for other in each.choices if other != config[LAYOUT])
+        nodes, values = self._fuser(Variant()).graph.nodes, {**self.values, **self.recomputed}
         free = [each.name for each in space.knobs if each.name in values and each.choices[1:]]
 
         def only_moves(knob: str) -> bool:
@@ -263,7 +284,7 @@ class Decisions:
 
     def bytes_behind(self, knob: str) -> int:
         """Return the bytes that cutting this knob's edges would write and read again."""
-        nodes = self._fuser(()).graph.nodes
+        nodes = self._fuser(Variant()).graph.nodes
         return sum(
             nodes[name].argument.nbytes for name in self.values.get(knob) or self.recomputed[knob]
         )
@@ -281,6 +302,12 @@ def _switch(value: Any) -> bool:
     if (meant := switch(value)) is None:
         raise ValueError("Use true to fuse, or false to cut.")
     return meant
+
+
+def _layout(value: Any) -> str:
+    if (name := same_but_for_case(str(value), LAYOUTS)) not in LAYOUTS:
+        raise ValueError(f"Use {' or '.join(LAYOUTS)}.")
+    return name
 
 
 def _partition(branches: Branches, value: Any) -> str:

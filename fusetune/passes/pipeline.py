@@ -55,7 +55,7 @@ from fusetune.passes.scans import legalise
 from fusetune.passes.stored import Stored
 from fusetune.workloads.graph.kernels import digest_of
 from fusetune.workloads.graph.nodes import Graph
-from fusetune.workloads.graph.outline import Aliases, Outline, Source
+from fusetune.workloads.graph.outline import Aliases, Outline, Source, Variant
 from fusetune.workloads.model import Model
 from fusetune.workloads.user_files import load_name
 
@@ -128,6 +128,7 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
         aliases,
         origin_of,
         frozenset(knob for name, knob in knobs.items() if before[name] != after.get(name)),
+        any(op.startswith("conv") for op in after.values()),
         reference.caveat,
     )
 
@@ -149,15 +150,15 @@ def _model_digest(script: str, weights: Sequence[Argument], share_layers: bool) 
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
-def graph_of(folder: Path, groups: Sequence[Sequence[str]]) -> Graph:
-    """Return the plain graph with these groups of matmuls combined.
+def graph_of(folder: Path, variant: Variant) -> Graph:
+    """Return the plain graph with the variant's matmuls combined, and in its layout.
 
     It is cached in `folder`, where every worker finds it.
     """
-    path = folder / f"graph-{digest_of(groups)}"
+    path = folder / f"graph-{digest_of(variant)}"
     if not path.exists():
         prepared = pickle.loads((folder / "prepared").read_bytes())
-        module = simplify(combine(tvm.ir.load_json(prepared.module_json), groups))
+        module = simplify(combine(tvm.ir.load_json(prepared.module_json), variant.groups))
         module, constants = fold(module, prepared.weights, folder)
         graph = flatten(module, prepared.inputs, constants, prepared.fused_by_tvm, folder)
         (partial := folder / uuid.uuid4().hex).write_bytes(pickle.dumps(graph))

@@ -27,7 +27,7 @@ from fusetune.passes.rewriting import (
     shape_of,
     substitute,
 )
-from fusetune.workloads.model import onnx_session
+from fusetune.workloads.onnx_baseline import onnx_session
 
 Arrays = dict[str, Array]
 Run = Callable[[Arrays], Sequence[Array]]

@@ -42,7 +42,13 @@ from fusetune.workloads.graph.kernels import Fallback
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.workload import Kernel, Workload
 
-_DECISIONS = ("combine", "fuse", "recompute", "*")  # prefixes of the pins on graph decisions
+_DECISIONS = (
+    "combine",
+    "layout",
+    "fuse",
+    "recompute",
+    "*",
+)  # prefixes of the pins on graph decisions
 _KERNEL = "kernel."  # the prefix of a pin that holds one kernel's knobs
 _RUN_LIMIT_S = 120
 _BUILDS = 5  # a model's first build compiles every kernel, so it gets this many times the limit

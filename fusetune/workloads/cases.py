@@ -1,4 +1,4 @@
-"""The stored cases and the tolerance that templates, TIR functions and models share."""
+"""The cases and the tolerances that several workloads share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fusetune.arrays import Argument, Array
+from fusetune.arrays import EPSILON, Argument, Array, narrow
 from fusetune.devices.interface import Tolerance
 from fusetune.workloads.workload import Case
 
@@ -43,3 +43,21 @@ def typical(values: Array) -> float:
     """Return the root mean square of the values, counting masked ones as zero."""
     ordinary = np.where(np.abs(values) < _MASKED, values, 0)
     return math.sqrt(np.square(ordinary).sum() / max(ordinary.size, 1))
+
+
+def draw_factors(rng: np.random.Generator, argument: Argument, scale: float = 1) -> Array:
+    """Draw floats of either sign with none near zero, so that a sum's every missing term shows."""
+    values = rng.random(argument.shape, np.float32)
+    values -= 0.5
+    values += np.copysign(np.float32(0.5), values)
+    values *= scale
+    return narrow(values, argument.dtype)
+
+
+def sum_error(length: int, tensor_cores: bool) -> float:
+    """Return the absolute error allowed in a float32 sum of `length` terms that comes to about 1.
+
+    Rounding errors add up as a random walk. Tensor cores truncate, so theirs grow linearly.
+    """
+    roundings = 16 + 4 * math.sqrt(length) + (length / 4 if tensor_cores else 0)
+    return roundings * EPSILON["float32"]

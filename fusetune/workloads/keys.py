@@ -32,7 +32,7 @@ class Key:
     """Whether its kind gives a tuple of values, each of which makes a workload of its own."""
 
 
-def _whole_number(value: Any, least: int = 1, most: int = _LARGEST) -> int:
+def whole_number(value: Any, least: int = 1, most: int = _LARGEST) -> int:
     """Parse a whole number from `least` to `most`. Refuse one with a thousands separator."""
     if isinstance(value, str) and re.fullmatch(THOUSANDS, value):
         meant = f"{float(value):g} or {value.replace('.', '')}"
@@ -50,11 +50,11 @@ def _listed(value: Any) -> list[Any]:
 
 def _sizes(value: Any) -> tuple[int, ...]:
     """Parse one size or a list of them, and drop repeats."""
-    return tuple(dict.fromkeys(map(_whole_number, _listed(value) or [value])))
+    return tuple(dict.fromkeys(map(whole_number, _listed(value) or [value])))
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(map(_whole_number, _listed(value)))
+    return tuple(map(whole_number, _listed(value)))
 
 
 def _switch(value: Any) -> bool:
@@ -149,7 +149,7 @@ def _integer(least: int = 1, most: int = _LARGEST) -> dict[str, Any]:
 
 def whole_from(least: int, most: int = _LARGEST) -> Read:
     """Return the annotation for a whole number from `least` to `most`."""
-    return Read(lambda value: _whole_number(value, least, most), **_integer(least, most))
+    return Read(lambda value: whole_number(value, least, most), **_integer(least, most))
 
 
 def one_or_list(item: dict[str, Any], others: Collection[Any] = ()) -> dict[str, Any]:
@@ -177,7 +177,7 @@ Shapes = Annotated[
 ]
 NamedSizes = Annotated[
     dict[str, int],
-    Read(_mapping_of(_whole_number, "{batch: 1}"), type="object", additionalProperties=_integer()),
+    Read(_mapping_of(whole_number, "{batch: 1}"), type="object", additionalProperties=_integer()),
 ]
 Keywords = Annotated[dict[str, Any], Read(_keywords, type="object")]
 Arch = Annotated[str, Read(parse_arch, enum=[*ARCHS])]

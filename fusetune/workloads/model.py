@@ -8,15 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
-
-import numpy as np
+from typing import ClassVar, Self
 
 from fusetune.arrays import Argument, Array
-from fusetune.devices.cpu import Cpu, as_array
+from fusetune.devices.cpu import Cpu
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.workloads.cases import CASE_FILES, read_case, scaled_tolerance
+from fusetune.workloads.onnx_baseline import onnxruntime_baseline
 from fusetune.workloads.workload import Case, Workload
 
 _NAMES_SHOWN = 8
@@ -72,7 +71,9 @@ class Model(Workload):
     ) -> Baseline | None:
         can_run = self.onnx and isinstance(device, Cpu) and importlib.util.find_spec("onnxruntime")
         if can_run and isinstance(target, CpuTarget):
-            return _onnxruntime_baseline(self, target.threads, buffers)
+            inputs = {each.name: buffers[each.name] for each in self.inputs}
+            outputs = [buffers[each.name] for each in self.outputs]
+            return onnxruntime_baseline(self.onnx, target.threads, inputs, outputs)
         return None
 
     def usage(self) -> str:
@@ -104,45 +105,3 @@ class Model(Workload):
     def as_received(self, cases: Path, baseline_files: Path) -> Self:
         onnx = str(baseline_files / Path(self.onnx).name) if self.onnx else ""
         return replace(self, stored_cases=str(cases), onnx=onnx)
-
-
-def onnx_session(path: str, threads: int, optimised: bool = True) -> Any:
-    """Open an onnxruntime session on the CPU, with all graph optimisations or with none."""
-    import onnxruntime
-
-    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    options.graph_optimization_level = (
-        levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
-    )
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
-def _onnxruntime_baseline(model: Model, threads: int, buffers: Mapping[str, Buffer]) -> Baseline:
-    """Return onnxruntime as the model's baseline.
-
-    It runs at the model's fixed sizes and is bound to the buffers, so that a call allocates and
-    copies nothing.
-    """
-    import onnxruntime
-
-    session = onnx_session(model.onnx, threads)
-    binding = session.io_binding()
-    names = [*(each.name for each in model.inputs), *(each.name for each in session.get_outputs())]
-    for name, each in zip(names, model.arguments, strict=True):
-        bind = binding.bind_input if each in model.inputs else binding.bind_output
-        bind(name, "cpu", 0, np.dtype(each.dtype).type, each.shape, buffers[each.name].address)
-    description = {"library": "onnxruntime", "version": onnxruntime.__version__}
-    given = names[: len(model.inputs)]
-    passed_through = [  # onnxruntime doesn't write an output that is also an input
-        (as_array(buffers[each.name]), as_array(buffers[name]))
-        for name, each in zip(names[len(given) :], model.outputs, strict=True)
-        if name in given
-    ]
-
-    def call() -> None:
-        session.run_with_iobinding(binding)
-        for output, source in passed_through:
-            output[...] = source
-
-    return Baseline(description, call)

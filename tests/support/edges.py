@@ -11,7 +11,7 @@ from fusetune.results.record import Measurement
 from fusetune.spaces.space import config_json
 from fusetune.spec.plan import read_plan
 from fusetune.tuning.export import export
-from fusetune.workloads.model import onnx_session
+from fusetune.workloads.onnx_baseline import onnx_session
 from tests.support import onnx_models
 
 SIZES = [0, 1e-30, 0.03, 0.5, 1, 2.5, 5, 41, 82, 123, 81, 84, 87, 88.5, 95, 1e4, 1e20, 3e38, np.inf]

@@ -17,8 +17,7 @@ _MOST_EPILOGUE_TERMS = 32
 
 def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
     """Match one matmul, with views before it and views and elementwise operators after it."""
-    kinds = [node.kind for node in group]
-    if kinds.count(Kind.MATMUL) != 1 or {Kind.ROW, Kind.OTHER} & set(kinds):
+    if [node.kind for node in group if node.kind not in (Kind.VIEW, Kind.MAP)] != [Kind.MATMUL]:
         return None
     (matmul,), result = (node for node in group if node.kind is Kind.MATMUL), group[-1]
     members = {node.name: node for node in group}

@@ -19,7 +19,8 @@ _MOST_TERMS = 96
 def match_rows(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
     """Match views, elementwise operators and reductions over the last axis that give floats."""
     result = group[-1]
-    if {Kind.MATMUL, Kind.OTHER} & {node.kind for node in group} or result.dtype not in FLOATS:
+    kinds = {node.kind for node in group}
+    if not kinds <= {Kind.VIEW, Kind.MAP, Kind.ROW} or result.dtype not in FLOATS:
         return None
     if not (anchors := [node for node in group if node.kind is Kind.ROW]):
         return _elementwise(graph, group)

@@ -45,7 +45,7 @@ def build(
     """Write kernel.so and weights.bin into `folder`, and with `sources` what they came from."""
     cache = Path(model.stored_cases)
     try:
-        graph = graph_of(cache, outline.groups(config))
+        graph = graph_of(cache, outline.variant(config))
         fuser = _fuser(graph, patterns_for(target.kind), target.kind == "cuda")
         program, objects = outline.program(fuser, config), []
         for step in program.steps:

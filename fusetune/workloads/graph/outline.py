@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusetune.workloads.graph.fusion import FusedGraph, Fuser
 from fusetune.workloads.graph.layout import Shape
@@ -18,6 +18,8 @@ Partition = tuple[tuple[int, ...], ...]
 
 NONE = "none"
 RECOMPUTE = "recompute."
+LAYOUT = "layout.activations"
+CHANNELS_LAST, AS_WRITTEN = LAYOUTS = ("channels_last", "as_written")
 _MOST_LISTED = 5  # the most branches for which every partition is offered; six have 203
 
 
@@ -83,6 +85,13 @@ class Aliases:
     values: Mapping[str, str]
 
 
+class Variant(NamedTuple):
+    """The decisions for which the passes must run again."""
+
+    groups: tuple[tuple[str, ...], ...] = ()  # the matmuls that are combined
+    layout: str = CHANNELS_LAST  # of the values between convolutions
+
+
 @dataclass(frozen=True)
 class Outline:
     """The graph decisions that a model offers: which matmuls to combine, and which values to fuse.
@@ -96,16 +105,17 @@ class Outline:
     aliases: Aliases
     origins: Mapping[str, str]  # the ONNX node that each value comes from
     recognised: frozenset[str]  # the fusion knobs that a recognised pattern may have changed
+    has_convolutions: bool
     caveat: str = ""  # a warning about the reference that the model is checked against
 
-    def groups(self, config: Mapping[str, Any]) -> tuple[tuple[str, ...], ...]:
-        """Return the groups of matmuls that a config combines."""
-        return tuple(
+    def variant(self, config: Mapping[str, Any]) -> Variant:
+        groups = tuple(
             tuple(layer[place] for place in group)
             for each in self.branches
             for layer in each.layers
             for group in each.parse(config[each.knob]) or ()
         )
+        return Variant(groups, config.get(LAYOUT, CHANNELS_LAST))
 
     def fused(self, graph: Graph, config: Mapping[str, Any]) -> set[str]:
         """Return the values that a config wants inside kernels.

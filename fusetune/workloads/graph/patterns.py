@@ -31,7 +31,7 @@ def step_of(
     """Return one kernel call that computes `members` and writes the last of them, or None.
 
     The first pattern that matches makes it. Failing that, a group that FuseOps would fuse and that
-    has no matmul is computed by TVM's own definitions.
+    has no matmul or convolution is computed by TVM's own definitions.
     """
     if len(members) > _MOST_MEMBERS:
         return None
@@ -41,7 +41,8 @@ def step_of(
             if step := match(graph, group, on_gpu):
                 return step
     kinds = [node.kind for node in group]
-    if Kind.MATMUL in kinds or len({node.tvm_group for node in group}) > 1:
+    has_own_kernel = Kind.MATMUL in kinds or (Kind.CONVOLUTION in kinds and len(group) > 1)
+    if has_own_kernel or len({node.tvm_group for node in group}) > 1:
         return None
     # Within a kernel TVM holds bfloat16 as float32, and so would skip the rounding.
     if len(group) > 1 and any(n.op == "astype" and n.dtype == "bfloat16" for n in group):
@@ -78,14 +79,14 @@ class FormulaBuilder:
         if node.kind is Kind.MAP:
             inputs = (self.value(n, (("broadcast", node.shape), *moves)) for n in node.inputs)
             return MAPS[node.op](*inputs, *node.numbers)
-        # A matmul or a row operator can't be computed through a view, so it must line up with the
-        # domain: one result for each element, or one for each row.
+        # No other operator can be computed through a view, so it must line up with the domain: one
+        # result for each element, or one for each row.
         whole = self._nodes[node.inputs[0]].shape if node.kind is Kind.ROW else node.shape
         in_place: Moves = (("broadcast", whole), ("reshape", self._domain))
         fits = math.prod(whole) == math.prod(self._domain)
         if not fits or layout != Layout.dense(node.shape).after(in_place):
             raise Inexpressible
-        if node.kind is Kind.MATMUL:
+        if node.kind is not Kind.ROW:
             return Value(self._terms, Term("product"))
         if whole[-1] != self._domain[1]:
             raise Inexpressible
@@ -102,6 +103,16 @@ class FormulaBuilder:
         renumbered = (t._replace(arguments=tuple(places[n] for n in t.arguments)) for t in terms)
         formula = Formula(tuple(renumbered), tuple(operand for _, operand in self._loads))
         return formula, tuple(place for place, _ in self._loads)
+
+
+def behind_views(graph: Graph, group: Sequence[Node], name: str) -> tuple[Node, Layout]:
+    """Return the node outside the group that a value views, and the value's layout in it."""
+    node, members, moves = graph.nodes[name], {each.name for each in group}, list[Move]()
+    while node.name in members:
+        if node.kind is not Kind.VIEW:
+            raise Inexpressible
+        node, moves = graph.nodes[node.inputs[0]], [*node.moves, *moves]
+    return node, Layout.dense(node.shape).after(moves)
 
 
 def inverse_moves(group: Sequence[Node], anchor: Node) -> tuple[Moves, Node]:

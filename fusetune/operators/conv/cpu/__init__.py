@@ -1,0 +1,1 @@
+"""The `conv` family, for the CPU: direct, Winograd and depthwise kernels."""

@@ -1,0 +1,1 @@
+"""Convolution's families for CUDA."""
