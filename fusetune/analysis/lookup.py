@@ -25,7 +25,8 @@ class Winner:
 
     If `exact` is false, that workload was never tuned, and every field describes the nearest one
     that was. `confirmed` says whether `time_ms` comes from a confirmation or from a single trial.
-    `speedup` is over the baseline, and None if none was timed with the winner.
+    `speedup` is over the baseline, and None if none was timed with the winner. `names` are
+    those of the spec's entries for this workload, which only `fusetune.run` knows.
     """
 
     config: dict[str, Any]
@@ -35,6 +36,7 @@ class Winner:
     time_ms: float
     confirmed: bool
     speedup: float | None
+    names: tuple[str, ...] = ()
 
 
 def best(

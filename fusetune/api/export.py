@@ -78,7 +78,7 @@ def read_plan_away_from_device(
     try:
         return read(kind=kind)
     except InputError as error:
-        if kind or not re.search("is not a knob of cpu|needs target: cuda", str(error)):
+        if kind or not re.search("is not a knob of|needs target: cuda", str(error)):
             raise
         with suppress(InputError):
             return read(kind="cuda")

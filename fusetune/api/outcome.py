@@ -41,9 +41,11 @@ class Outcome:
 
     def tables(self) -> str:
         """Return the summaries as the text that `tune run` prints."""
-        setup, is_remote = self.plan.jobs[0].setup, bool(self.plan.jobs[0].remote)
-        no_baseline = setup.workload.why_no_baseline(setup.target, is_remote)
-        return "\n".join(render(summary, no_baseline) for summary in self.summaries())
+        tables = []
+        for (job, _), summary in zip(self.searches, self.summaries(), strict=True):
+            no_baseline = job.setup.workload.why_no_baseline(job.setup.target, bool(job.remote))
+            tables.append(render(summary, no_baseline))
+        return "\n".join(tables)
 
     def failures(self) -> list[str]:
         """Return a message for each workload that has no correct candidate."""
@@ -53,7 +55,7 @@ class Outcome:
                 cause, tolerance = commonest_failure(history), job.identity.tolerance
                 if tolerance and Status.WRONG in history.failures():
                     cause += f"\nThe check's limit is workload.tolerance, {tolerance:g}."
-                messages.append(f"No correct candidate for {job.setup.workload.name}. {cause}")
+                messages.append(f"No correct candidate for {job.title}. {cause}")
         return messages
 
 

@@ -45,6 +45,7 @@ class SpecRun:
                 time_ms=best["time_ms"],
                 confirmed=best["confirmed"],
                 speedup=best.get("speedup"),
+                names=tuple(each["names"]),
             )
             for each in self._outcome.summaries()
             if (best := each["best"])

@@ -12,6 +12,7 @@ from fusetune.devices.requirements import require
 from fusetune.errors import InputError, say
 from fusetune.runners.workers import ForkServer
 from fusetune.spec.plan import DEFAULT_TRIALS, read_plan
+from fusetune.tuning.bundles.pack import for_last_host, holds_libraries, pack
 from fusetune.tuning.job import Job
 
 
@@ -24,7 +25,7 @@ def pack_spec(
     results: Path | None,
 ) -> None:
     plan = read_plan(spec, needs_device=False, kind=kind, arch=arch, results=results)
-    if not plan.jobs[0].setup.workload.is_packed_as_source(plan.target):
+    if holds_libraries(plan.jobs):
         require(plan.target, to_run=False)
     if plan.target.kind == "opencl" or plan.target.cross:
         raise InputError(
@@ -48,14 +49,10 @@ def pack_spec(
             else "with no trials to learn from"
         )
         spent = ", which is all that its space has left" if fresh < count else ""
-        print(
-            f"{job.setup.workload.name}: {fresh} new candidates{spent}, chosen {basis}", flush=True
-        )
+        print(f"{job.title}: {fresh} new candidates{spent}, chosen {basis}", flush=True)
 
     say(f"device: {plan.device_line}")
     with closing(ForkServer()) as fork_server:
-        from fusetune.tuning.bundles.pack import for_last_host, pack
-
         jobs = [for_last_host(job, plan.results) for job in plan.jobs]
         seconds = plan.seconds if plan.seconds < math.inf else None
         pack(jobs, fork_server, plan.results, out, count, plan.search, seconds, report)

@@ -12,14 +12,14 @@ from typing import Any
 from fusetune import formatting
 from fusetune.devices.requirements import require
 from fusetune.errors import CandidateError, FusetuneError, InputError, Status, unwritable
-from fusetune.export.manifest import FILE_NAME
+from fusetune.export.manifest import FILE_NAME, titled
 from fusetune.formatting import show
 from fusetune.results.record import GRAPH
 from fusetune.runners.workers import ForkServer
 from fusetune.spec.plan import read_plan
+from fusetune.tuning.folders import folder_names
 from fusetune.tuning.job import Job
 from fusetune.tuning.models import summary
-from fusetune.workloads.workload import folder_names
 
 _LONGEST_LIST = 80
 
@@ -32,7 +32,7 @@ def check_spec(
     with closing(ForkServer()) as fork_server:
         plan = read_plan(spec, needs_device=False, kind=kind, arch=arch, fork_server=fork_server)
         require(plan.target, to_run=False)
-        names = folder_names([job.setup.workload for job in plan.jobs])
+        names = folder_names(plan.jobs)
         reports = [
             _check(job, fork_server, emit / name if emit and len(names) > 1 else emit)
             for job, name in zip(plan.jobs, names, strict=True)
@@ -68,6 +68,7 @@ def _check(job: Job, fork_server: ForkServer, emit: Path | None) -> dict[str, An
             raise unwritable(emit, error, "Give another --emit.") from None
     return {
         "workload": job.setup.workload.name,
+        "names": job.names,
         "device": job.setup.target.name,
         "family": job.family(start),
         "knobs": job.knobs_by_family(),
@@ -83,7 +84,7 @@ def _render(report: dict[str, Any]) -> str:
     rows = summary.check_rows(report) if report["family"] == GRAPH else _space_rows(report)
     rows.append(("built", f"in {report['build_ms'] / 1e3:.1f} s, and not run"))
     rows += [("wrote", file) for file in report["files"]]
-    return formatting.table(report["workload"], rows)
+    return formatting.table(titled(report["names"], report["workload"]), rows)
 
 
 def _space_rows(report: dict[str, Any]) -> list[tuple[str, str]]:

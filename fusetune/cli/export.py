@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from fusetune import formatting
 from fusetune.api.export import export_spec
 from fusetune.cli import hints
 from fusetune.errors import InputError, printable
-from fusetune.export.manifest import Entry, read_manifest
+from fusetune.export.choosing import shortest_key
+from fusetune.export.manifest import Entry, read_manifest, titled
 from fusetune.spec.document import read_document
+from fusetune.tuning.job import Job
 
 
 def export_command(
@@ -32,8 +35,23 @@ def export_command(
         print(printable(f"replaced: {name}"))
     for entry in manifest.kernels:
         print(_table(entry, out))
-    usage = plan.jobs[0].setup.workload.usage()
-    print(f"next, in Python: {usage.replace('{kernel}', f'fusetune.load({str(out)!r})', 1)}")
+    print(_usage(plan.jobs, manifest.kernels, f"fusetune.load({str(out)!r})"))
+
+
+def _usage(jobs: Sequence[Job], entries: Sequence[Entry], load: str) -> str:
+    """Return the Python that calls the export: a line for each different way to do so."""
+    calls = {
+        (job.setup.workload.usage(), shortest_key(entry, entries)): None
+        for job, entry in zip(jobs, entries, strict=True)
+    }
+    kernel = "kernel" if len(calls) > 1 else load
+    lines = [
+        usage.replace("{kernel}", f"{kernel}[{key!r}]" if key else kernel, 1)
+        for usage, key in calls
+    ]
+    if len(lines) == 1:
+        return f"next, in Python: {lines[0]}"
+    return "\n  ".join(["next, in Python:", f"kernel = {load}", *lines])
 
 
 def _table(entry: Entry, out: Path) -> str:
@@ -45,7 +63,9 @@ def _table(entry: Entry, out: Path) -> str:
         rows.append(("weights", str(out / entry.model.weights_file)))
     else:
         rows.append(("config", formatting.as_pins(entry.config)))
-    return formatting.table(entry.workload, [*rows, ("library", str(out / entry.library))])
+    return formatting.table(
+        titled(entry.names, entry.workload), [*rows, ("library", str(out / entry.library))]
+    )
 
 
 def _workloads_in(folder: Path) -> list[str]:

@@ -11,6 +11,7 @@ from fusetune import formatting
 from fusetune.api.export import read_plan_away_from_device
 from fusetune.cli import hints
 from fusetune.errors import say
+from fusetune.export.manifest import titled
 from fusetune.results.parts import read_current
 from fusetune.runners.workers import ForkServer
 from fusetune.spec.document import read_document
@@ -35,7 +36,11 @@ def predict_command(
         for job in plan.jobs:
             ranking = job.predict(stored, plan.search)
             configs = [{"config": c, "predicted_ms": ms} for c, ms in ranking.configs[:top]]
-            about = {"workload": job.identity.workload, "device": job.identity.device}
+            about = {
+                "workload": job.identity.workload,
+                "names": job.names,
+                "device": job.identity.device,
+            }
             reports.append(about | {"basis": ranking.basis, "configs": configs})
     if as_json:
         print(json.dumps({"workloads": reports}))
@@ -54,4 +59,4 @@ def _table(report: dict[str, Any]) -> str:
         label = f"{place}. {formatting.milliseconds(time_ms)}" if time_ms else f"{place}."
         rows.append((label, formatting.as_pins(config)))
         rows += [("", f"{name}: {formatting.as_pins(pins)}") for name, pins in kernels.items()]
-    return formatting.table(report["workload"], rows)
+    return formatting.table(titled(report["names"], report["workload"]), rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,14 @@ import numpy as np
 
 from fusetune.arrays import Argument
 from fusetune.errors import InputError
-from fusetune.export.arrays import Device, HostMemory, Memory, check_type, has_type, overlap
+from fusetune.export import choosing
+from fusetune.export.arrays import Device, HostMemory, Memory, check_type, overlap
 from fusetune.export.dispatch import on_threads
-from fusetune.export.manifest import Entry
+from fusetune.export.manifest import Entry, titled
 from fusetune.export.variant import Variant, shortcut
 from fusetune.parsing import plain
+
+_Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,31 @@ class Origin:
 
 
 class Kernel:
-    """An exported kernel. With several in the export, the arguments choose among them."""
+    """An exported kernel. With several in the export, a name or the arguments choose among them."""
 
     def __init__(
         self, variants: Sequence[Variant], device: Device, threads: int, origin: Origin
     ) -> None:
         self._variants, self._device, self._threads = variants, device, threads
         self._origin = origin
-        self._names = [a.name for a in variants[0].entry.inputs if a.name not in variants[0].bound]
-        self._by_shapes: dict[tuple[tuple[int, ...], ...], list[Variant]] = {}
+        # The variants, by the names of their unbound inputs and then by those inputs' shapes.
+        self._signatures: dict[_Names, dict[tuple[tuple[int, ...], ...], list[Variant]]] = {}
         for variant in variants:
-            shapes = tuple(a.shape for a in variant.entry.inputs if a.name in self._names)
-            self._by_shapes.setdefault(shapes, []).append(variant)
+            by_shapes = self._signatures.setdefault(tuple(a.name for a in variant.unbound), {})
+            by_shapes.setdefault(tuple(a.shape for a in variant.unbound), []).append(variant)
+        self._by_key: dict[str, Kernel] = {}
         self._shortcut = shortcut(variants if isinstance(device, HostMemory) else (), threads)
+
+    def __getitem__(self, name: str) -> Kernel:
+        """Return the kernel of the spec's entry that has this `name`, or of this workload."""
+        if not isinstance(name, str) or name not in self._by_key:
+            variants = choosing.named(self._variants, name)
+            self._by_key[name] = Kernel(variants, self._device, self._threads, self._origin)
+        return self._by_key[name]
+
+    def __iter__(self) -> Iterator[str]:
+        """Yield the entries' names. An entry with no `name` gives its workloads' names."""
+        return iter(choosing.usual_keys(self._variants))
 
     @property
     def variants(self) -> tuple[Kernel, ...]:
@@ -50,27 +65,31 @@ class Kernel:
     @property
     def inputs(self) -> tuple[Argument, ...]:
         """The inputs that aren't bound, each with its `name`, `shape` and `dtype`."""
-        return tuple(each for each in self._only("inputs").inputs if each.name in self._names)
+        return self._only("inputs").unbound
 
     @property
     def outputs(self) -> tuple[Argument, ...]:
-        return self._only("outputs").outputs
+        return self._only("outputs").entry.outputs
 
     @property
     def config(self) -> dict[str, Any]:
         """The knob values of the exported winner."""
-        return plain(self._only("config").config)
+        return plain(self._only("config").entry.config)
 
-    def _only(self, wanted: str) -> Entry:
-        """Return the only entry. With several, raise an error about the attribute `wanted`."""
+    def _only(self, wanted: str) -> Variant:
+        """Return the only variant. With several, raise an error about the attribute `wanted`."""
         if len(self._variants) > 1:
             count = len(self._variants)
             raise AttributeError(f"This export has {count} kernels. See `variants[i].{wanted}`.")
-        return self._variants[0].entry
+        return self._variants[0]
 
     def __repr__(self) -> str:
-        workloads = "; ".join(variant.entry.workload for variant in self._variants)
-        return f"<kernel({', '.join(self._names)}): {workloads}>"
+        entries = [variant.entry for variant in self._variants]
+        workloads = "; ".join(titled(each.names, each.workload) for each in entries)
+        return f"<kernel{self._takes()}: {workloads}>"
+
+    def _takes(self) -> str:
+        return " or ".join(f"({', '.join(names)})" for names in self._signatures)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the export's path and the bound arrays. Unpickling loads the export again."""
@@ -83,28 +102,59 @@ class Kernel:
         come as a tuple, and a model's always do. A CUDA export runs on `stream`, or else on the
         caller's current stream, and doesn't wait for the GPU unless it is given a numpy array.
         """
-        if out is not None and "out" in self._names[len(inputs) :]:  # a model's input named out
+        first = next(iter(self._signatures))
+        if out is not None and "out" in first[len(inputs) :]:  # a model's input named out
             named, out = {**named, "out": out}, None
-        if stream is not None and "stream" in self._names[len(inputs) :]:
+        if stream is not None and "stream" in first[len(inputs) :]:
             named, stream = {**named, "stream": stream}, None
         if not named and stream is None and (c := self._shortcut(inputs, out)) is not None:
             return c
-        given = dict(zip(self._names, inputs, strict=False), **named)
-        if len(inputs) + len(named) != len(self._names) or given.keys() != set(self._names):
+        signatures = [
+            names
+            for names in self._signatures
+            if len(names) == len(inputs) + len(named) and named.keys() == {*names[len(inputs) :]}
+        ]
+        if not signatures:
             listed = f" and {', '.join(named)}" if named else ""
             raise InputError(
-                f"This kernel takes ({', '.join(self._names)}), not {len(inputs)} arrays{listed}."
+                f"This kernel takes {self._takes()}, not {len(inputs)} arrays{listed}."
             )
         outs = out if isinstance(out, tuple) else (out,)
-        with self._device.memory_for([*given.values(), *outs], stream, False) as memory:
-            return self._call(memory, given, out)
+        with self._device.memory_for([*inputs, *named.values(), *outs], stream, False) as memory:
+            variant, arrays = self._choose(memory, signatures, inputs, named)
+            given = dict(zip(arrays, inputs, strict=False), **named)
+            return self._call(memory, variant, given, arrays, out)
 
-    def _call(self, memory: Memory, given: Mapping[str, Any], out: Any) -> Any:
-        arrays = {name: memory.accept(name, given[name]) for name in self._names}
-        variants = self._by_shapes.get(tuple([tuple(array.shape) for array in arrays.values()]))
-        if variants is None:
-            raise self._shape_error(arrays)
-        variant = _matching_types(variants, arrays)[0]
+    def _choose(
+        self,
+        memory: Memory,
+        signatures: Sequence[_Names],
+        inputs: Sequence[Any],
+        named: Mapping[str, Any],
+    ) -> choosing.Offer:
+        """Accept the caller's arrays, and return them with the one variant that takes them."""
+        positional = [*map(memory.accept, signatures[0], inputs)]
+        keywords = {name: memory.accept(name, value) for name, value in named.items()}
+        labelled, offers = {}, list[choosing.Offer]()
+        for names in signatures:
+            values = [*positional, *(keywords[name] for name in names[len(inputs) :])]
+            arrays = labelled[names] = dict(zip(names, values, strict=True))
+            shapes = tuple([tuple(array.shape) for array in values])
+            offers += [(each, arrays) for each in self._signatures[names].get(shapes, ())]
+        if not offers:
+            every = ((v, labelled.get(tuple(a.name for a in v.unbound))) for v in self._variants)
+            raise choosing.shape_error([(variant, arrays) for variant, arrays in every if arrays])
+        return offers[0] if len(offers) == 1 else choosing.the_only(offers)
+
+    def _call(
+        self,
+        memory: Memory,
+        variant: Variant,
+        given: Mapping[str, Any],
+        arrays: Mapping[str, Any],
+        out: Any,
+    ) -> Any:
+        """Run a variant. `given` holds the caller's inputs, and `arrays` the accepted views."""
         entry = variant.entry
         callers = _callers_outputs(entry, out, given)
         targets = _targets(variant, memory, callers, arrays)
@@ -143,41 +193,37 @@ class Kernel:
     def bind(self, /, **constants: Any) -> Kernel:
         """Return a kernel with these inputs fixed.
 
-        A constant weight is packed, or sent to the GPU, only once. Don't change the arrays afterwards:
-        the kernel may hold them or copies of them.
+        A constant weight is packed, or sent to the GPU, only once. Don't change the arrays
+        afterwards: the kernel may hold them or copies of them.
         """
-        if unknown := constants.keys() - set(self._names):
-            raise InputError(f"Can't bind {min(unknown)}: the inputs are {', '.join(self._names)}.")
-        if updated := constants.keys() & {each.name for each in self._variants[0].entry.outputs}:
+        having = [v for v in self._variants if constants.keys() <= {a.name for a in v.unbound}]
+        if not having:
+            unknown = constants.keys() - {name for names in self._signatures for name in names}
+            inputs = "; or ".join(map(", ".join, self._signatures))
+            what = min(unknown) if unknown else " with ".join(constants)
+            raise InputError(f"Can't bind {what}: the inputs are {inputs}.")
+        if updated := constants.keys() & {a.name for v in having for a in v.entry.outputs}:
             raise InputError(f"Can't bind {min(updated)}: the kernel updates it.")
         with self._device.memory_for([*constants.values()], None, True) as memory:
             arrays = {name: memory.accept(name, value) for name, value in constants.items()}
+            offers = [(variant, arrays) for variant in having]
             fitting = [
-                variant
-                for variant in self._variants
-                if all(
-                    tuple(arrays[a.name].shape) == a.shape for a in _given_inputs(variant, arrays)
-                )
+                offer
+                for offer in offers
+                if all(tuple(arrays[a.name].shape) == a.shape for a in choosing.given_inputs(offer))
             ]
             if not fitting:
-                raise self._shape_error(arrays)
+                raise choosing.shape_error(offers)
             variants = []
-            for each in _matching_types(fitting, arrays):
+            for offer in choosing.of_right_types(fitting):
+                each = offer[0]
                 new = {
                     a.name: _place(memory, each, a, arrays[a.name], self._threads)
-                    for a in _given_inputs(each, arrays)
+                    for a in choosing.given_inputs(offer)
                 }
                 variants.append(replace(each, bound={**each.bound, **new}, replays={}))
         origin = replace(self._origin, bound={**self._origin.bound, **constants})
         return Kernel(variants, self._device, self._threads, origin)
-
-    def _shape_error(self, arrays: Mapping[str, Any]) -> InputError:
-        def shapes(variant: Variant) -> str:
-            return ", ".join(f"{a.name} {a.shape}" for a in _given_inputs(variant, arrays))
-
-        given = ", ".join(f"{name} {tuple(array.shape)}" for name, array in arrays.items())
-        expected = "; or ".join(dict.fromkeys(map(shapes, self._variants)))
-        return InputError(f"Wrong shape: got {given}. This kernel takes {expected}.")
 
 
 def _unpickled(origin: Origin, entries: Sequence[Entry]) -> Kernel:
@@ -187,30 +233,6 @@ def _unpickled(origin: Origin, entries: Sequence[Entry]) -> Kernel:
         raise InputError(f"{origin.folder} has been exported again since this kernel was pickled.")
     kernel = Kernel(variants, whole._device, whole._threads, whole._origin)
     return kernel.bind(**origin.bound) if origin.bound else kernel
-
-
-def _given_inputs(variant: Variant, arrays: Mapping[str, Any]) -> list[Argument]:
-    """Return those of the variant's inputs that `arrays` has a value for."""
-    return [each for each in variant.entry.inputs if each.name in arrays]
-
-
-def _matching_types(variants: list[Variant], arrays: Mapping[str, Any]) -> list[Variant]:
-    """Return the variants that take the arrays' types.
-
-    If all variants take the same types, all are returned, and the later check of each array reports
-    a mismatch.
-    """
-    if len(variants) == 1 or len({each.entry.inputs[0].dtype for each in variants}) == 1:
-        return variants
-    if found := [
-        v for v in variants if all(has_type(a, arrays[a.name]) for a in _given_inputs(v, arrays))
-    ]:
-        return found
-    given = ", ".join(f"{name} {array.dtype}" for name, array in arrays.items())
-    types = (", ".join(f"{a.name} {a.dtype}" for a in _given_inputs(v, arrays)) for v in variants)
-    raise InputError(
-        f"Wrong type: got {given}. This kernel takes {'; or '.join(dict.fromkeys(types))}."
-    )
 
 
 def _place(memory: Memory, variant: Variant, argument: Argument, array: Any, threads: int) -> Any:

@@ -46,12 +46,16 @@ def _built_for(path: Path, mismatch: str) -> InputError:
     return InputError(f"{path} was built for {mismatch}. {remedy}")
 
 
+def _alignment_bytes(manifest: Manifest) -> int:
+    return max(entry.alignment_bytes for entry in manifest.kernels)
+
+
 def _load_cpu(path: Path, manifest: Manifest) -> Kernel:
     if manifest.kind != "cpu" or manifest.arch not in VECTOR_UNITS:
         raise _built_for(path, f"an unknown processor, {manifest.kind} {manifest.arch}")
     if missing := host.missing_features(manifest.arch):
         raise _built_for(path, f"{manifest.arch}, and this processor lacks {', '.join(missing)}")
-    memory, variants = HostMemory(manifest.kernels[0].alignment_bytes), []
+    memory, variants = HostMemory(_alignment_bytes(manifest)), []
     for entry in manifest.kernels:
         with tensors.uniquely_named(_library(path, entry), entry.sha256) as alias:
             module = tensors.load_library(alias, "cpu")
@@ -66,7 +70,7 @@ def _load_cuda(path: Path, manifest: Manifest) -> Kernel:
         found = f"this one is {gpu.arch}" if gpu else driver.why_no_gpu()
         raise _built_for(path, f"an {manifest.arch} NVIDIA GPU, and {found}")
     driver.require_recent_driver()
-    device, variants = Gpu(manifest.kernels[0].alignment_bytes), []
+    device, variants = Gpu(_alignment_bytes(manifest)), []
     for entry in manifest.kernels:
         function, last = load_function(_library(path, entry), entry, gpu), []
         if entry.model:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES, Argument
 from fusetune.errors import InputError, too_new
 from fusetune.workloads.model import IndexLimit
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
 _VERSION_KEY = "fusetune_export"
 
@@ -51,6 +51,7 @@ class Entry:
     confirmed: bool
     model: ModelEntry | None = None
     predicted: bool = False  # the cost model chose it, and it was not timed
+    names: tuple[str, ...] = ()  # of the spec's entries that it serves
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -75,6 +76,11 @@ class Manifest:
     def write(self, folder: Path) -> None:
         content = {_VERSION_KEY: FORMAT_VERSION, **asdict(self)}
         (folder / FILE_NAME).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def titled(names: Sequence[str], workload: str) -> str:
+    """Return a workload's name, after the names that a spec's entries give it."""
+    return f"{', '.join(names)}: {workload}" if names else workload
 
 
 def file_sha256(path: Path) -> str:

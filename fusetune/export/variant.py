@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fusetune.arrays import numpy_dtype
+from fusetune.arrays import Argument, numpy_dtype
 from fusetune.devices import native
 from fusetune.export.arrays import overlap
 from fusetune.export.dispatch import on_threads
@@ -35,6 +36,11 @@ class Variant:
     bound: Mapping[str, Any] = field(default_factory=dict)
     replays: dict[Any, Any] = field(default_factory=dict)  # a CUDA model's graphs, by stream
 
+    @property
+    def unbound(self) -> tuple[Argument, ...]:
+        """The inputs that a call must give."""
+        return tuple(each for each in self.entry.inputs if each.name not in self.bound)
+
 
 def shortcut(variants: Sequence[Variant], threads: int) -> Shortcut:
     """Build the fast path for numpy arrays that need no copying or packing.
@@ -42,8 +48,12 @@ def shortcut(variants: Sequence[Variant], threads: int) -> Shortcut:
     The general path takes 10 µs longer.
     """
     calls: dict[tuple[tuple[int, ...], ...], Shortcut] = {}
-    for variant in variants:
-        free = [each for each in variant.entry.inputs if each.name not in variant.bound]
+    takes = [tuple((each.shape, each.dtype) for each in variant.unbound) for variant in variants]
+    counts = Counter(takes)
+    for variant, taken in zip(variants, takes, strict=True):
+        if counts[taken] > 1:  # ambiguous, which the general path reports
+            continue
+        free = variant.unbound
         packs = variant.entry.packed_b and variant.entry.packed_input not in variant.bound
         any_address = variant.entry.alignment_bytes == 1  # true only of the built-in kernels
         if free and any_address and not packs and variant.entry.inputs[0].dtype != "bfloat16":

@@ -207,7 +207,9 @@ def _index(document: Document, root: Any) -> None:
                     raise InputError(
                         f"{document.name}:{line}: a key must be a word, not a list or a mapping."
                     )
-                if len(place) < 2 and place != ("space",):  # other keys are the user's names
+                in_an_entry = len(place) == 2 and place[0] == "workload" and type(place[1]) is int
+                # Other keys are the user's names.
+                if in_an_entry or (len(place) < 2 and place != ("space",)):
                     key.value = usual_key(key.value)
                 children.append((key.value, key, value))
                 characters += len(key.value)

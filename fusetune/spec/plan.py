@@ -5,25 +5,21 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fusetune.devices.target import Target
 from fusetune.errors import InputError, printable
-from fusetune.operators.registry import WORKLOADS as OPERATORS
-from fusetune.parsing import usual_name
 from fusetune.runners.workers import ForkServer
 from fusetune.search.resuming import SearchOptions
 from fusetune.spec.document import Document, read_document
+from fusetune.spec.entries import op_from_file, read_entries
 from fusetune.spec.functions import function_jobs
 from fusetune.spec.graphs import graph_jobs, read_source
 from fusetune.spec.operators import operator_jobs
 from fusetune.spec.runners import read_runner, with_launch
 from fusetune.spec.sections import (
-    WORKLOADS,
     RunnerSection,
     SearchSection,
     TirSection,
@@ -35,7 +31,6 @@ from fusetune.spec.targets import Choice, read_target
 from fusetune.spec.templates import read_template, template_jobs
 from fusetune.tuning.job import Job
 from fusetune.workloads.keys import parse_path
-from fusetune.workloads.workload import Workload
 
 _KEYS = ("workload", "target", "search", "space", "runner", "results")
 DEFAULT_TRIALS = 64
@@ -100,13 +95,11 @@ def read_plan(
         document.report(["results"], f"results {error}")
     stored = results or (path.parent if path else document.folder) / os.path.expanduser(folder)  # noqa: PTH111 (never raises)
 
-    workload = document.data.get("workload")
-    keys = workload if isinstance(workload, dict) else {}
-    op = usual_name(keys.get("op"))
-    is_graph = names_a_model(document)
+    from_file = op_from_file(document.data.get("workload"))
+    is_graph = from_file == "graph"
     if is_graph and not fork_server:
         raise InputError(
-            f"{path}: a bundle can't hold a graph. Pack its matmuls with op: gemm: "
+            f"{path}: a bundle can't hold a graph. Pack its kernels as a list of operators: "
             "`tune check` lists them, and the model reuses their results."
         )
 
@@ -121,25 +114,18 @@ def read_plan(
         source = read_source(document)
         choice, runner = choose()
         jobs = graph_jobs(document, source, choice, runner, fork_server)
-    elif "template" in keys or op == "custom":
+    elif from_file == "custom":
         template = read_template(document)
         choice, runner = choose(written_for=template.target if template else None)
         jobs = template_jobs(document, template, choice.target, runner, fork_server)
-    elif "tir" in keys or op == "tir":
+    elif from_file == "tir":
         function = read_section(document, "workload", TirSection)
         choice, runner = choose()
         jobs = function_jobs(document, function, choice.target, runner, fork_server)
     else:
-        if workload is None:
-            document.report(
-                [], "workload is missing. Add workload: {op: gemm, m: 64, n: 64, k: 64}."
-            )
-        operator = OPERATORS.get(op) or _likeliest_operator(keys)
-        section = None
-        if workload is not None:
-            section = read_section(document, "workload", WORKLOADS[operator.op])
+        entries = read_entries(document)
         choice, runner = choose()
-        jobs = operator_jobs(document, operator, section, choice.target, runner)
+        jobs = operator_jobs(document, entries, choice.target, runner)
     document.raise_errors()
 
     assert search
@@ -158,10 +144,4 @@ def read_plan(
 
 
 def names_a_model(document: Document) -> bool:
-    keys = workload if isinstance(workload := document.data.get("workload"), dict) else {}
-    return bool({"onnx", "relax"} & keys.keys()) or usual_name(keys.get("op")) == "graph"
-
-
-def _likeliest_operator(keys: Mapping[str, Any]) -> type[Workload]:
-    """Guess the operator from the keys if `op` is unknown, so that they can still be checked."""
-    return max(OPERATORS.values(), key=lambda kind: len(kind.keys.keys() & keys.keys()))
+    return op_from_file(document.data.get("workload")) == "graph"

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from fusetune.operators.registry import FAMILIES
+from fusetune.operators.registry import WORKLOADS as OPERATORS
 from fusetune.spec.sections import SECTIONS, WORKLOADS, Section
 
 
@@ -21,6 +22,14 @@ def schema_text() -> str:
         }
         for op, model in WORKLOADS.items()
     ]
+    workload = {
+        "type": "object",
+        "required": ["op"],
+        "properties": {"op": {"enum": [*WORKLOADS]}},
+        "allOf": by_op,
+    }
+    one = {"$ref": "#/definitions/workload"}
+    entry = {"allOf": [one, {"properties": {"op": {"enum": [*OPERATORS]}}}]}
     family = {"enum": [name for name, each in FAMILIES.items() if each.operator in WORKLOADS]}
     schema = {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -31,11 +40,10 @@ def schema_text() -> str:
         "properties": {
             "$schema": {"type": "string"},
             "workload": {
-                "description": "What is computed.",
-                "type": "object",
-                "required": ["op"],
-                "properties": {"op": {"enum": [*WORKLOADS]}},
-                "allOf": by_op,
+                "description": "What is computed: one workload, or a list of built-in operators.",
+                "if": {"type": "array"},
+                "then": {"minItems": 1, "items": entry},
+                "else": one,
             },
             **sections,
             "space": {
@@ -45,6 +53,7 @@ def schema_text() -> str:
             },
             "results": {"description": "A folder, relative to the spec.", "type": "string"},
         },
+        "definitions": {"workload": workload},
     }
     return json.dumps(schema, indent=1) + "\n"
 

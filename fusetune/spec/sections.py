@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from fusetune.devices.target import TARGETS
 from fusetune.errors import suggest
+from fusetune.formatting import show
 from fusetune.operators.registry import WORKLOADS as OPERATORS
 from fusetune.runners.rpc.addresses import LAST_PORT, Address, parse_address, parse_host, parse_key
 from fusetune.search.samplers import NAMES as SAMPLERS
 from fusetune.search.samplers import parse_sampler
-from fusetune.spec.document import Document
+from fusetune.spec.document import Document, Place
 from fusetune.workloads import keys
 from fusetune.workloads.keys import (
     Count,
@@ -28,6 +30,7 @@ from fusetune.workloads.workload import Workload
 
 TARGET_KINDS = ("auto", *TARGETS)
 _FLOATS = ("float32", "float16", "bfloat16")
+_ENTRY_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 
 
 def _key(meaning: str, default: Any = None) -> Any:
@@ -45,11 +48,26 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+def _entry_name(value: Any) -> str:
+    if type(value) not in (str, int) or not re.fullmatch(_ENTRY_NAME, str(value)):
+        remedy = "Give up to 64 letters, digits, _, - and dots, such as name: layers.0.qkv."
+        raise ValueError(f"can't be {value!r}. {remedy}")
+    return str(value)
+
+
+class OperatorSection(Section):
+    """The keys that every built-in operator's entry has."""
+
+    op: Annotated[str, one_of(*OPERATORS, "graph", "tir", "custom")]
+    name: Annotated[str, Read(_entry_name, type="string", pattern=f"^{_ENTRY_NAME}$")] | None = (
+        _key("The name by which an export finds this entry's kernel.")
+    )
+
+
 def _section_of(kind: type[Workload]) -> type[Section]:
     """Build a built-in operator's `workload` section from the keys that it declares."""
     fields: dict[str, Any] = {n: (k.kind, _key(k.meaning, k.default)) for n, k in kind.keys.items()}
-    op = Annotated[str, one_of(*OPERATORS, "graph", "tir", "custom")]
-    return create_model(kind.__name__, __base__=Section, op=(op, ...), **fields)
+    return create_model(kind.__name__, __base__=OperatorSection, **fields)
 
 
 class TemplateSection(Section):
@@ -136,23 +154,28 @@ _REMEDIES = {
     "op": "Add op: gemm, or op: graph for a model.",
     "template": "Add it, such as template: kernels.py:softmax.",
     "tir": "Add it, such as tir: kernels.py:softmax.",
-    **{
-        name: f"Add it, such as {name}: {key.example}."
-        for kind in OPERATORS.values()
-        for name, key in kind.keys.items()
-    },
 }
 
 
 def read_section(document: Document, name: str, model: type[S]) -> S | None:
     """Validate and return a section, or record its errors in the document and return None."""
-    given = document.data.get(name)
+    return read_keys(document, (name,), document.data.get(name), model)
+
+
+def label_of(place: Place) -> str:
+    """Spell a section's place as messages do, such as `workload`, or `workload[2]` in a list."""
+    return str(place[0]) + "".join(f"[{position}]" for position in place[1:])
+
+
+def read_keys(document: Document, place: Place, given: Any, model: type[S]) -> S | None:
+    """Validate the keys that are `given` at a place in the document, as `read_section` does."""
+    name = label_of(place)
     if isinstance(given, str) and "kind" in model.model_fields:
         given = {"kind": given}
     if not isinstance(given, dict | None):
         keys = ", ".join(model.model_fields)
         spaced = ", with a space after each colon" * (":" in str(given))
-        document.report([name], f"{name} can't be {given!r}. Give it keys{spaced}: {keys}.")
+        document.report(place, f"{name} can't be {given!r}. Give it keys{spaced}: {keys}.")
         return None
     # A known key that is left blank counts as absent.
     given = {k: v for k, v in (given or {}).items() if v is not None or k not in model.model_fields}
@@ -162,13 +185,20 @@ def read_section(document: Document, name: str, model: type[S]) -> S | None:
         for error in failure.errors():
             key = str(error["loc"][0])
             if error["type"] == "missing":
-                message = f"{name}.{key} is missing. {_REMEDIES[key]}"
+                message = f"{name}.{key} is missing. {_remedy_if_missing(key, model)}"
             elif error["type"] == "value_error":
                 message = f"{name}.{key} {error['ctx']['error']}"
             else:
                 message = f"{name} has no key '{key}'. {remedy_for(key, [*model.model_fields])}"
-            document.report([name, key], message)
+            document.report([*place, key], message)
         return None
+
+
+def _remedy_if_missing(key: str, model: type[Section]) -> str:
+    if key in _REMEDIES:
+        return _REMEDIES[key]
+    (op,) = (op for op, each in WORKLOADS.items() if each is model)
+    return f"Add it, such as {key}: {show(OPERATORS[op].keys[key].example)}."
 
 
 def remedy_for(key: str, known: list[str]) -> str:
@@ -179,10 +209,14 @@ def remedy_for(key: str, known: list[str]) -> str:
         return "Put a space after its colon."
     if key in ("more", "more_trials", "retry_failed"):
         return f"It is for one run: give --{key.removesuffix('_trials').replace('_', '-')}."
+    if key == "name":
+        return "Only a built-in operator's entry in workload has one."
     homes = [(f"workload, with op: {op}", model) for op, model in WORKLOADS.items()]
     for home, model in (*SECTIONS.items(), *homes):
         if key in model.model_fields:
             return f"It goes under {home}."
+    if key == "space" and "op" in known:
+        return "It goes at the top level. There, kernel.NAME: {KNOB: VALUE} pins one entry."
     if key in ("workload", "space", "results", *SECTIONS):
         return "It goes at the top level, with no indent."
     return suggest(key, known)

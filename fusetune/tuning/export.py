@@ -31,8 +31,8 @@ from fusetune.runners.builder import Builder
 from fusetune.runners.measurer import build_failure_row
 from fusetune.runners.protocol import Candidate
 from fusetune.runners.workers import ForkServer
+from fusetune.tuning.folders import folder_names
 from fusetune.tuning.job import Job
-from fusetune.workloads.workload import folder_names
 
 
 def export(
@@ -42,13 +42,13 @@ def export(
 
     Nothing in `out` changes until every kernel has passed, and the manifest changes last.
     """
+    names = folder_names([job for job, _ in winners]) if len(winners) > 1 else [""]
     try:
-        stale = _earlier_kernels(out)
+        stale = _earlier_kernels(out, names)
         out.mkdir(parents=True, exist_ok=True)
         with _staging_in(out) as staging:
-            names = folder_names([job.setup.workload for job, _ in winners])
             entries = [
-                _write_kernel(job, row, fork_server, staging, name if len(names) > 1 else "")
+                _write_kernel(job, row, fork_server, staging, name)
                 for (job, row), name in zip(winners, names, strict=True)
             ]
             manifest = _manifest(winners[0][0], entries)
@@ -107,10 +107,11 @@ _KERNEL_FILES = (
 _KERNEL_SOURCE = re.compile(r"\w+_[0-9a-f]{16}\.(tir|cu|cubin)")  # of a model
 
 
-def _earlier_kernels(out: Path) -> set[Path]:
+def _earlier_kernels(out: Path, new_folders: Sequence[str]) -> set[Path]:
     """Return the kernel files of the export already in `out`. Any others are the user's."""
     if not (out / FILE_NAME).exists():
-        if taken := [name for name in _KERNEL_FILES if (out / name).exists()]:
+        ours = (Path(folder, name) for folder in ("", *new_folders) for name in _KERNEL_FILES)
+        if taken := [file for file in ours if (out / file).exists()]:
             raise InputError(f"{out} is not an export, and has a {taken[0]}. Give another --out.")
         return set()
     try:
@@ -208,6 +209,7 @@ def _write_kernel(
         confirmed=winner.role == Role.CONFIRM,
         model=model,
         predicted=winner.time_ms is None,
+        names=job.names,
     )
 
 

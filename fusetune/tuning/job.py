@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from fusetune import formatting
+from fusetune.export.manifest import titled
 from fusetune.results.history import History
 from fusetune.results.record import CUSTOM, Identity, Measurement
 from fusetune.runners.builder import Builder, local_width
@@ -42,6 +43,7 @@ class Job:
     example: Config | None = None  # a config that builds, for a space that has no guess
     remote: Remote | None = None
     farm: Address | None = None  # the Dask scheduler that builds the candidates, if any
+    names: tuple[str, ...] = ()  # of the spec's entries that ask for this workload
 
     @property
     def identity(self) -> Identity:
@@ -53,6 +55,11 @@ class Job:
             tvm_version=metadata.version("apache-tvm"),
             family_versions=versions,
         )
+
+    @property
+    def title(self) -> str:
+        """The workload's name, after any names that the spec gives it."""
+        return titled(self.names, self.setup.workload.name)
 
     def family(self, config: Config) -> str:
         """Return the name of the family that builds this config."""

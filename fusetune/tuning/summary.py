@@ -13,6 +13,7 @@ from fusetune.analysis.summary import (
     narrowed_warning,
     shortfall_warnings,
 )
+from fusetune.export.manifest import titled
 from fusetune.results.failures import commonest
 from fusetune.results.history import History
 from fusetune.results.record import GRAPH, IN_GRAPH, Role
@@ -39,6 +40,7 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
         winner=best,
         baseline=history.baseline(best.run_id) if best and best.role == Role.CONFIRM else None,
     ).summary()
+    summary["names"] = [*job.names]
     failed = [row for each in histories for row in each.trials if not row.ok]
     count, example = commonest(failed) if failed else (0, None)
     summary["commonest_failure"] = example and {
@@ -98,7 +100,7 @@ def render(summary: dict[str, Any], no_baseline: str) -> str:
         rows += (
             result_rows(summary) if is_model else [("config", formatting.as_pins(best["config"]))]
         )
-    return formatting.table(summary["workload"], rows)
+    return formatting.table(titled(summary["names"], summary["workload"]), rows)
 
 
 def _mode(timing: str) -> str:

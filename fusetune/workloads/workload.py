@@ -5,7 +5,7 @@ The search, the runners and the commands know a workload only through these clas
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -209,11 +209,3 @@ class Workload(Kernel):
     def as_received(self, cases: Path, baseline_files: Path) -> Self:
         """Return the workload with its paths set to where the receiving machine holds its files."""
         return self
-
-
-def folder_names(workloads: Sequence[Workload]) -> list[str]:
-    """Return a distinct folder name for each of a spec's workloads."""
-    types = [each.arguments[0].dtype for each in workloads]
-    if len(set(types)) == 1:
-        return [each.slug for each in workloads]
-    return [f"{each.slug}_{dtype}" for each, dtype in zip(workloads, types, strict=True)]

@@ -29,7 +29,7 @@ def prepare(
 ) -> Library:
     """Do the part of a build that needs TVM.
 
-    A GEMM's CUDA is packed as source, which is small, and the bundle's host compiles it.
+    Where it can be, CUDA is packed as source, which is small, and the bundle's host compiles it.
     """
     from fusetune.runners import build
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetune.devices import host, native
@@ -19,9 +20,9 @@ from fusetune.runners.bundle.contents import Batch
 from fusetune.runners.protocol import Setup
 
 
-def this_machine(setup: Setup) -> Target:
+def this_machine(setups: Sequence[Setup]) -> Target:
     """Return the local device that will be measured. Raise if it can't run what was packed."""
-    packed = setup.target
+    packed = setups[0].target
     if isinstance(packed, CpuTarget):
         if packed.unit.machine != host.machine() or host.missing_features(packed.isa):
             raise InputError(
@@ -47,7 +48,7 @@ def this_machine(setup: Setup) -> Target:
             f"This bundle is for {packed.arch}, and the {gpu.model} is {gpu.arch}. "
             f"Pack it with --arch {gpu.arch}."
         )
-    if not setup.workload.is_packed_as_source(packed):
+    if not all(each.workload.is_packed_as_source(packed) for each in setups):
         driver.require_recent_driver()
         native.start("cuda")
     return with_usable_compiler(gpu)

@@ -29,8 +29,8 @@ from fusetune.search.loop import Proposer, finalists_of
 from fusetune.search.resuming import SearchOptions, resume
 from fusetune.spaces.space import config_json
 from fusetune.tuning.bundles.archive import write_archive
+from fusetune.tuning.folders import folder_names
 from fusetune.tuning.job import Job
-from fusetune.workloads.workload import folder_names
 
 _ASKED_AT_ONCE = 32
 _CASES_LIMIT_S = 3600
@@ -50,6 +50,11 @@ def for_last_host(job: Job, results: Path) -> Job:
     return job
 
 
+def holds_libraries(jobs: Sequence[Job]) -> bool:
+    """Return whether any job is built as it is packed, so that its host needs TVM's runtime."""
+    return not all(job.setup.workload.is_packed_as_source(job.setup.target) for job in jobs)
+
+
 def pack(
     jobs: Sequence[Job],
     fork_server: ForkServer,
@@ -64,13 +69,12 @@ def pack(
 
     `report` is called with each job, its number of new candidates and its number of stored trials.
     """
-    identity, setup = jobs[0].identity, jobs[0].setup
-    kind = setup.target.kind
+    target, tvm_version = jobs[0].setup.target, jobs[0].identity.tvm_version
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=fork_server.scratch) as scratch:
             staging, batches = Path(scratch), []
-            names = folder_names([job.setup.workload for job in jobs])
+            names = folder_names(jobs)
             for job, name in zip(jobs, names, strict=True):
                 history, start_sampler = resume(
                     job.space, job.identity, results, options, job.setup.target
@@ -80,11 +84,9 @@ def pack(
                 )
                 batches.append(batch)
                 report(job, fresh, len(history.trials))
-            versions = dict(identity.family_versions)
-            Contents(kind, identity.tvm_version, versions, seconds, tuple(batches)).write(staging)
-            write_archive(
-                staging, None if setup.workload.is_packed_as_source(setup.target) else kind, out
-            )
+            versions = {each.name: each.version for job in jobs for each in job.families}
+            Contents(target.kind, tvm_version, versions, seconds, tuple(batches)).write(staging)
+            write_archive(staging, target.kind if holds_libraries(jobs) else None, out)
     except OSError as error:
         raise unwritable(out, error, "Give another --out.") from None
 

@@ -117,7 +117,7 @@ def run_bundle(archive: str, root: str) -> int:
     begun: list[_Progress] = []
     status = 0
     try:
-        target = this_machine(contents.batches[0].setup)
+        target = this_machine([batch.setup for batch in contents.batches])
         say(f"device: {target.name}")
         settings = Settings(
             options.results,
