@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TypeVar
 
+from fusetune.operators.attention.cuda.families import ATTENTION_CUDA_FAMILIES
+from fusetune.operators.attention.workload import Attention
 from fusetune.operators.conv.cpu.space import CPU_FAMILIES
 from fusetune.operators.conv.cuda.families import CUDA_FAMILIES
 from fusetune.operators.conv.pattern import match_conv
@@ -40,7 +42,7 @@ def _by(key: str, *registered: T) -> dict[str, T]:
 
 
 # The workloads that a spec can name, by their `op`.
-WORKLOADS: dict[str, type[Workload]] = _by("op", Gemm, Conv, Elementwise)
+WORKLOADS: dict[str, type[Workload]] = _by("op", Gemm, Conv, Attention, Elementwise)
 # Those that a spec gives by a file, and not by sizes. A bundle can hold these too.
 FROM_FILES: dict[str, type[Workload]] = _by("op", Tir)
 # Where two families' estimates tie or are missing, the search starts with the earlier one.
@@ -54,6 +56,7 @@ FAMILIES = _by(
     TILED,
     *CPU_FAMILIES,
     *CUDA_FAMILIES,
+    *ATTENTION_CUDA_FAMILIES,
     ELEMENTWISE,
     ROWS,
     LOOPS,

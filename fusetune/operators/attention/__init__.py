@@ -1,0 +1,1 @@
+"""Attention: `op: attention`, and the same within models."""

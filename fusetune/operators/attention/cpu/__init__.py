@@ -1,0 +1,1 @@
+"""Attention's family for the CPU."""

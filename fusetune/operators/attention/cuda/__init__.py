@@ -1,0 +1,1 @@
+"""Attention's families for CUDA."""

@@ -1,0 +1,75 @@
+"""Attention's random inputs, and its result in numpy, in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fusetune.arrays import Array, narrow, widen
+from fusetune.workloads.cases import draw_factors
+
+if TYPE_CHECKING:
+    from fusetune.operators.attention.workload import Attention
+
+# The scores' standard deviation. A few keys then carry each row, so that a missing one shows.
+SCORE_SPREAD = 2.5
+_FACTOR_VARIANCE = 7 / 12  # of `draw_factors`
+_BLOCK_SCORES = 2**20  # computed at a time
+WORKING_BYTES = 32 * _BLOCK_SCORES
+_LEAST = {"float32": -(2 - 2**-23) * 2**127, "float16": -65504, "bfloat16": -(2 - 2**-7) * 2**127}
+
+
+def random_inputs(attention: Attention, seed: int) -> list[Array]:
+    """Draw inputs that expose a wrong kernel."""
+    rng, (q, k, v, *mask) = np.random.default_rng(seed), attention.inputs
+    spread = attention.factor * math.sqrt(attention.head_size) * _FACTOR_VARIANCE
+    size = math.sqrt(SCORE_SPREAD / spread)
+    drawn = [draw_factors(rng, q, size), draw_factors(rng, k, size), draw_factors(rng, v)]
+    return drawn + [narrow(_random_mask(rng, each.shape, each.dtype), each.dtype) for each in mask]
+
+
+def _random_mask(rng: np.random.Generator, shape: Sequence[int], dtype: str) -> Array:
+    """Draw biases, and hide some keys by minus infinity and some by the type's least number.
+
+    The rows that break an online softmax are added as far as half of the rows stay ordinary.
+    """
+    keys, least = shape[-1], _LEAST[dtype]
+    mask = rng.standard_normal((math.prod(shape[:-1]), keys), np.float32)
+    kinds = rng.integers(0, 16, mask.shape, np.uint8)
+    mask[kinds == 0], mask[kinds == 1] = -np.inf, least
+    most = keys - max(1, keys // 8)
+    hidden = [(most, -np.inf), (keys, -np.inf), (keys, least), (most, least)]
+    rows = rng.permutation(len(mask))[: len(mask) // 2]
+    for row, (count, value) in zip(rows, hidden, strict=False):
+        mask[row, :count] = value
+    return mask.reshape(shape)
+
+
+def compute(attention: Attention, inputs: Sequence[Array]) -> Array:
+    """Compute a block of queries at a time, so that memory stays linear in the lengths."""
+    q, k, v, *masks = inputs
+    masks = [np.broadcast_to(each, attention.scores_shape) for each in masks]
+    y, step = np.empty(q.shape), max(1, _BLOCK_SCORES // attention.kv_length)
+    for batch, head in np.ndindex(q.shape[:2]):
+        keys, values = (widen(each[batch, head // attention.group], "float64") for each in (k, v))
+        for first in range(0, attention.length, step):
+            block = (batch, head, slice(first, first + step))
+            scores = widen(q[block], "float64") @ keys.T * attention.factor
+            for mask in masks:
+                scores += widen(mask[block], "float64")
+            if attention.diagonal is not None:
+                scores[~np.tri(*scores.shape, first + attention.diagonal, dtype=bool)] = -np.inf
+            y[block] = _softmax(scores) @ values
+    return y
+
+
+def _softmax(scores: Array) -> Array:
+    """Return each row's weights, which are zeros if all its scores are minus infinity."""
+    largest = scores.max(axis=1, keepdims=True)
+    is_empty = np.isneginf(largest)
+    weights = np.exp(scores - np.where(is_empty, 0, largest))
+    weights /= np.where(is_empty, 1, weights.sum(axis=1, keepdims=True))
+    return np.asarray(weights)
