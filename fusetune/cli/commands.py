@@ -13,7 +13,7 @@ from fusetune.cli.options import RESULTS, Arch, Host, Into, Json, Results, Spec,
 from fusetune.errors import FusetuneError, say
 
 app = typer.Typer(
-    help="Find the fastest correct kernel for a GEMM or a model.",
+    help="Find the fastest correct kernel for an operator, a layer or a model.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from importlib import metadata
 
 from fusetune.devices import host
@@ -13,21 +12,19 @@ from fusetune.devices.cuda.compiler import find_compiler
 from fusetune.devices.opencl.discovery import find_opencl
 from fusetune.devices.requirements import require, require_onnx
 from fusetune.devices.target import CudaTarget, Target
-from fusetune.errors import CandidateError, FusetuneError, install_hint
-from fusetune.operators.gemm import cublas
-from fusetune.operators.gemm.workload import Gemm
+from fusetune.errors import CandidateError, FusetuneError
+from fusetune.operators import probe
 from fusetune.operators.registry import families_for
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.workers import ForkServer
 from fusetune.spaces.union import family_space
 from fusetune.tuning.job import Job
 
-_PROBE = Gemm(64, 64, 64)
 _LIMITS = Limits(build_s=120, run_s=30)
 
 
 def print_findings() -> None:
-    """Print a yes or no for each capability. Building and running are tried on a small GEMM."""
+    """Print a yes or no for each capability. Building and running are really tried."""
     packages = ("fusetune", "apache-tvm", "apache-tvm-ffi", "numpy")
     print(", ".join(f"{name} {metadata.version(name)}" for name in packages))
     with closing(ForkServer()) as fork_server:
@@ -36,7 +33,7 @@ def print_findings() -> None:
             "CPU baseline": lambda: f"numpy on {_blas(fork_server)}",
             "build for CUDA": lambda: _build_for_cuda(fork_server),
             "run on a GPU": lambda: _run_on_gpu(fork_server),
-            "GPU baseline": _cublas,
+            "GPU baseline": probe.gpu_baseline,
             "run on OpenCL": lambda: _probe(fork_server, find_opencl(), to_run=True),
             "read ONNX": _onnx,
         }
@@ -49,18 +46,18 @@ def print_findings() -> None:
 
 
 def _probe(fork_server: ForkServer, target: Target, to_run: bool) -> str:
-    """Build a small GEMM for `target`, run it if `to_run`, and return the target's name."""
+    """Build a small kernel for `target`, run it if `to_run`, and return the target's name."""
     require(target, to_run)
-    gemm = replace(_PROBE, dtype="float16") if target.kind == "cuda" else _PROBE
-    families = families_for("gemm", target.kind)
-    setup = Setup(gemm, target, "warm", graphs=target.kind == "cuda")
-    job = Job(setup, families, family_space(families, gemm, target, {})[0], _LIMITS)
+    workload = probe.workload_for(target)
+    families = families_for(workload.op, target.kind)
+    setup = Setup(workload, target, "warm", graphs=target.kind == "cuda")
+    job = Job(setup, families, family_space(families, workload, target, {})[0], _LIMITS)
     with job.runner(fork_server) as runner:
         candidate = runner.build(job.space.default).result()
         if isinstance(candidate.outcome, CandidateError):
-            raise FusetuneError(f"a small GEMM doesn't build: {candidate.outcome.message}")
+            raise FusetuneError(f"{probe.DESCRIPTION} doesn't build: {candidate.outcome.message}")
         if to_run and (error := runner.measure(candidate).error):
-            raise FusetuneError(f"a small GEMM fails: {error}")
+            raise FusetuneError(f"{probe.DESCRIPTION} fails: {error}")
     return target.name
 
 
@@ -83,9 +80,3 @@ def _run_on_gpu(fork_server: ForkServer) -> str:
 def _onnx() -> str:
     require_onnx()
     return f"with onnxruntime {metadata.version('onnxruntime')} as the baseline"
-
-
-def _cublas() -> str:
-    if not (library := cublas.find_cublas()):
-        raise FusetuneError(f"cuBLASLt was not found. {install_hint('cublas')}")
-    return f"cuBLASLt {cublas.version(library)}"

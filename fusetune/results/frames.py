@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import asdict
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from fusetune.operators.registry import workload_named
 from fusetune.results.parts import existing, read_parts
 from fusetune.results.record import Role
 from fusetune.spaces.space import readable_config
+from fusetune.workloads.workload import Workload
 
 _DTYPES = (({bool}, "boolean"), ({int}, "Int64"), ({int, float}, "Float64"), ({str}, "string"))
 _SIZES = dict.fromkeys(("m", "n", "k", "batch"), "Int64") | {
@@ -35,7 +37,7 @@ _LARGEST = 2**63 - 1
 def load_results(folder: str | os.PathLike[str] = "results", *, knobs: bool = False) -> Any:
     """Return a pandas DataFrame with one row for each stored measurement, oldest first.
 
-    A GEMM's rows have its sizes, types and GFLOP/s.
+    A built-in operator's rows have its sizes, types and GFLOP/s.
 
     Args:
         folder: The results folder.
@@ -49,14 +51,27 @@ def with_sizes(frame: Any) -> Any:
     """Add columns for the sizes, types and GFLOP/s of each built-in workload."""
     places, names = pd.factorize(frame["workload"])
     workloads = [workload_named(name) for name in names.tolist()]
-    sizes = (n for each in workloads if each for n, v in vars(each).items() if type(v) is int)
-    dtypes = _SIZES | {name: "Int64" for name in sizes if name not in frame}
+    cells = [_cells_of(each) if each else {} for each in workloads]
+    dtypes = _SIZES | {
+        name: "Int64" for each in cells for name in each if name not in (*_SIZES, *frame)
+    }
     columns = {
-        name: pd.array([getattr(each, name, None) for each in workloads], dtype)[places]
+        name: pd.array([each.get(name) for each in cells], dtype)[places]
         for name, dtype in dtypes.items()
     }
     flops = np.array([each.flops if each and each.flops else np.nan for each in workloads], float)
     return frame.assign(**columns, gflops=flops[places] / frame["time_ms"] / 1e6)
+
+
+def _cells_of(workload: Workload) -> dict[str, Any]:
+    """Return a workload's types and sizes, by spec key. A tuple's parts are NAME_0 and so on."""
+    cells: dict[str, Any] = {}
+    for name, value in (workload.to_spec() or asdict(cast(Any, workload))).items():
+        if isinstance(value, tuple):
+            cells |= {f"{name}_{n}": part for n, part in enumerate(value) if type(part) is int}
+        elif type(value) is int or name in _SIZES:
+            cells[name] = value
+    return cells
 
 
 def with_knobs(frame: Any) -> Any:

@@ -21,7 +21,7 @@ MOST_PRIORS = 3
 _FEWEST_ROWS = 4
 _CLOSE = 2  # the most doublings of size between workloads that count as near
 _MOST_GROUPS_EXAMINED = 12
-_SIZE = re.compile(r"(?<=[=\[,])\d+")
+_SIZES = re.compile(r"(?<=[=\[,])\d+(?:x\d+)*")  # as in m=128, [8,64] and size=56x56
 
 
 def trials_of(stored: Any) -> Any:
@@ -84,16 +84,29 @@ def unlikeness(group: dict[str, Any], identity: Identity) -> float:
 
 
 def distance(*names: str) -> float:
-    """Count the doublings between two workload names' sizes, plus 3 for each word that differs."""
-    sizes = map(sizes_in, names)
+    """Count the doublings between two workload names' sizes, plus 3 for each word that differs.
+
+    A size is compared with the one under the same key, since a name may leave some keys out.
+    """
+    first, second = map(_sizes_by_key, names)
+    pairs = (pair for key in first for pair in zip(first[key], second.get(key, ()), strict=False))
     ours, theirs = (set(without_sizes(name).split()) for name in names)
-    return sum(abs(a - b) for a, b in zip(*sizes, strict=False)) + 3 * len(ours ^ theirs)
+    return sum(abs(a - b) for a, b in pairs) + 3 * len(ours ^ theirs)
+
+
+def _sizes_by_key(name: str) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = {}
+    for word in name.split():
+        key = word.partition("=")[0] if "=" in word else ""
+        found.setdefault(key, []).extend(sizes_in(word))
+    return found
 
 
 def sizes_in(name: str) -> list[float]:
     """Return the binary logarithm of each size in a workload's name."""
-    return [math.log2(max(1, int(size[:100]))) for size in _SIZE.findall(name)]
+    sizes = (size for each in _SIZES.findall(name) for size in each.split("x"))
+    return [math.log2(max(1, int(size[:100]))) for size in sizes]
 
 
 def without_sizes(name: str) -> str:
-    return _SIZE.sub("", name)
+    return _SIZES.sub(lambda sizes: "x" * sizes[0].count("x"), name)

@@ -13,7 +13,6 @@ from fusetune.operators.registry import WORKLOADS as OPERATORS
 from fusetune.parsing import usual_name
 from fusetune.spec.document import Document, Place
 from fusetune.spec.sections import WORKLOADS, label_of, read_keys
-from fusetune.workloads.keys import Sizes
 from fusetune.workloads.workload import Workload
 
 _MAX_SHAPES = 256
@@ -49,7 +48,7 @@ class Entry:
         """Return a workload for each combination of the listed values. Sizes vary fastest."""
         assert self.values is not None
         lists = self.lists
-        names = sorted(lists, key=lambda name: self.kind.keys[name].kind is Sizes)
+        names = sorted(lists, key=lambda name: self.kind.keys[name].is_size)
         return [
             self.kind.from_spec({**self.values, **dict(zip(names, each, strict=True))}, target)
             for each in itertools.product(*(lists[name] for name in names))
@@ -104,7 +103,7 @@ def is_within_limit(document: Document, entries: Sequence[Entry]) -> bool:
     for entry, total in zip(entries, totals, strict=True):
         if entry.count > _MAX_SHAPES:
             keys = entry.kind.keys
-            names = [n for n, each in entry.lists.items() if keys[n].kind is Sizes or each[1:]]
+            names = [n for n, each in entry.lists.items() if keys[n].default is ... or each[1:]]
             message = f"{joined(names, 'and')} combine into {entry.count} shapes."
             document.report(entry.place, f"{message} Keep it to {_MAX_SHAPES}.")
             return False

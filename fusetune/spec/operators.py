@@ -20,7 +20,6 @@ from fusetune.spec.entries import Entry, is_within_limit, joined
 from fusetune.spec.jobs import make_job, memory_shortfall, read_pins
 from fusetune.spec.sections import RunnerSection
 from fusetune.tuning.job import Job
-from fusetune.workloads.keys import Count, Sizes
 from fusetune.workloads.workload import Workload
 
 _ONE_ENTRY = "kernel."  # as in a model, `kernel.NAME` holds the pins of the entries that it matches
@@ -140,7 +139,7 @@ def _is_possible(
         which = f" (In {workload.name}.)" if is_unclear else ""
         document.report([*entry.place, problem.key], problem.message + which)
     if not problems and (shortfall := memory_shortfall(workload, target, runner)):
-        sizes = [name for name, key in entry.kind.keys.items() if key.kind in (Sizes, Count)]
+        sizes = [name for name, key in entry.kind.keys.items() if key.is_size]
         place = [*entry.place, *sizes] if len(sizes) == 1 else entry.place
         document.report(place, f"{workload.name} {shortfall}. Make {joined(sizes, 'or')} smaller.")
         return False

@@ -31,6 +31,10 @@ class Key:
     each: bool = False
     """Whether its kind gives a tuple of values, each of which makes a workload of its own."""
 
+    @property
+    def is_size(self) -> bool:
+        return self.kind in (Sizes, Sizes | None, Count, Count | None)
+
 
 def whole_number(value: Any, least: int = 1, most: int = _LARGEST) -> int:
     """Parse a whole number from `least` to `most`. Refuse one with a thousands separator."""

@@ -5,10 +5,11 @@ The search, the runners and the commands know a workload only through these clas
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from fusetune.arrays import Argument, Array
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
@@ -108,6 +109,21 @@ class Workload(Kernel):
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """Make the workload from its dataclass's fields, as a bundle stores them."""
         return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+
+    def to_spec(self) -> dict[str, Any] | None:
+        """Return the value of each of `keys` that makes this workload, or None if no spec can.
+
+        Each field is the key of its name. The parts of any other fields are the other keys, in
+        order, as an image's size is its height and width.
+        """
+        own = {each.name: getattr(self, each.name) for each in dataclasses.fields(cast(Any, self))}
+        others = (value for name, value in own.items() if name not in self.keys)
+        parts = [part for each in others for part in (each if type(each) is tuple else [each])]
+        missing = [name for name in self.keys if name not in own]
+        if len(parts) != len(missing):
+            return None
+        values = own | dict(zip(missing, parts, strict=True))
+        return {name: values[name] for name in self.keys}
 
     def problems(self, target: Target) -> list[Problem]:
         """Return the reasons why no family could build it for this target, each with its key."""

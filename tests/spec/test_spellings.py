@@ -9,6 +9,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from fusetune.errors import InputError
+from fusetune.operators.registry import WORKLOADS as OPERATORS
 from fusetune.spec.plan import read_plan
 from fusetune.spec.schema import schema_text
 from fusetune.spec.sections import SECTIONS, WORKLOADS
@@ -145,7 +146,7 @@ def test_random_edits_never_give_a_traceback(meaning):
 
 def test_starters_are_valid_with_or_without_their_comments(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for op in ("gemm", "elementwise", "graph"):
+    for op in (*OPERATORS, "graph"):
         assert f"tune run {op}.yaml" in Tune(capsys)("init", "--op", op)
         starter = (tmp_path / f"{op}.yaml").read_text()
         for spec in (starter, re.sub(r"(?m)^( *)# (?=\w+: )", r"\1", starter)):
@@ -169,6 +170,7 @@ def test_the_schema_is_published_and_tells_good_specs_from_bad():
 
 
 def test_every_key_is_in_the_docs():
-    docs = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spec", "graphs"))
+    pages = ("spec", "graphs", "convolution", "attention")
+    docs = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     for model in (*SECTIONS.values(), *WORKLOADS.values()):
         assert not [key for key in model.model_fields if not re.search(rf"`{key}`|{key}: ", docs)]

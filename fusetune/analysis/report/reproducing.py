@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
 from fusetune import formatting
 from fusetune.analysis.summary import WorkloadSummary
@@ -66,13 +65,14 @@ def _script(summary: WorkloadSummary) -> str:
     """
     workload = workload_named(summary.workload)
     device = re.fullmatch(r"(cpu|cuda|opencl) .*?(?: threads=(\d+))?", summary.device)
-    if not (workload and device) or summary.timing == CALLER:
+    values = workload and workload.to_spec()
+    if not (workload and values and device) or summary.timing == CALLER:
         return ""
     keys = {"op": workload.op}
-    for each in fields(cast(Any, workload)):
-        value = getattr(workload, each.name)
-        if each.default is MISSING or each.name == "dtype" or value != each.default:
-            keys[each.name] = value
+    for name, value in values.items():
+        key = workload.keys[name]
+        if value is not None and key.default != ((value,) if key.each else value):
+            keys[name] = value
     target = {"kind": device[1]} | ({"threads": device[2]} if device[2] else {})
     runner = {"cache": "cold" if summary.timing.startswith("cold") else "warm"}
     if device[1] == "cuda":

@@ -67,7 +67,7 @@ def _gpu() -> CudaTarget | None:
 
 def prepare(setup: Setup) -> None:
     if setup.cache == "streamed":
-        raise DeviceLost("a stock server can't time a model's matmuls as the others do")
+        raise DeviceLost("a stock server can't time a model's kernels as the others do")
     harness.prepare(setup, _Device(setup.target, _state["agent"]))
 
 
