@@ -29,6 +29,10 @@ def smaller(a: Expr, b: Expr) -> Expr:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(index(a), index(b))
 
 
+def larger(a: Expr, b: Expr) -> Expr:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(index(a), index(b))
+
+
 @contextmanager
 def function(name: str) -> Iterator[Any]:
     """Open a PrimFunc whose arrays don't alias, and yield its IR builder."""
@@ -59,6 +63,32 @@ def loop(start: Expr, stop: Expr) -> Iterator[Expr]:
         return
     with T.serial(index(0), index(stop - start), unroll=False) as step:
         yield start + step
+
+
+@contextmanager
+def each_thread(count: int) -> Iterator[Expr]:
+    """Emit code that `count` threads run at once, and yield the number of each."""
+    if count == 1:
+        yield 0
+        return
+    with T.parallel(index(0), index(count)) as thread:
+        yield thread
+
+
+def share(count: int, parts: int, part: Expr) -> tuple[Expr, Expr]:
+    """Return the range of `count` items that part number `part` of `parts` takes."""
+    if parts == 1:
+        return 0, count
+    return let(part * count // parts), let((part + 1) * count // parts)
+
+
+def each_run(length: int, size: int, body: Callable[[Expr, int], None]) -> None:
+    """Emit `body(start, count)` in a loop over whole runs of `size`, then for what is left."""
+    if length >= size:
+        with loop(0, length // size) as run:
+            body(let(run * size), size)
+    if rest := length % size:
+        body(length - rest, rest)
 
 
 def branch(

@@ -19,15 +19,15 @@ class Inexpressible(Exception):
     """Raised if strides can't describe a view, or if no kernel can compute a group of nodes."""
 
 
-def _merged(runs: Iterable[tuple[int, int]]) -> Runs:
+def merged(runs: Iterable[tuple[int, int]]) -> Runs:
     """Join the neighbouring runs that one stride can describe, and drop those of one element."""
-    merged: list[tuple[int, int]] = []
+    joined: list[tuple[int, int]] = []
     for extent, stride in runs:
-        if merged and merged[-1][1] == extent * stride:
-            merged[-1] = (merged[-1][0] * extent, stride)
+        if joined and joined[-1][1] == extent * stride:
+            joined[-1] = (joined[-1][0] * extent, stride)
         elif extent > 1:
-            merged.append((extent, stride))
-    return tuple(merged)
+            joined.append((extent, stride))
+    return tuple(joined)
 
 
 def address(runs: Runs, index: Any) -> Any:
@@ -66,7 +66,7 @@ class Layout:
     @classmethod
     def dense(cls, shape: Sequence[int]) -> Layout:
         strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(tuple(_merged([run]) for run in zip(shape, strides, strict=True)))
+        return cls(tuple(merged([run]) for run in zip(shape, strides, strict=True)))
 
     @property
     def shape(self) -> Shape:
@@ -100,7 +100,7 @@ class Layout:
         return layout
 
     def reshape(self, shape: Shape) -> Layout:
-        left = list(_merged(run for runs in self.axes for run in runs))
+        left = list(merged(run for runs in self.axes for run in runs))
         axes = []
         for wanted in reversed(shape):
             runs = []
@@ -119,7 +119,7 @@ class Layout:
     def broadcast(self, shape: Shape) -> Layout:
         padded = ((),) * (len(shape) - len(self.axes)) + self.axes
         pairs = zip(padded, shape, strict=True)
-        return Layout(tuple(runs or _merged([(size, 0)]) for runs, size in pairs), self.offset)
+        return Layout(tuple(runs or merged([(size, 0)]) for runs, size in pairs), self.offset)
 
     def permute(self, axes: Shape) -> Layout:
         return Layout(tuple(self.axes[axis] for axis in axes), self.offset)
@@ -127,5 +127,5 @@ class Layout:
     def slice(self, axis: int, start: int, count: int, step: int) -> Layout:
         if (stride := stride_of(self.axes[axis])) is None:
             raise Inexpressible
-        axes = (*self.axes[:axis], _merged([(count, stride * step)]), *self.axes[axis + 1 :])
+        axes = (*self.axes[:axis], merged([(count, stride * step)]), *self.axes[axis + 1 :])
         return Layout(axes, self.offset + start * stride)

@@ -2,6 +2,156 @@
 
 from __future__ import annotations
 
-from fusetune.spaces.family import Family
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
 
-CPU_FAMILIES: tuple[Family, ...] = ()
+from fusetune.arrays import ceil_div
+from fusetune.devices.target import CpuTarget
+from fusetune.errors import Problem
+from fusetune.operators.conv.cpu.model import analyse
+from fusetune.operators.conv.cpu.tiling import DEPTHWISE, DIRECT, WINOGRAD, Tiling, gemm_rows
+from fusetune.operators.conv.fused import FusedConv
+from fusetune.operators.conv.workload import Conv
+from fusetune.operators.gemm.cpu.model import Analysis
+from fusetune.operators.gemm.cpu.shapes import register_tiles, tile_registers, up_to
+from fusetune.spaces.family import Family, Program
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Config, Space
+
+_CHANNEL_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_PIXEL_BLOCKS = (32, 64, 128, 256, 512, 1024, 4096, 16384)
+_MOST_UNROLL, _MOST_PIXELS = 16, 16
+_MOST_DEPTHWISE_TAPS = 64  # along a line, which the depthwise kernel unrolls
+_LEAST_WINOGRAD_CHANNELS = 8  # with fewer, the transforms cost more than they save
+_WORTH_A_TRIAL = 1.6  # another algorithm's guesses are tried if its estimate is this close
+
+_Choices = dict[str, tuple[Any, ...]]
+
+
+@lru_cache(8)  # so that the search and the cost model share its analyses
+def conv_space(conv: Conv, target: CpuTarget) -> Space:
+    fit = partial(Tiling.fit, conv, target.unit.lanes)
+
+    @lru_cache(4096)
+    def analysed(tiling: Tiling) -> Analysis:
+        return analyse(tiling, target)
+
+    def estimate_ms(config: Config) -> float:
+        return analysed(fit(config)).estimate_ms
+
+    knobs, guesses = [], []
+    for algorithm in _algorithms(conv, target.unit.lanes):
+        choices = _choices(conv, target, algorithm)
+        own = [
+            min(({**guess, "thread_split": n} for n in choices["thread_split"]), key=estimate_ms)
+            for guess in _guesses(conv, target, algorithm, choices)
+        ]
+        when = (("algorithm", (algorithm,)),)
+        for name, values in choices.items():
+            knobs.append(Knob(name, values, Knob(name, values, 0).closest(own[0][name]), when))
+        guesses.append(own)
+    guesses.sort(key=lambda own: estimate_ms(own[0]))
+    best, names = guesses[0][0], tuple(own[0]["algorithm"] for own in guesses)
+    close = [own for own in guesses if estimate_ms(own[0]) <= _WORTH_A_TRIAL * estimate_ms(best)]
+    bare = Space((Knob("algorithm", tuple(sorted(names)), names[0]), *knobs))
+    return Space(
+        bare.knobs,
+        problems=partial(_problems, conv, target),
+        features=lambda config: analysed(fit(config)).features,
+        estimate_ms=estimate_ms,
+        signature=fit,
+        guesses=tuple(map(bare.snap, [*(own[0] for own in close[1:]), *guesses[0][1:]])),
+    )
+
+
+def _algorithms(conv: Conv, lanes: int) -> list[str]:
+    found = [DIRECT]
+    fills_lanes = conv.group_inputs <= conv.group_outputs < lanes and lanes % conv.group_outputs == 0
+    if fills_lanes and conv.groups > 1 and conv.kernel[-1] * conv.group_inputs <= _MOST_DEPTHWISE_TAPS:
+        found = [DEPTHWISE] if conv.group_inputs == 1 else [DEPTHWISE, DIRECT]
+    is_plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
+    is_wide = min(conv.in_channels, conv.out_channels) >= _LEAST_WINOGRAD_CHANNELS
+    return [*found, *WINOGRAD] if is_plain and is_wide and max(conv.padding) <= 2 else found
+
+
+def _choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
+    counts = {max(1, target.threads >> halvings) for halvings in range(target.threads.bit_length())}
+    splits = tuple((n, count // n) for count in sorted(counts) for n in range(count, 0, -1) if count % n == 0)
+    if algorithm == DEPTHWISE:
+        width, most = conv.out_size[-1], min(_MOST_PIXELS, target.unit.registers - 2)
+        pixels = {ceil_div(width, ceil_div(width, n)) for n in range(4, most + 1)}
+        return {"pixels": tuple(sorted(pixels)), "thread_split": splits}
+    vectors = ceil_div(conv.group_outputs, target.unit.lanes)
+    tiles = register_tiles(gemm_rows(conv, algorithm), vectors, target.unit.registers)
+    in_blocks = {"in_block": up_to(_CHANNEL_BLOCKS, conv.group_inputs)}
+    return {
+        "register_tile": tuple(sorted(tiles)),
+        **(in_blocks if algorithm == DIRECT else {}),
+        "out_block": up_to(_CHANNEL_BLOCKS, conv.group_outputs),
+        "pixel_block": up_to(_PIXEL_BLOCKS, gemm_rows(conv, algorithm) * WINOGRAD.get(algorithm, 1) ** 2),
+        "sum_unroll": (1, 2, 4, 8),
+        "lookahead": (False, True),
+        "thread_split": splits,
+    }
+
+
+def _guesses(conv: Conv, target: CpuTarget, algorithm: str, choices: _Choices) -> list[Config]:
+    """Return a few configs for one algorithm, the likeliest first, with no choice of threads."""
+    if algorithm == DEPTHWISE:
+        room = target.unit.registers - conv.kernel[-1] - 2
+        sizes = sorted(choices["pixels"], key=lambda n: (n > room, conv.out_size[-1] % n > 0, -n))
+        return [{"algorithm": algorithm, "pixels": size} for size in sizes[:2]]
+    lanes, floats = target.unit.lanes, target.l2_bytes // 4
+    vectors = ceil_div(conv.group_outputs, lanes)
+    tiles = register_tiles(gemm_rows(conv, algorithm), vectors, target.unit.registers)
+
+    def guess(tile: tuple[int, int], **changes: object) -> Config:
+        columns = tile[1] * lanes
+        if side := WINOGRAD.get(algorithm):
+            patch = (side + 2) ** 2 * (conv.in_channels + columns)
+            sizes = {"out_block": columns, "pixel_block": max(4 * tile[0], floats // 2 // patch) * side**2}
+        else:  # a block and the next take half of L2 at most
+            inputs = _within(choices["in_block"], floats // 4 // (conv.taps * columns))
+            depth = conv.taps * min(inputs, conv.group_inputs)
+            sizes = {"in_block": inputs, "out_block": _within(choices["out_block"], floats // 4 // depth)}
+            sizes["pixel_block"] = max(256, floats // 4 // conv.group_inputs)
+        fixed = {"algorithm": algorithm, "register_tile": tile, "sum_unroll": 4}
+        return {**fixed, "lookahead": conv.inputs[1].size > floats // 16, **sizes, **changes}
+
+    first = guess(tiles[0])
+    narrower = guess(tiles[0], out_block=max(1, first["out_block"] // 2), pixel_block=1024)
+    return [first, *map(guess, tiles[1:3]), narrower]
+
+
+def _within(sizes: Sequence[int], most: int) -> int:
+    return max((size for size in sizes if size <= most), default=sizes[0])
+
+
+def _problems(conv: Conv, target: CpuTarget, config: Config) -> list[Problem]:
+    found, unit = [], target.unit
+    if config["algorithm"] == DEPTHWISE:
+        if config["pixels"] > 2 * _MOST_PIXELS:
+            found.append(Problem("pixels", f"pixels is at most {2 * _MOST_PIXELS}."))
+    else:
+        rows, width = config["register_tile"]
+        if (needed := tile_registers(rows, width)) > unit.registers:
+            message = f"register_tile {rows} × {width} needs {needed} vector registers"
+            found.append(Problem("register_tile", f"{message}, but {target.isa} has {unit.registers}."))
+        if config["sum_unroll"] > _MOST_UNROLL:
+            found.append(Problem("sum_unroll", f"sum_unroll is at most {_MOST_UNROLL}."))
+    if (threads := math.prod(config["thread_split"])) > target.threads:
+        message = f"thread_split uses {threads} threads, but the target has {target.threads}."
+        found.append(Problem("thread_split", message))
+    return found
+
+
+def _lower(kernel: Conv | FusedConv, target: CpuTarget, config: Config) -> Program:
+    from fusetune.operators.conv.cpu.kernel import conv_program
+
+    return conv_program(kernel, Tiling.fit(kernel.tuned_as, target.unit.lanes, config))
+
+
+CONV = Family("conv", 1, Conv.op, ("cpu",), conv_space, _lower, in_models=True)
+CPU_FAMILIES = (CONV,)

@@ -1,0 +1,110 @@
+"""Depthwise convolution, in which each lane of a vector sums over its own channel.
+
+It also takes groups so small that several fit in a vector. A shuffle then gives each lane one of
+its group's inputs at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from tvm import tirx
+
+from fusetune.arrays import ceil_div
+from fusetune.operators.conv.cpu.output import Output
+from fusetune.operators.conv.cpu.staging import Input, unravel
+from fusetune.operators.conv.cpu.tiling import Tiling
+from fusetune.spaces.codegen.registers import zeroed
+from fusetune.spaces.codegen.vector import Expr, Memory, branch, larger, let, loop, share, smaller
+
+MOST_PADDING = 8  # the tiles that touch the padding each have their own code
+
+
+def depthwise(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Expr) -> None:
+    """Emit one thread's share of the convolution, one line of y at a time."""
+    conv, lanes, (line_parts, channel_parts) = source.conv, tiling.lanes, tiling.split
+    lines, (whole, rest) = (conv.batch, *conv.out_size[:-1]), divmod(conv.out_channels, lanes)
+    first, end = share(ceil_div(conv.out_channels, lanes), channel_parts, thread % channel_parts)
+
+    def all_channels(line: Expr, places: list[Expr], left: Expr, count: int) -> None:
+        tile = partial(_tile, source, w, output, line, places, left, count)
+        if whole:
+            with loop(first, smaller(end, whole)) as vector:
+                tile(vector, lanes)
+        if rest:
+            branch(end > whole, partial(tile, whole, rest))
+
+    with loop(*share(math.prod(lines), line_parts, thread // channel_parts)) as line:
+        _each_tile(source, tiling.height, partial(all_channels, line, unravel(line, lines)))
+
+
+def _each_tile(source: Input, size: int, body: Callable[[Expr, int], None]) -> None:
+    """Emit `body(first pixel, count)` along a line. Only tiles that need no padding are in a loop."""
+    conv = source.conv
+    width, stride, before = conv.out_size[-1], conv.stride[-1], conv.padding[conv.rank - 1]
+    last_inside = (conv.size[-1] + before - conv.reach[-1]) // stride
+    tiles = ceil_div(width, size)
+    first = min(tiles, ceil_div(ceil_div(before, stride), size))
+    end = max(first, min(last_inside + 1, width) // size)
+    for tile in range(first):
+        body(tile * size, min(size, width - tile * size))
+    if end > first:
+        with loop(first, end) as tile:
+            body(let(tile * size), size)
+    for tile in range(end, tiles):
+        body(tile * size, min(size, width - tile * size))
+
+
+def _tile(
+    source: Input,
+    w: Memory,
+    output: Output,
+    line: Expr,
+    places: list[Expr],
+    left: Expr,
+    count: int,
+    vector: Expr,
+    valid: int,
+) -> None:
+    """Emit `count` pixels from `left` on, in the line at `places`, for one vector of channels."""
+    conv, lanes = source.conv, w.lanes
+    inputs, outputs, taps = conv.group_inputs, conv.group_outputs, conv.kernel[-1]
+    sums, leftmost = zeroed(count, "float32", lanes), left * conv.stride[-1]
+    leftmost -= conv.padding[conv.rank - 1]
+    uses: dict[int, list[tuple[int, int]]] = {}  # the pixels and taps that read each column of x
+    for pixel in range(count):
+        for tap in range(taps):
+            column = pixel * conv.stride[-1] + tap * conv.dilation[-1]
+            if not isinstance(left, int) or 0 <= leftmost + column < conv.size[-1]:
+                uses.setdefault(column, []).append((pixel, tap))
+
+    def window_line(x_at: Expr, number: Expr) -> None:
+        for channel in range(inputs):
+            w_at = let((number * inputs + channel) * (taps * lanes))
+            weights = [let(w.load(w_at + tap * lanes)) for tap in range(taps)]
+            picks = [lane // outputs * inputs + channel for lane in range(lanes)]
+            for column, readers in sorted(uses.items()):
+                x = source.x.load(x_at + column * source.strides[-2], valid // outputs * inputs)
+                x = let(tirx.Shuffle([x], picks) if outputs > 1 else x)
+                for pixel, tap in readers:
+                    sums.store(pixel * lanes, x * weights[tap] + sums.load(pixel * lanes))
+
+    def along(axis: int, x_at: Expr, number: Expr) -> None:
+        """Loop over the taps of one of the outer axes that lie within x."""
+        if axis == conv.rank - 1:
+            window_line(let(x_at), number)
+            return
+        start, step = places[1 + axis] * conv.stride[axis] - conv.padding[axis], conv.dilation[axis]
+        first, end = 0, conv.kernel[axis]
+        if any(conv.padding[axis :: conv.rank]):
+            first = let(larger(0, (step - 1 - start) // step))
+            end = let(larger(first, smaller(end, (conv.size[axis] - start + step - 1) // step)))
+        with loop(first, end) as tap:
+            offset = (start + tap * step) * source.strides[1 + axis]
+            along(axis + 1, x_at + offset, number * conv.kernel[axis] + tap)
+
+    origin = places[0] * source.strides[0] + leftmost * source.strides[-2]
+    along(0, origin + vector * (lanes // outputs * inputs), vector)
+    output.write_tile(sums, let(line * conv.out_size[-1] + left), count, let(vector * lanes), valid)

@@ -1,0 +1,94 @@
+"""Direct convolution, as a GEMM whose rows are read from x in place.
+
+A band of pixels and a block of weights stay in L2 while their tiles are summed.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from fusetune.arrays import round_up
+from fusetune.operators.conv.cpu.output import Output
+from fusetune.operators.conv.cpu.staging import Input
+from fusetune.operators.conv.cpu.tile import LINE, each_band, each_panel, own_blocks, sum_tile
+from fusetune.operators.conv.cpu.tiling import Tiling
+from fusetune.spaces.codegen.vector import Expr, Memory, branch, let, loop
+from fusetune.workloads.graph.layout import Runs, address, merged
+
+_PREFETCH_DEPTH = 32  # in a shallower block, the tile is done before a prefetch of y would arrive
+
+
+def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Expr) -> None:
+    """Emit one thread's share of a convolution that has no padding left to do."""
+    conv, (image_stride, *strides, channel_stride) = source.conv, source.strides
+
+    def along_axes(extents: tuple[int, ...], steps: tuple[int, ...]) -> list[tuple[int, int]]:
+        return [(n, step * stride) for n, step, stride in zip(extents, steps, strides, strict=True)]
+
+    pixels = merged([(conv.batch, image_stride), *along_axes(conv.out_size, conv.stride)])
+    steps = merged([*along_axes(conv.kernel, conv.dilation), (tiling.chunk, channel_stride)])
+
+    def row_of_tiles(block: Expr, in_block: Expr, turn: Expr, first: Expr, height: int) -> None:
+        group, out_block = block // tiling.out_blocks, block % tiling.out_blocks
+        if conv.groups == 1:
+            group, out_block = 0, block
+        channel = group * conv.group_inputs + in_block * tiling.chunk
+        rows = _row_starts(tiling, pixels, first, height, channel * channel_stride)
+        first_panel = let((block * tiling.in_blocks + in_block) * tiling.block_panels)
+
+        def tile(place: Expr, width: int) -> None:
+            panel = out_block * tiling.block_panels + place
+            column = let(group * conv.group_outputs + panel * tiling.columns)
+            if tiling.depth >= _PREFETCH_DEPTH:
+                output.prefetch(first, height, column, width, LINE)
+            start = let((first_panel + place) * (tiling.depth * tiling.columns))
+            sums = sum_tile(tiling, source.x, rows, steps, w, start, width, turn)
+            _write_back(tiling, output, in_block, sums, first, height, column, width)
+
+        each_panel(tiling, out_block, tile)
+
+    with (
+        each_band(tiling, thread) as band,
+        loop(*own_blocks(tiling, thread)) as block,
+        loop(0, tiling.in_blocks) as in_block,
+    ):
+        band.each_row_of_tiles(partial(row_of_tiles, block, in_block))
+
+
+def _row_starts(tiling: Tiling, pixels: Runs, first: Expr, height: int, offset: Expr) -> list[Expr]:
+    """Return where each of a tile's windows starts in x.
+
+    If no tile crosses from one line to the next, the rows are a constant apart and share a register.
+    """
+    if len(pixels) > 1 and pixels[-1][0] % tiling.height:
+        return [let(address(pixels, let(first + row)) + offset) for row in range(height)]
+    start = let(address(pixels, first) + offset)
+    return [start + address(pixels[-1:], row) for row in range(height)]
+
+
+def _write_back(
+    tiling: Tiling,
+    output: Output,
+    in_block: Expr,
+    sums: Memory,
+    first: Expr,
+    height: int,
+    column: Expr,
+    width: int,
+) -> None:
+    """Add what earlier blocks of input channels left in y, and apply the epilogue after the last."""
+
+    def add_earlier() -> None:
+        for row in range(height):
+            for at in range(0, width, sums.lanes):
+                own = row * round_up(width, sums.lanes) + at
+                earlier = output.y.load((first + row) * output.pitch + column + at, width - at)
+                sums.store(own, sums.load(own) + earlier)
+
+    place, partial_sums = (sums, first, height, column, width), Output(output.y, output.pitch)
+    branch(in_block > 0, add_earlier)
+    branch(
+        len(output.epilogue.terms) == 1 or in_block >= tiling.in_blocks - 1,
+        partial(output.write_tile, *place),
+        partial(partial_sums.write_tile, *place),
+    )

@@ -1,0 +1,142 @@
+"""Copy x to channels last with its padding, and y from channels last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import and_
+
+from fusetune.operators.conv.cpu.output import Output
+from fusetune.operators.conv.workload import Conv
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    each_run,
+    each_thread,
+    let,
+    loop,
+    share,
+    splat,
+    transpose,
+)
+from fusetune.workloads.graph.layout import Layout, Shape, stride_of
+
+
+@dataclass(frozen=True)
+class Input:
+    """The array that a kernel reads, and the convolution that is left to do on it."""
+
+    x: Memory
+    strides: Shape  # of the batch, each axis and the channels
+    conv: Conv
+
+
+def strides_of(layout: Layout) -> Shape:
+    return tuple(stride_of(runs) or 0 for runs in layout.axes)
+
+
+def unravel(number: Expr, shape: Shape) -> list[Expr]:
+    """Return the indices of the element that has this number in an array of `shape`."""
+    places = []
+    for extent in reversed(shape[1:]):
+        places.append(let(number % extent) if extent > 1 else 0)
+        number = let(number // extent) if extent > 1 else number
+    return [number if shape[0] > 1 else 0, *reversed(places)]
+
+
+def stage(source: Input, threads: int, pads: bool) -> Input:
+    """Emit a copy of x that is dense, float32 and channels last, with its zeros if `pads`."""
+    conv, lanes = source.conv, source.x.lanes
+    size = conv.padded_size if pads else conv.size
+    before = conv.padding[: conv.rank] if pads else (0,) * conv.rank
+    shape = (conv.batch, *size, conv.in_channels)
+    copy, line_size = Memory.scratch(math.prod(shape), "float32", lanes), math.prod(shape[-2:])
+
+    def clear(start: Expr, length: int) -> None:
+        zeros = splat(0, "float32", lanes)
+        each_run(length, lanes, lambda at, valid: copy.store(start + at, zeros, valid))
+
+    with (
+        each_thread(threads) as thread,
+        loop(*share(math.prod(shape[:-2]), threads, thread)) as line,
+    ):
+        image, *padded = unravel(line, shape[:-2])
+        places = [at - zeros for at, zeros in zip(padded, before, strict=False)]
+        inside = [(at >= 0) & (at < n) for at, n in zip(places, conv.size, strict=False)]
+        start = let(line * line_size)
+
+        def copy_line() -> None:
+            left, length = before[-1] * conv.in_channels, conv.size[-1] * conv.in_channels
+            origin = sum(at * n for at, n in zip([image, *places], source.strides, strict=False))
+            clear(start, left)
+            _copy_line(source, let(origin), copy, let(start + left))
+            clear(start + left + length, line_size - left - length)
+
+        is_inside = size[:-1] == conv.size[:-1] or reduce(and_, inside)
+        branch(is_inside, copy_line, partial(clear, start, line_size))
+    left_to_do = replace(conv, size=size, padding=(0, 0) * conv.rank) if pads else conv
+    return Input(copy, strides_of(Layout.dense(shape)), left_to_do)
+
+
+def _copy_line(source: Input, origin: Expr, copy: Memory, start: Expr) -> None:
+    x, (pixel_stride, channel_stride) = source.x, source.strides[-2:]
+    pixels, channels = source.conv.size[-1], source.conv.in_channels
+    if channel_stride == 1:
+        runs, length = (1, pixels * channels) if pixel_stride == channels else (pixels, channels)
+        with loop(0, runs) as run:
+            here, there = let(origin + run * pixel_stride), let(start + run * length)
+            each_run(length, x.lanes, lambda at, n: copy.store(there + at, x.load(here + at, n), n))
+    elif pixel_stride == 1:
+
+        def store(pixel: Expr, channel: Expr, vector: Expr, valid: int) -> None:
+            copy.store(start + pixel * channels + channel, vector, valid)
+
+        _transposed(x, origin, channel_stride, (channels, pixels), store)
+    else:
+        with loop(0, pixels) as pixel, loop(0, channels) as channel:
+            value = x.scalar(origin + pixel * pixel_stride + channel * channel_stride)
+            copy.store_scalar(start + pixel * channels + channel, value)
+
+
+def write_channels_first(conv: Conv, sums: Memory, output: Output, threads: int) -> None:
+    """Emit the copy of channels-last sums to `output`, which has a row for each image's channel."""
+    pixels, channels = math.prod(conv.out_size), conv.out_channels
+    lanes, whole = sums.lanes, channels // sums.lanes
+
+    def strip(image: Expr, first: Expr, count: int) -> None:
+        def store(channel: Expr, pixel: Expr, vector: Expr, valid: int) -> None:
+            output.row(let(image * channels + first + channel))(pixel, vector, valid)
+
+        _transposed(sums, let(image * pixels * channels + first), channels, (pixels, count), store)
+
+    if whole:
+        with each_thread(threads) as thread, loop(*share(conv.batch * whole, threads, thread)) as n:
+            strip(n // whole, n % whole * lanes, lanes)
+    if channels % lanes:
+        with loop(0, conv.batch) as image:
+            strip(image, whole * lanes, channels % lanes)
+
+
+def _transposed(
+    source: Memory,
+    start: Expr,
+    pitch: int,
+    shape: Shape,
+    store: Callable[[Expr, Expr, Expr, int], None],
+) -> None:
+    """Emit `store(column, first row, vector, valid lanes)` for the columns of a matrix."""
+    lanes = source.lanes
+
+    def square(column: Expr, width: int, row: Expr, height: int) -> None:
+        corner = let(start + row * pitch + column)
+        rows = [let(source.load(corner + n * pitch, width)) for n in range(height)]
+        turned = Memory.stack(lanes * lanes, "float32", lanes)
+        for n, vector in enumerate(transpose([*rows, *rows[:1] * (lanes - height)])[:width]):
+            turned.store(n * lanes, vector)
+        with loop(0, width) as n:
+            store(column + n, row, turned.load(n * lanes), height)
+
+    each_run(shape[1], lanes, lambda at, n: each_run(shape[0], lanes, partial(square, at, n)))

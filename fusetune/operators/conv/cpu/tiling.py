@@ -1,0 +1,126 @@
+"""The loop structure that a convolution's config stands for, in plain numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fusetune.arrays import ceil_div
+from fusetune.operators.conv.workload import Conv
+from fusetune.workloads.graph.layout import Shape
+
+DIRECT, DEPTHWISE = "direct", "depthwise"
+WINOGRAD = {"winograd2": 2, "winograd4": 4}  # with the side of the patch of y that each gives
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The loop sizes for one config on one convolution.
+
+    The knobs give upper bounds, which are lowered to divide the work evenly. The direct and Winograd
+    kernels are GEMMs. Their *rows* are y's pixels, or Winograd's patches, and their columns are a
+    group's output channels. A register tile is `height` rows by `columns`. A *panel* is the weights
+    under one column of tiles, and a *block* is `block_panels` panels by `chunk` input channels.
+    A depthwise kernel's tile is `height` pixels of one line, by one vector of channels.
+    """
+
+    conv: Conv
+    lanes: int
+    algorithm: str
+    height: int
+    split: tuple[int, int]  # threads over the rows, and over the output channels
+    columns: int = 0
+    chunk: int = 0
+    block_panels: int = 1
+    band_tiles: int = 1  # the rows of tiles that pass over a block before the next is taken
+    unroll: int = 1
+    lookahead: bool = False
+
+    @classmethod
+    def fit(cls, conv: Conv, lanes: int, config: Mapping[str, Any]) -> Tiling:
+        algorithm, (row_parts, channel_parts) = config["algorithm"], config["thread_split"]
+        split = row_parts, channel_parts
+        if algorithm == DEPTHWISE:
+            return cls(conv, lanes, algorithm, _even(conv.out_size[-1], config["pixels"]), split)
+        rows, (height, width) = gemm_rows(conv, algorithm), config["register_tile"]
+        height = _even(rows, height)
+        columns = lanes * min(width, ceil_div(conv.group_outputs, lanes))
+        panels = ceil_div(conv.group_outputs, columns)
+        parts = channel_parts // math.gcd(channel_parts, conv.groups)
+        blocks = parts * ceil_div(panels, parts * max(1, config["out_block"] // columns))
+        chunk = conv.group_inputs
+        if algorithm == DIRECT and conv.dtype == "float32":  # a narrow y can't hold partial sums
+            fitting = (n for n in range(min(chunk, config["in_block"]), 0, -1) if chunk % n == 0)
+            chunk = next((n for n in fitting if 4 * n > config["in_block"]), chunk)
+        thread_tiles = ceil_div(ceil_div(rows, height), row_parts)
+        band_tiles = _even(thread_tiles, ceil_div(config["pixel_block"], height * _area(algorithm)))
+        blocking = columns, chunk, ceil_div(panels, blocks), band_tiles
+        return cls(
+            conv, lanes, algorithm, height, split, *blocking, config["sum_unroll"], config["lookahead"]
+        )
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.split)
+
+    @cached_property
+    def rows(self) -> int:
+        return gemm_rows(self.conv, self.algorithm)
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.rows, self.height)
+
+    @property
+    def tall_tiles(self) -> int:
+        """The number of tiles with `height` rows. The rest have one fewer, so that none is tiny."""
+        return self.rows - self.row_tiles * (self.height - 1)
+
+    @property
+    def panels(self) -> int:
+        """The panels of one group."""
+        return ceil_div(self.conv.group_outputs, self.columns)
+
+    @property
+    def out_blocks(self) -> int:
+        """The blocks that one group's panels make."""
+        return ceil_div(self.panels, self.block_panels)
+
+    @property
+    def in_blocks(self) -> int:
+        return self.conv.group_inputs // self.chunk
+
+    @property
+    def points(self) -> int:
+        """The number of GEMMs that Winograd's transforms give."""
+        return (WINOGRAD[self.algorithm] + 2) ** 2 if self.algorithm in WINOGRAD else 1
+
+    @property
+    def depth(self) -> int:
+        """The steps that a tile sums over."""
+        return self.chunk * (self.conv.taps if self.algorithm == DIRECT else 1)
+
+    @property
+    def block_size(self) -> int:
+        return self.block_panels * self.depth * self.columns
+
+
+def patches(conv: Conv, algorithm: str) -> Shape:
+    """Return how many of the algorithm's patches cover each axis of y."""
+    return tuple(ceil_div(size, WINOGRAD.get(algorithm, 1)) for size in conv.out_size)
+
+
+def gemm_rows(conv: Conv, algorithm: str) -> int:
+    return conv.batch * math.prod(patches(conv, algorithm))
+
+
+def _area(algorithm: str) -> int:
+    return WINOGRAD.get(algorithm, 1) ** 2
+
+
+def _even(count: int, most: int) -> int:
+    """Return the least size that cuts `count` into as few parts as `most` does."""
+    return ceil_div(count, ceil_div(count, most))

@@ -1,0 +1,60 @@
+"""Choose the shapes of register tile that are worth a trial."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from fusetune.arrays import ceil_div
+from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
+
+_MAX_TILE_ROWS = 14
+MAX_TILE_WIDTH = 8
+
+
+def up_to(sizes: tuple[int, ...], extent: int) -> tuple[int, ...]:
+    """Return the sizes below `extent`, and the first that covers it."""
+    return sizes[: sum(size < extent for size in sizes) + 1]
+
+
+def tile_registers(rows: int, width: int) -> int:
+    """Count the vector registers that a tile needs: its sums, its vectors of B and one of A.
+
+    A tile of one row takes B straight from memory.
+    """
+    return rows * width + (width if rows > 1 else 0) + 1
+
+
+@lru_cache(64)
+def register_tiles(
+    m: int, across: int, registers: int, widest: int = MAX_TILE_WIDTH
+) -> list[tuple[int, int]]:
+    """Return the tiles for `m` rows of `across` vectors, the most promising first."""
+    heights = {ceil_div(m, ceil_div(m, rows)) for rows in range(1, _MAX_TILE_ROWS + 1)}
+    fitting = [
+        (rows, width)
+        for rows in sorted(heights)
+        for width in range(1, min(across, widest) + 1)
+        if tile_registers(rows, width) <= registers
+    ]
+
+    def cycles(tile: tuple[int, int]) -> float:
+        """Estimate the relative cost of a step of K, bound by FMAs, loads or latency."""
+        rows, width = m / ceil_div(m, tile[0]), tile[1]
+        whole, rest = divmod(across, width)
+        # The last term stands for cache traffic, which grows with the loads.
+        step, last = (
+            max(rows * w, rows + w, SUMS_IN_FLIGHT) + 0.2 * (rows + w) for w in (width, rest)
+        )
+        # Given 32 registers LLVM loads a few values early, and spills if they are all taken.
+        crowded = tile_registers(*tile) > 29
+        return (whole * step + (last if rest else 0)) / rows * (1.02 if crowded else 1)
+
+    fitting.sort(key=cycles)
+    slowest, smallest = 1.15 * cycles(fitting[0]), 0.6 * math.prod(fitting[0])
+    # One row of tiles is bound by memory, and then any width can win.
+    return [
+        tile
+        for tile in fitting
+        if tile[0] == m or (cycles(tile) <= slowest and math.prod(tile) >= smallest)
+    ]
