@@ -17,6 +17,7 @@ from tvm.relax import op as R
 
 from fusetune.arrays import ITEM_BYTES
 from fusetune.operators.gemm.workload import OUT_DTYPES
+from fusetune.passes.convolutions import convolution_numbers
 from fusetune.passes.normalising import REDUCTIONS, over_last_axis
 from fusetune.passes.rewriting import (
     Expr,
@@ -257,6 +258,10 @@ def _classified(node: Node, call: Expr) -> Node:
         and node.dtype in OUT_DTYPES.get(dtypes[0], ())
     ):
         return replace(node, kind=Kind.MATMUL)
+    if {node.dtype, *dtypes} in ({each} for each in FLOATS) and (
+        window := convolution_numbers(call)
+    ):
+        return replace(node, kind=Kind.CONVOLUTION, numbers=window)
     # A cast's input and a where's condition may have any type.
     must_be_floats = dtypes[1:] if node.op in ("astype", "where") else dtypes
     in_floats = {node.dtype, *must_be_floats} <= set(FLOATS)

@@ -1,7 +1,7 @@
 """The passes over a model, in order.
 
-`prepare` imports, normalises and names it, once. `graph_of` then combines matmuls, binds weights
-and folds constants, for each way of combining.
+`prepare` imports, normalises and names it, once. `graph_of` then combines matmuls, chooses the
+layout, binds weights and folds constants, for each variant.
 """
 
 from __future__ import annotations
@@ -23,8 +23,10 @@ from tvm import relax
 
 from fusetune.arrays import ITEM_BYTES, Argument
 from fusetune.errors import InputError
+from fusetune.passes.channels_last import keep_channels_last
 from fusetune.passes.checking import index_limits, store_cases
 from fusetune.passes.combining import Check, combine, find_branches
+from fusetune.passes.convolutions import is_convolution, regular_convolutions
 from fusetune.passes.flattening import flatten, simplify
 from fusetune.passes.folding import fold
 from fusetune.passes.importing import Imported, import_relax
@@ -36,6 +38,7 @@ from fusetune.passes.naming import (
     readable_labels,
 )
 from fusetune.passes.normalising import normalise
+from fusetune.passes.padding import raise_pads
 from fusetune.passes.precision import narrow_matmuls
 from fusetune.passes.recognising import recognise
 from fusetune.passes.rewriting import (
@@ -55,7 +58,7 @@ from fusetune.passes.scans import legalise
 from fusetune.passes.stored import Stored
 from fusetune.workloads.graph.kernels import digest_of
 from fusetune.workloads.graph.nodes import Graph
-from fusetune.workloads.graph.outline import Aliases, Outline, Source, Variant
+from fusetune.workloads.graph.outline import CHANNELS_LAST, Aliases, Outline, Source, Variant
 from fusetune.workloads.model import Model
 from fusetune.workloads.user_files import load_name
 
@@ -121,16 +124,23 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
     before, after = (
         {v.name: op_of(call) for v, call in bindings(m["main"])} for m in (named, module)
     )
+    # The passes for convolutions come later, and may take away any value.
+    convolves = _has_convolutions(module)
+    rewritten = [name for name in knobs if convolves or before[name] != after.get(name)]
     return model, Outline(
         find_branches(module, _user_check(source), source.share_layers),
         knobs,
         sum(each.nbytes for each in described),
         aliases,
         origin_of,
-        frozenset(knob for name, knob in knobs.items() if before[name] != after.get(name)),
-        any(op.startswith("conv") for op in after.values()),
+        frozenset(knobs[name] for name in rewritten),
+        convolves,
         reference.caveat,
     )
+
+
+def _has_convolutions(module: Any) -> bool:
+    return any(is_convolution(op_of(value)) for _, value in bindings(module["main"]))
 
 
 def _fusion_knobs(module: Any, share_layers: bool) -> dict[str, str]:
@@ -159,6 +169,9 @@ def graph_of(folder: Path, variant: Variant) -> Graph:
     if not path.exists():
         prepared = pickle.loads((folder / "prepared").read_bytes())
         module = simplify(combine(tvm.ir.load_json(prepared.module_json), variant.groups))
+        if _has_convolutions(module):
+            module = regular_convolutions(raise_pads(module), prepared.weights)
+            module = keep_channels_last(module) if variant.layout == CHANNELS_LAST else module
         module, constants = fold(module, prepared.weights, folder)
         graph = flatten(module, prepared.inputs, constants, prepared.fused_by_tvm, folder)
         (partial := folder / uuid.uuid4().hex).write_bytes(pickle.dumps(graph))

@@ -5,12 +5,20 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import relax
 from tvm.relax import op as R
 
-from fusetune.passes.rewriting import Expr, Writer, dtype_of, is_tensor, op_of, rewrite, substitute
+from fusetune.passes.rewriting import (
+    Expr,
+    Writer,
+    dtype_of,
+    is_tensor,
+    op_of,
+    rewrite,
+    substitute,
+    with_attributes,
+)
 
 # After a narrowed matmul, these stay narrow. Norms, softmax and residual sums stay in float32.
 _FOLLOWERS = ("gelu", "silu", "relu", "reshape", "permute_dims", "strided_slice")
@@ -43,10 +51,7 @@ def summing_in(dtype: str, call: Expr) -> Expr:
     """
     if not _SUMS.fullmatch(op_of(call)) or "float" not in str(getattr(call.attrs, "out_dtype", "")):
         return call
-    kind = type(call.attrs).__tvm_ffi_type_info__
-    settings = {field.name: getattr(call.attrs, field.name) for field in kind.fields}
-    settings["out_dtype"] = tvm_ffi.dtype(dtype)
-    return relax.Call(call.op, call.args, tvm.ir.make_node(kind.type_key, **settings))
+    return with_attributes(call, out_dtype=tvm_ffi.dtype(dtype))
 
 
 def narrow_matmuls(module: Any, dtype: str) -> Any:

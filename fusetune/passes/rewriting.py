@@ -78,6 +78,12 @@ def substitute(value: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
     return leaf(value) if isinstance(value, relax.Var | Constant) else value
 
 
+def with_attributes(call: Expr, **changes: Any) -> Expr:
+    kind = type(call.attrs).__tvm_ffi_type_info__
+    settings = {field.name: getattr(call.attrs, field.name) for field in kind.fields}
+    return relax.Call(call.op, call.args, tvm.ir.make_node(kind.type_key, **settings | changes))
+
+
 class Writer:
     """Writes a function of one dataflow block, and keeps the names that it is given."""
 

@@ -41,7 +41,7 @@ def depthwise(tiling: Tiling, source: Input, w: Memory, output: Output, thread: 
 
 
 def _each_tile(source: Input, size: int, body: Callable[[Expr, int], None]) -> None:
-    """Emit `body(first pixel, count)` along a line. Only tiles that need no padding are in a loop."""
+    """Emit `body(first pixel, count)` along a line. Tiles clear of the padding are in a loop."""
     conv = source.conv
     width, stride, before = conv.out_size[-1], conv.stride[-1], conv.padding[conv.rank - 1]
     last_inside = (conv.size[-1] + before - conv.reach[-1]) // stride

@@ -58,7 +58,8 @@ def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Exp
 def _row_starts(tiling: Tiling, pixels: Runs, first: Expr, height: int, offset: Expr) -> list[Expr]:
     """Return where each of a tile's windows starts in x.
 
-    If no tile crosses from one line to the next, the rows are a constant apart and share a register.
+    If no tile crosses from one line to the next, the rows are a constant apart and share a
+    register.
     """
     if len(pixels) > 1 and pixels[-1][0] % tiling.height:
         return [let(address(pixels, let(first + row)) + offset) for row in range(height)]
@@ -76,7 +77,7 @@ def _write_back(
     column: Expr,
     width: int,
 ) -> None:
-    """Add what earlier blocks of input channels left in y, and apply the epilogue after the last."""
+    """Add what earlier blocks of inputs left in y, and apply the epilogue after the last."""
 
     def add_earlier() -> None:
         for row in range(height):

@@ -23,7 +23,11 @@ def analyse(tiling: Tiling, target: CpuTarget) -> Analysis:
     moving = moved_bytes / _BYTES_PER_CYCLE
     cycles = math.hypot(multiplying + overhead, moving) + _WAKING_CYCLES * (tiling.threads > 1)
     features |= {
-        "multiplying_over_ideal": multiplying * 4 * tiling.lanes * target.threads / tiling.conv.flops,
+        "multiplying_over_ideal": multiplying
+        * 4
+        * tiling.lanes
+        * target.threads
+        / tiling.conv.flops,
         "overhead_share": overhead / cycles,
         "moving_share": moving / cycles,
         "thread_use": tiling.threads / target.threads,
@@ -46,7 +50,12 @@ def _depthwise(tiling: Tiling, target: CpuTarget) -> _Parts:
         "register_use": (tiling.height + taps + 1) / target.unit.registers,
         "loads_per_fma": loads / (tiling.height * taps),
     }
-    return tiles * line_cycles * conv.depth / taps, tiles * (10 + tiling.height), moved_bytes, features
+    return (
+        tiles * line_cycles * conv.depth / taps,
+        tiles * (10 + tiling.height),
+        moved_bytes,
+        features,
+    )
 
 
 def _gemm(tiling: Tiling, target: CpuTarget) -> _Parts:
@@ -62,7 +71,10 @@ def _gemm(tiling: Tiling, target: CpuTarget) -> _Parts:
     overhead = passes * tiling.panels * (20 + height * width)
 
     rows, columns = row_tiles * height, groups * conv.group_outputs
-    band_rows, block_columns = tiling.band_tiles * tiling.height, tiling.block_panels * tiling.columns
+    band_rows, block_columns = (
+        tiling.band_tiles * tiling.height,
+        tiling.block_panels * tiling.columns,
+    )
     band_bytes = 4 * band_rows * conv.group_inputs * math.prod(map(min, conv.stride, conv.kernel))
     if tiling.algorithm in WINOGRAD:
         overhead += rows * tiling.points * (conv.in_channels + columns) / lanes * _TRANSFORM_CYCLES

@@ -68,8 +68,14 @@ def conv_space(conv: Conv, target: CpuTarget) -> Space:
 
 def _algorithms(conv: Conv, lanes: int) -> list[str]:
     found = [DIRECT]
-    fills_lanes = conv.group_inputs <= conv.group_outputs < lanes and lanes % conv.group_outputs == 0
-    if fills_lanes and conv.groups > 1 and conv.kernel[-1] * conv.group_inputs <= _MOST_DEPTHWISE_TAPS:
+    fills_lanes = (
+        conv.group_inputs <= conv.group_outputs < lanes and lanes % conv.group_outputs == 0
+    )
+    if (
+        fills_lanes
+        and conv.groups > 1
+        and conv.kernel[-1] * conv.group_inputs <= _MOST_DEPTHWISE_TAPS
+    ):
         found = [DEPTHWISE] if conv.group_inputs == 1 else [DEPTHWISE, DIRECT]
     is_plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
     is_wide = min(conv.in_channels, conv.out_channels) >= _LEAST_WINOGRAD_CHANNELS
@@ -78,7 +84,9 @@ def _algorithms(conv: Conv, lanes: int) -> list[str]:
 
 def _choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
     counts = {max(1, target.threads >> halvings) for halvings in range(target.threads.bit_length())}
-    splits = tuple((n, count // n) for count in sorted(counts) for n in range(count, 0, -1) if count % n == 0)
+    splits = tuple(
+        (n, count // n) for count in sorted(counts) for n in range(count, 0, -1) if count % n == 0
+    )
     if algorithm == DEPTHWISE:
         width, most = conv.out_size[-1], min(_MOST_PIXELS, target.unit.registers - 2)
         pixels = {ceil_div(width, ceil_div(width, n)) for n in range(4, most + 1)}
@@ -90,7 +98,9 @@ def _choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
         "register_tile": tuple(sorted(tiles)),
         **(in_blocks if algorithm == DIRECT else {}),
         "out_block": up_to(_CHANNEL_BLOCKS, conv.group_outputs),
-        "pixel_block": up_to(_PIXEL_BLOCKS, gemm_rows(conv, algorithm) * WINOGRAD.get(algorithm, 1) ** 2),
+        "pixel_block": up_to(
+            _PIXEL_BLOCKS, gemm_rows(conv, algorithm) * WINOGRAD.get(algorithm, 1) ** 2
+        ),
         "sum_unroll": (1, 2, 4, 8),
         "lookahead": (False, True),
         "thread_split": splits,
@@ -111,11 +121,17 @@ def _guesses(conv: Conv, target: CpuTarget, algorithm: str, choices: _Choices) -
         columns = tile[1] * lanes
         if side := WINOGRAD.get(algorithm):
             patch = (side + 2) ** 2 * (conv.in_channels + columns)
-            sizes = {"out_block": columns, "pixel_block": max(4 * tile[0], floats // 2 // patch) * side**2}
+            sizes = {
+                "out_block": columns,
+                "pixel_block": max(4 * tile[0], floats // 2 // patch) * side**2,
+            }
         else:  # a block and the next take half of L2 at most
             inputs = _within(choices["in_block"], floats // 4 // (conv.taps * columns))
             depth = conv.taps * min(inputs, conv.group_inputs)
-            sizes = {"in_block": inputs, "out_block": _within(choices["out_block"], floats // 4 // depth)}
+            sizes = {
+                "in_block": inputs,
+                "out_block": _within(choices["out_block"], floats // 4 // depth),
+            }
             sizes["pixel_block"] = max(256, floats // 4 // conv.group_inputs)
         fixed = {"algorithm": algorithm, "register_tile": tile, "sum_unroll": 4}
         return {**fixed, "lookahead": conv.inputs[1].size > floats // 16, **sizes, **changes}
@@ -138,7 +154,9 @@ def _problems(conv: Conv, target: CpuTarget, config: Config) -> list[Problem]:
         rows, width = config["register_tile"]
         if (needed := tile_registers(rows, width)) > unit.registers:
             message = f"register_tile {rows} × {width} needs {needed} vector registers"
-            found.append(Problem("register_tile", f"{message}, but {target.isa} has {unit.registers}."))
+            found.append(
+                Problem("register_tile", f"{message}, but {target.isa} has {unit.registers}.")
+            )
         if config["sum_unroll"] > _MOST_UNROLL:
             found.append(Problem("sum_unroll", f"sum_unroll is at most {_MOST_UNROLL}."))
     if (threads := math.prod(config["thread_split"])) > target.threads:

@@ -30,7 +30,7 @@ LINE = 16  # the float32 values in a cache line
 
 @dataclass(frozen=True)
 class Band:
-    """The rows of tiles from `first` up to `end`, which pass over one block of weights at a time."""
+    """The rows of tiles from `first` up to `end`, which pass over each block together."""
 
     tiling: Tiling
     first: Expr

@@ -20,11 +20,12 @@ WINOGRAD = {"winograd2": 2, "winograd4": 4}  # with the side of the patch of y t
 class Tiling:
     """The loop sizes for one config on one convolution.
 
-    The knobs give upper bounds, which are lowered to divide the work evenly. The direct and Winograd
-    kernels are GEMMs. Their *rows* are y's pixels, or Winograd's patches, and their columns are a
-    group's output channels. A register tile is `height` rows by `columns`. A *panel* is the weights
-    under one column of tiles, and a *block* is `block_panels` panels by `chunk` input channels.
-    A depthwise kernel's tile is `height` pixels of one line, by one vector of channels.
+    The knobs give upper bounds, which are lowered to divide the work evenly. The direct and
+    Winograd kernels are GEMMs. Their *rows* are y's pixels, or Winograd's patches, and their
+    columns are a group's output channels. A register tile is `height` rows by `columns`. A *panel*
+    is the weights under one column of tiles, and a *block* is `block_panels` panels by `chunk`
+    input channels. A depthwise kernel's tile is `height` pixels of one line, by one vector of
+    channels.
     """
 
     conv: Conv
@@ -59,7 +60,14 @@ class Tiling:
         band_tiles = _even(thread_tiles, ceil_div(config["pixel_block"], height * _area(algorithm)))
         blocking = columns, chunk, ceil_div(panels, blocks), band_tiles
         return cls(
-            conv, lanes, algorithm, height, split, *blocking, config["sum_unroll"], config["lookahead"]
+            conv,
+            lanes,
+            algorithm,
+            height,
+            split,
+            *blocking,
+            config["sum_unroll"],
+            config["lookahead"],
         )
 
     @property

@@ -1,7 +1,7 @@
-"""Winograd's algorithm for 3 × 3 windows, which takes 4 or 2.25 multiplications for a pixel, not 9.
+"""Winograd's algorithm for 3 × 3 windows, with 4 or 2.25 multiplications a pixel, not 9.
 
-A band of patches is transformed, multiplied by each block of weights at every point, and transformed
-back, all within L2. The weights are read once for each band, front to back.
+A band of patches is transformed, multiplied by each block of weights at every point, and
+transformed back, all within L2. The weights are read once for each band, front to back.
 """
 
 from __future__ import annotations
@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
-
-from tvm import tirx
 
 from fusetune.arrays import round_up
 from fusetune.operators.conv.cpu.output import Output
@@ -191,6 +189,8 @@ def _back(side: int, line: Sequence[Expr], lanes: int) -> list[Expr]:
     sums = [hold(a + b, "float32", lanes) for a, b in pairs]
     differences = [hold(a - b, "float32", lanes) for a, b in pairs]
     return [
-        _combined([row[0], *row[1::2]], [line[0], *(differences if n % 2 else sums), line[-1]], lanes)
+        _combined(
+            [row[0], *row[1::2]], [line[0], *(differences if n % 2 else sums), line[-1]], lanes
+        )
         for n, row in enumerate(transforms(side).of_output)
     ]
