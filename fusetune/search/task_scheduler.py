@@ -42,6 +42,24 @@ class SharedTask(Protocol):
     def share(self) -> float:
         """Its weight in the first turns: in a model, its share of the model's time."""
 
+    @property
+    def entries(self) -> Sequence[int]:
+        """The places, in a spec's list of operators, of the entries that ask for this task."""
+
+
+def _weights(tasks: Sequence[SharedTask]) -> list[float]:
+    """Return how much a relative gain of each task counts: the time of the entries that it serves.
+
+    An entry's shapes are alternatives, so all count alike, by the time of the slowest.
+    """
+    entry_ms: dict[int, float] = {}
+    for task in tasks:
+        if task.entries and (ranked := task.history.ranked()):
+            for entry in task.entries:
+                entry_ms[entry] = max(entry_ms.get(entry, 0), ranked[0].time_ms or 0)
+    unknown_ms = max(entry_ms.values(), default=1)  # for an entry with no correct trial yet
+    return [sum(entry_ms.get(each, unknown_ms) for each in task.entries) or 1 for task in tasks]
+
 
 def share_budget(
     tasks: Sequence[SharedTask],
@@ -87,8 +105,8 @@ def share_budget(
             deadline = min(deadline, budget.deadline) if budget.deadline < math.inf else math.inf
         turn(place, min(even, max(0, initial - len(task.history.trials))), deadline)
     while priority and trials_left() > 0 and time.monotonic() < budget.deadline:
+        weights = _weights(tasks)
+        worth = {place: gain * weights[place] for place, gain in priority.items()}
         turn(
-            max(priority, key=priority.__getitem__),
-            min(_TRIALS_PER_TURN, trials_left()),
-            budget.deadline,
+            max(worth, key=worth.__getitem__), min(_TRIALS_PER_TURN, trials_left()), budget.deadline
         )

@@ -31,6 +31,7 @@ class _Wanted:
 
     workload: Workload
     names: list[str] = field(default_factory=list)
+    entries: set[int] = field(default_factory=set)
     families: Sequence[Family] = ()
     pins: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)  # of the pins that are for it alone
@@ -75,7 +76,7 @@ def operator_jobs(
             place = each.places.get(problem.key, ("space", problem.key))
             document.report(place, problem.message + which)
         job = make_job(workload, target, families_for(workload.op, target.kind), space, runner)
-        jobs.append(replace(job, names=tuple(each.names)))
+        jobs.append(replace(job, names=tuple(each.names), entries=tuple(sorted(each.entries))))
     return jobs
 
 
@@ -109,12 +110,14 @@ def _wanted(
 ) -> list[_Wanted]:
     """Return the entries' distinct workloads that can be tuned, and record why any other can't."""
     found: dict[str, _Wanted] = {}
-    for entry in (each for each in entries if each.values is not None):
-        for workload in (workloads := entry.workloads(target)):
+    for position, entry in enumerate(entries):
+        workloads = [] if entry.values is None else entry.workloads(target)
+        for workload in workloads:
             # With no file, no line shows which entry is meant.
             is_unclear = len(workloads) > 1 or (len(entries) > 1 and not document.path)
             if _is_possible(document, entry, workload, target, runner, is_unclear):
                 each = found.setdefault(workload.name, _Wanted(workload))
+                each.entries |= {position} if len(entries) > 1 else set()
                 if entry.name and entry.name not in each.names:
                     each.names.append(entry.name)
     return [*found.values()]

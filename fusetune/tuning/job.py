@@ -44,6 +44,7 @@ class Job:
     remote: Remote | None = None
     farm: Address | None = None  # the Dask scheduler that builds the candidates, if any
     names: tuple[str, ...] = ()  # of the spec's entries that ask for this workload
+    entries: tuple[int, ...] = ()  # their places, if the spec has a list of operators
 
     @property
     def identity(self) -> Identity:
@@ -98,7 +99,9 @@ class Job:
     def task(self, session: Session, fork_server: ForkServer, calls: float = 0) -> Task:
         """Return this job's task in the session, resumed from its stored trials."""
         open_runner = partial(self.runner, fork_server)
-        return session.task(self.space, self.identity, open_runner, calls, self.setup.target)
+        task = session.task(self.space, self.identity, open_runner, calls, self.setup.target)
+        task.entries = self.entries
+        return task
 
     # A model's job overrides each of these.
 

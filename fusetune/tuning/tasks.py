@@ -35,6 +35,7 @@ class Task:
     calls: float = 0  # how often one run of a model calls it, or 0 outside a model
     share: float = 1  # of the model's time
     can_check: Callable[[], bool] = lambda: True  # asked before its first trial
+    entries: Sequence[int] = ()  # the places of the entries that ask for it, in a list of operators
 
     @cached_property
     def proposer(self) -> Proposer:

@@ -56,7 +56,7 @@ def test_patience_ends_a_search_that_has_stopped_improving_even_under_noise():
     assert bowl(noisy.best.config) <= 1.1
 
 
-def shared(measures, budget, total=np.inf, space=None):
+def shared(measures, budget, total=np.inf, space=None, entries=()):
     space = space or Space(tuple(Knob(name, SIZES, 1) for name in KNOBS), blind=True)
     tasks = [
         Task(
@@ -67,6 +67,8 @@ def shared(measures, budget, total=np.inf, space=None):
         )
         for m in measures
     ]
+    for task, places in zip(tasks, entries, strict=False):
+        task.entries = places
     tune(tasks, None, budget, Unwatched(), total, confirms=False)
     return [len(task.history.trials) for task in tasks]
 
@@ -85,6 +87,12 @@ def test_shared_trials_go_to_the_search_with_most_to_gain():
     assert counts[1] > 1.5 * counts[0] >= 18
     assert shared([flat, rugged], Budget(trials=30), total=100) == [30, 30]
     assert shared([flat] * 3, Budget(), total=7) == [2, 2, 3]
+
+
+def test_in_a_list_of_operators_trials_go_where_most_time_can_be_saved():
+    measures = [lambda config: rugged(config) / 1000, rugged]
+    assert shared(measures, Budget(), total=48, entries=[(0,), (1,)]) == [12, 36]
+    assert min(shared(measures, Budget(), total=64, entries=[(0,), (0,)])) > 12
 
 
 def test_shared_time_reaches_every_search_and_small_spaces_end():

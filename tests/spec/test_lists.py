@@ -41,6 +41,7 @@ def test_entries_keep_their_order_and_a_repeated_workload_is_one_job(jobs):
     spelled = "Name: o, OP: matmul, m: [64, 8], n: 64, k: 64, B-Constant: no"
     found = jobs(listing(f"name: q, {GEMM}", ADD, spelled, ADD))
     assert [job.names for job in found] == [("q", "o"), (), ("o",)]
+    assert [job.entries for job in found] == [(0, 2), (1, 3), (2,)]
     assert folder_names(found) == ["q", "elementwise_n4096", "o"]
 
 
