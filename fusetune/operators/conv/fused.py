@@ -21,7 +21,8 @@ class FusedConv(Kernel):
 
     Whatever the order in memory, the axes of `x` are (batch, *size, channel), each with one stride.
     Those of `y`, and of the epilogue's operands, are (pixel, channel). In a model, `conv` has the
-    layout nhwc and y is dense. So is x, on a GPU.
+    layout nhwc, which is that of w. On a GPU, x and y are then dense. On the CPU, y may also be
+    channels first.
     """
 
     op: ClassVar[str] = "conv2d"

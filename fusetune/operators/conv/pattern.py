@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from collections.abc import Sequence
 
 from fusetune.operators.conv.fused import FusedConv
@@ -15,7 +16,7 @@ _MOST_EPILOGUE_TERMS = 32
 
 
 def match_conv(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
-    """Match one convolution, with views before it and elementwise operators after it."""
+    """Match one convolution, with views before it, and elementwise operators and a transpose after."""
     anchors = [node for node in group if node.kind not in (Kind.VIEW, Kind.MAP)]
     if [node.kind for node in anchors] != [Kind.CONVOLUTION]:
         return None
@@ -28,10 +29,11 @@ def match_conv(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
     moves = (*back, ("reshape", (conv.pixels, conv.out_channels)))
     y = Layout.dense(result.shape).after(moves)
     if on_gpu:
-        can_read = x.is_dense and not (x.offset or w.offset)
+        suits = x.is_dense and y.is_dense and not (x.offset or w.offset)
     else:  # the CPU's kernels take only weights that were packed ahead of time
-        can_read = w_source.kind is Kind.CONSTANT and None not in map(stride_of, x.axes)
-    if not (can_read and y.is_dense):
+        suits = w_source.kind is Kind.CONSTANT and None not in map(stride_of, x.axes)
+        suits &= y.is_dense or y == FusedConv.of(replace(conv, layout="nchw")).y
+    if not suits:
         raise Inexpressible
 
     builder = FormulaBuilder(graph, group, y.shape)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from fusetune.operators.conv.cpu.output import BARE
+from fusetune.workloads.graph.layout import Inexpressible
+import contextlib
 import math
 from dataclasses import replace
 
@@ -30,14 +33,16 @@ def conv_program(kernel: Conv | FusedConv, tiling: Tiling) -> Program:
         x, w, *operands, y = Memory.parameters([first, weights.argument, *others], "float32", lanes)
         source = _readable(tiling, Input(x, strides_of(fused.x), conv))
         aligned = tiling.algorithm != DIRECT or conv.groups == 1 or conv.group_outputs % lanes == 0
-        output = Output(y, conv.out_channels, fused.epilogue, operands, aligned)
+        channels, by_channel = conv.out_channels, _by_channel(fused)
+        output = Output(y, channels, fused.epilogue, operands, aligned)
         if not fused.y.is_dense:
-            output = Output(Memory.scratch(conv.output.size, "float32", lanes), conv.out_channels)
+            scratch = Memory.scratch(conv.output.size, "float32", lanes)
+            output = Output(scratch, channels) if by_channel else replace(output, y=scratch)
         with each_thread(tiling.threads) as thread:
             algorithm(tiling, source, w, output, thread)
         if not fused.y.is_dense:
-            by_channel = Output(y, math.prod(conv.out_size), _by_channel(fused), operands)
-            write_channels_first(conv, output.y, by_channel, tiling.threads)
+            turned = Output(y, math.prod(conv.out_size), by_channel or BARE, operands)
+            write_channels_first(conv, output.y, turned, tiling.threads)
     functions = {kernel.function: builder.get()}
     if isinstance(kernel, Conv):  # a model's weights are packed as it is built
         functions["pack_b"] = weights.pack_function()
@@ -55,13 +60,19 @@ def _readable(tiling: Tiling, source: Input) -> Input:
     return stage(source, tiling.threads, pads) if pads or copies else source
 
 
-def _by_channel(fused: FusedConv) -> Formula:
-    """Return the epilogue over rows that are each one channel of one image."""
-    conv = fused.conv
+def _by_channel(fused: FusedConv) -> Formula | None:
+    """Return the epilogue over rows that are each one channel of one image, if that suits it.
+
+    It does if an operand is laid out as a channels-first y is.
+    """
+    conv, operands = fused.conv, fused.epilogue.operands
     images = (conv.batch, math.prod(conv.out_size), conv.out_channels)
 
     def turned(operand: Operand) -> Operand:
         layout = operand.layout.reshape(images).permute((0, 2, 1))
         return replace(operand, layout=layout.reshape((conv.batch * conv.out_channels, images[1])))
 
-    return replace(fused.epilogue, operands=tuple(map(turned, fused.epilogue.operands)))
+    with contextlib.suppress(Inexpressible):
+        if not fused.y.is_dense and any(each.layout == fused.y for each in operands):
+            return replace(fused.epilogue, operands=tuple(map(turned, operands)))
+    return None

@@ -48,6 +48,8 @@ def conv_space(conv: Conv, target: CpuTarget) -> Space:
             min(({**guess, "thread_split": n} for n in choices["thread_split"]), key=estimate_ms)
             for guess in _guesses(conv, target, algorithm, choices)
         ]
+        if estimate_ms(quickest := min(own, key=estimate_ms)) < 0.97 * estimate_ms(own[0]):
+            own.insert(0, own.pop(own.index(quickest)))
         when = (("algorithm", (algorithm,)),)
         for name, values in choices.items():
             knobs.append(Knob(name, values, Knob(name, values, 0).closest(own[0][name]), when))
