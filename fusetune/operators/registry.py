@@ -22,6 +22,7 @@ from fusetune.operators.gemm.simt.space import SIMT
 from fusetune.operators.gemm.tiled.space import TILED
 from fusetune.operators.gemm.wgmma.space import WGMMA
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.operators.pooling.kernel import POOL, match_pool
 from fusetune.operators.rows.family import ROWS
 from fusetune.operators.rows.pattern import match_rows
 from fusetune.operators.tir.space import LOOPS
@@ -58,12 +59,13 @@ FAMILIES = _by(
     *CUDA_FAMILIES,
     *ATTENTION_CUDA_FAMILIES,
     ELEMENTWISE,
+    POOL,
     ROWS,
     LOOPS,
 )
 # The first pattern that matches a group of a model's operators makes its kernel. `match_rows` takes
 # nearly any group of floats, so it stays last.
-PATTERNS: tuple[Pattern, ...] = (match_gemm, match_conv, match_rows)
+PATTERNS: tuple[Pattern, ...] = (match_gemm, match_conv, match_pool, match_rows)
 
 
 def families_for(operator: str, target_kind: str) -> tuple[Family, ...]:

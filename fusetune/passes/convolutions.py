@@ -36,8 +36,22 @@ def is_convolution(op: str) -> bool:
     return bool(re.fullmatch(r"conv\dd(_transpose)?", op))
 
 
-def convolution_numbers(call: Expr) -> tuple[int, ...] | None:
-    """Return the groups, strides, dilations and padding of a convolution in our form, or None."""
+def window_numbers(call: Expr, shape: Sequence[int]) -> tuple[int, ...] | None:
+    """Return the settings of a convolution or a pooling that is in our form, or else None.
+
+    A convolution's are its groups, strides, dilations and padding. A pooling's are whether it
+    counts the padding, and its window, strides and padding. Each of its windows must touch x.
+    """
+    if re.fullmatch(r"(max|avg)_pool\dd", op_of(call)):
+        attrs, sizes = call.attrs, shape_of(call.args[0])[1:-1]
+        window, strides, padding = (
+            [*map(int, each)] for each in (attrs.pool_size, attrs.strides, attrs.padding)
+        )
+        each_axis = zip(sizes, shape[1:], window, strides, padding, strict=False)
+        touches = all(0 <= p < k and (count - 1) * s - p < n for n, count, k, s, p in each_axis)
+        is_last = attrs.layout == attrs.out_layout == f"N{spatial_axes(len(shape))}C"
+        is_plain = is_last and touches and {*map(int, attrs.dilation)} == {1}
+        return (attrs.count_include_pad, *window, *strides, *padding) if is_plain else None
     if not re.fullmatch(r"conv\dd", op_of(call)):
         return None
     attrs, axes = call.attrs, spatial_axes(call.args[0].ty.ndim)

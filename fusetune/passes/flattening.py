@@ -17,7 +17,7 @@ from tvm.relax import op as R
 
 from fusetune.arrays import ITEM_BYTES
 from fusetune.operators.gemm.workload import OUT_DTYPES
-from fusetune.passes.convolutions import convolution_numbers
+from fusetune.passes.convolutions import window_numbers
 from fusetune.passes.normalising import REDUCTIONS, over_last_axis
 from fusetune.passes.rewriting import (
     Expr,
@@ -259,7 +259,7 @@ def _classified(node: Node, call: Expr) -> Node:
     ):
         return replace(node, kind=Kind.MATMUL)
     if {node.dtype, *dtypes} in ({each} for each in FLOATS) and (
-        window := convolution_numbers(call)
+        window := window_numbers(call, node.shape)
     ):
         return replace(node, kind=Kind.CONVOLUTION, numbers=window)
     # A cast's input and a where's condition may have any type.

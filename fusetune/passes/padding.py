@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.relax import op as R
 
@@ -31,11 +32,9 @@ def _as_operator(module: Any, writer: Writer, variable: Any, call: Expr) -> Expr
     name = call.args[0].name_hint.rstrip("0123456789") if op_of(call) == "call_tir" else ""
     if name not in ("pad", *_MODES) or len(tensors_in(call)) != 1:
         return call
-    (x,), nodes = tensors_in(call), list[Any]()
-    tirx.stmt_functor.post_order_visit(module[call.args[0]].body, nodes.append)
-    stores, loads = (
-        [n for n in nodes if isinstance(n, k)] for k in (tirx.BufferStore, tirx.BufferLoad)
-    )
+    (x,), stores, loads = tensors_in(call), list[Any](), list[Any]()
+    kinds = [(tirx.BufferStore, stores.append), (tvm.ir.TensorLoad, loads.append)]
+    tvm_ffi.structural_walk(module[call.args[0]].body, kinds)
     if len(stores) != 1 or len(loads) != 1:
         return call
     widths = []
@@ -63,5 +62,6 @@ def _as_operator(module: Any, writer: Writer, variable: Any, call: Expr) -> Expr
 
 def _value(index: Any, variable: Any, at: int) -> int:
     """Return the index that a load reads where the store's index is `at`."""
-    given = tirx.stmt_functor.substitute(index, {variable: tirx.const(at, variable.ty.dtype)})
-    return int(tvm.arith.Analyzer().simplify(given))
+    number = tirx.const(at, variable.ty.dtype)
+    given = tvm_ffi.structural_map(index, (tirx.Var, lambda _: number), order="post")
+    return int(tvm.sym.Analyzer().simplify(given))

@@ -94,7 +94,7 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
     named = name_values(module, readable_labels(module["main"], labels, origins), origins)
     old_names, new_names = ([v.name for v, _ in bindings(m["main"])] for m in (by_weights, named))
     origin_of = {name: str(each) for name, each in zip(new_names, origins, strict=True) if each}
-    module = recognise(named)
+    module = recognise(raise_pads(named) if imported.onnx else named)
     fused_by_tvm = _fused_by_tvm(simplify(module), origin_of)
 
     reference = store_cases(imported, inputs, outputs, folder)
@@ -170,7 +170,7 @@ def graph_of(folder: Path, variant: Variant) -> Graph:
         prepared = pickle.loads((folder / "prepared").read_bytes())
         module = simplify(combine(tvm.ir.load_json(prepared.module_json), variant.groups))
         if _has_convolutions(module):
-            module = regular_convolutions(raise_pads(module), prepared.weights)
+            module = regular_convolutions(module, prepared.weights)
             module = keep_channels_last(module) if variant.layout == CHANNELS_LAST else module
         module, constants = fold(module, prepared.weights, folder)
         graph = flatten(module, prepared.inputs, constants, prepared.fused_by_tvm, folder)

@@ -22,7 +22,7 @@ Pattern = Callable[[Graph, Sequence[Node], bool], Step | None]
 the kernel call that computes the group. If there is none, it returns None or raises Inexpressible.
 """
 
-_MOST_MEMBERS = 64
+_MOST_MEMBERS, _MOST_EPILOGUE_TERMS = 64, 32
 
 
 def step_of(
@@ -136,6 +136,22 @@ def inverse_moves(group: Sequence[Node], anchor: Node) -> tuple[Moves, Node]:
         moves.append(("reshape", source.shape))
         node = source
     return tuple(moves), node
+
+
+def channel_epilogue(
+    graph: Graph, group: Sequence[Node], anchor: Node
+) -> tuple[Layout, Formula, tuple[Place, ...]]:
+    """Describe what follows a channels-last operator in its group, over (pixel, channel).
+
+    It returns the layout of the group's result, the formula, and the places that the formula reads.
+    """
+    result, domain = group[-1], (math.prod(anchor.shape[:-1]), anchor.shape[-1])
+    back, reached = inverse_moves(group, anchor)
+    if reached is not anchor or result.dtype != anchor.dtype:
+        raise Inexpressible
+    moves, builder = (*back, ("reshape", domain)), FormulaBuilder(graph, group, domain)
+    formula, reads = builder.finish(builder.value(result.name, moves), _MOST_EPILOGUE_TERMS)
+    return Layout.dense(result.shape).after(moves), formula, reads
 
 
 def _fallback(graph: Graph, group: Sequence[Node]) -> Step:

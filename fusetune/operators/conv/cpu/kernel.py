@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from fusetune.operators.conv.cpu.output import BARE
-from fusetune.workloads.graph.layout import Inexpressible
 import contextlib
 import math
 from dataclasses import replace
@@ -12,7 +10,7 @@ import tvm
 
 from fusetune.operators.conv.cpu.depthwise import MOST_PADDING, depthwise
 from fusetune.operators.conv.cpu.direct import direct
-from fusetune.operators.conv.cpu.output import Output
+from fusetune.operators.conv.cpu.output import BARE, Output
 from fusetune.operators.conv.cpu.staging import Input, stage, strides_of, write_channels_first
 from fusetune.operators.conv.cpu.tiling import DEPTHWISE, DIRECT, Tiling
 from fusetune.operators.conv.cpu.weights import Weights
@@ -22,6 +20,7 @@ from fusetune.operators.conv.workload import Conv
 from fusetune.spaces.codegen.vector import Memory, each_thread, function
 from fusetune.spaces.family import Program
 from fusetune.workloads.graph.formula import Formula, Operand
+from fusetune.workloads.graph.layout import Inexpressible
 
 
 def conv_program(kernel: Conv | FusedConv, tiling: Tiling) -> Program:

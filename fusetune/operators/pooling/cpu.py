@@ -1,0 +1,75 @@
+"""Generate a pooling kernel, which takes a few vectors of channels over one window at a time."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import tvm
+
+from fusetune.devices.target import CpuTarget
+from fusetune.operators.conv.cpu.output import Output
+from fusetune.operators.conv.cpu.staging import strides_of, unravel
+from fusetune.operators.pooling.kernel import Pool
+from fusetune.spaces.codegen.functions import Functions
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    each_run,
+    each_thread,
+    function,
+    index,
+    larger,
+    let,
+    loop,
+    share,
+    smaller,
+    splat,
+)
+from fusetune.workloads.graph.layout import Layout
+
+_VECTORS = 4
+_ELEMENTS_PER_THREAD = 16384  # with fewer, waking a thread costs more than it saves
+
+
+def pool_module(pool: Pool, target: CpuTarget) -> Any:
+    lanes, pixels, channels = target.unit.lanes, math.prod(pool.y[:-1]), pool.y[-1]
+    threads = max(1, min(target.threads, pixels, math.prod(pool.x) // _ELEMENTS_PER_THREAD))
+    with function(pool.function) as builder:
+        x, *operands, y = Memory.parameters(pool.arguments, "float32", lanes)
+        output = Output(y, channels, pool.epilogue, operands)
+        with each_thread(threads) as thread, loop(*share(pixels, threads, thread)) as pixel:
+            places = unravel(let(pixel), pool.y[:-1])
+            each_run(channels, _VECTORS * lanes, partial(_window, pool, x, output, pixel, places))
+    return tvm.IRModule({pool.function: builder.get()})
+
+
+def _window(
+    pool: Pool, x: Memory, output: Output, pixel: Expr, places: list[Expr], first: Expr, width: int
+) -> None:
+    """Emit one pixel of y, for `width` channels from `first` on."""
+    lanes, rank, strides = x.lanes, len(pool.window), strides_of(Layout.dense(pool.x))
+    functions, starts = Functions("float32", lanes), range(0, width, lanes)
+    join = functions.add if pool.averages else functions.maximum
+    totals, spans, count = Memory.stack(_VECTORS * lanes, "float32", lanes), [], 1
+    for at in starts:
+        totals.store(at, functions.constant(0 if pool.averages else -math.inf))
+    for axis, (window, size) in enumerate(zip(pool.window, pool.x[1:], strict=False)):
+        start = let(places[1 + axis] * pool.stride[axis] - pool.padding[axis])
+        spans.append((let(larger(start, 0)), let(smaller(start + window, size))))
+        padded = smaller(window, size + pool.padding[rank + axis] - start)
+        count *= padded if pool.counts_padding else spans[-1][1] - spans[-1][0]
+
+    def along(axis: int, offset: Expr) -> None:
+        if axis == rank:
+            for at in starts:
+                totals.store(at, join(totals.load(at), let(x.load(offset + at, width - at))))
+            return
+        with loop(*spans[axis]) as place:
+            along(axis + 1, let(offset + place * strides[1 + axis]))
+
+    along(0, places[0] * strides[0] + first)
+    for at in starts if pool.averages else ():
+        totals.store(at, totals.load(at) / splat(index(count).astype("float32"), "float32", lanes))
+    output.write_tile(totals, pixel, 1, first, width)

@@ -1,0 +1,71 @@
+"""A model's pooling kernel, with its pattern and its family."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from fusetune.arrays import Argument
+from fusetune.devices.target import CpuTarget
+from fusetune.spaces.family import Family, Program, no_knobs
+from fusetune.spaces.space import Config
+from fusetune.workloads.graph.formula import Formula, Operand
+from fusetune.workloads.graph.kernels import Place, Step, flat_arguments
+from fusetune.workloads.graph.layout import Inexpressible, Layout, Shape
+from fusetune.workloads.graph.nodes import Graph, Kind, Node
+from fusetune.workloads.graph.patterns import behind_views, channel_epilogue
+from fusetune.workloads.workload import Kernel
+
+
+@dataclass(frozen=True)
+class Pool(Kernel):
+    """y = epilogue(pool(x)), with both dense and channels last. It has nothing to tune."""
+
+    op: ClassVar[str] = "pool"
+    function: ClassVar[str] = "pool"
+    always_tuned: ClassVar[bool] = False
+
+    x: Shape
+    y: Shape
+    dtype: str
+    averages: bool  # or else takes the maximum
+    counts_padding: bool  # in an average
+    window: Shape
+    stride: Shape
+    padding: Shape  # before each axis, then after each
+    epilogue: Formula
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        x, y = (Operand(self.dtype, Layout.dense(shape)) for shape in (self.x, self.y))
+        return flat_arguments(x, *self.epilogue.operands, y)
+
+
+def match_pool(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
+    """Match one pooling operator, with elementwise operators after it."""
+    anchors = [node for node in group if node.kind not in (Kind.VIEW, Kind.MAP)]
+    if [node.kind for node in anchors] != [Kind.CONVOLUTION] or "pool" not in anchors[0].op:
+        return None
+    (node,), rank = anchors, len(anchors[0].shape) - 2
+    source, x = behind_views(graph, group, node.inputs[0])
+    y, epilogue, reads = channel_epilogue(graph, group, node)
+    if not (x.is_dense and y.is_dense):
+        raise Inexpressible
+    counts_padding, *numbers = map(int, node.numbers)
+    window, stride, padding = map(
+        tuple, (numbers[:rank], numbers[rank : 2 * rank], numbers[2 * rank :])
+    )
+    kinds = node.op.startswith("avg"), bool(counts_padding)
+    pool = Pool(x.shape, node.shape, node.dtype, *kinds, window, stride, padding, epilogue)
+    return Step(pool, (Place(source.name, x.offset), *reads), tuple(each.name for each in group))
+
+
+def _lower(pool: Pool, target: CpuTarget, config: Config) -> Program:
+    from fusetune.operators.pooling.cpu import pool_module
+
+    return Program(pool_module(pool, target), "tirx")
+
+
+POOL = Family("pool", 1, Pool.op, ("cpu",), no_knobs, _lower, in_models=True)
