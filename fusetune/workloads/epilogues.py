@@ -44,8 +44,10 @@ def apply(steps: Sequence[str], x: Array, operands: Mapping[str, Array], scale: 
     for name in steps:
         if name in WITH_OPERAND:
             getattr(np, WITH_OPERAND[name])(x, operands[name], out=x)
-        elif name in ("relu", "relu6"):
-            np.clip(x, 0, 6 if name == "relu6" else None, out=x)
+        elif name == "relu":
+            np.maximum(x, 0, out=x)
+        elif name == "relu6":
+            np.clip(x, 0, 6, out=x)
         elif name == "hardswish":
             x *= np.clip(x / 6 + 0.5, 0, 1)
         elif name == "gelu_tanh":

@@ -18,10 +18,9 @@ from fusetune.operators.gemm.workload import Gemm
 _DATA_TYPES = {"float32": 0, "float16": 2, "int8": 3, "int32": 10, "bfloat16": 14}  # cudaDataType
 _COMPUTE_TYPES = {"float32": 68, "int32": 72}  # cublasComputeType_t. 68 rules out TF32.
 # cublasLtEpilogue_t. Its GELU is the tanh form, and int8 takes none.
-_EPILOGUES = {(): 1, ("relu",): 2, ("bias",): 4, ("bias", "relu"): 6}
-_EPILOGUES |= {("gelu",): 32, ("bias", "gelu"): 36}
+_NO_EPILOGUE, _BIAS, _ACTIVATIONS = 1, 4, {"relu": 2, "gelu": 32, "gelu_tanh": 32}
 # The attributes of an operation, of a matrix's layout and of a preference.
-_TRANSPOSE_FIRST, _EPILOGUE, _BIAS_POINTER = 3, 7, 8
+_TRANSPOSE_FIRST, _TRANSPOSE_SECOND, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MOST_WORKSPACE = 1
 _ARCH_MISMATCH, _NOT_SUPPORTED = 8, 15  # cublasStatus_t
@@ -55,9 +54,26 @@ def version(library: ctypes.CDLL) -> str:
 
 
 def fusable_steps(gemm: Gemm) -> int:
-    """Return how many of the epilogue's first steps cuBLASLt can fuse into its matmul."""
-    counts = range(1 if gemm.dtype == "int8" else len(gemm.epilogue) + 1)
-    return max(count for count in counts if gemm.epilogue[:count] in _EPILOGUES)
+    """Return how many of the epilogue's first steps cuBLASLt can fuse into its matmul.
+
+    It computes activation(alpha · a @ b + beta · residual + bias).
+    """
+    linear = {"residual"} if gemm.dtype == "int8" else {"scale", "residual", "bias"}
+    for count, step in enumerate(gemm.epilogue):
+        if step not in linear:
+            return count + (step in _ACTIVATIONS and gemm.dtype != "int8")
+        if step == "bias":
+            linear.remove("scale")  # no factor reaches the bias
+    return len(gemm.epilogue)
+
+
+def _factors(gemm: Gemm) -> tuple[float, float]:
+    """Return alpha and beta, the factors of the product and of the residual."""
+    steps = gemm.epilogue
+    if "scale" not in steps:
+        return 1, int("residual" in steps)
+    is_scaled = "residual" in steps[: steps.index("scale")]
+    return gemm.scale, gemm.scale if is_scaled else int("residual" in steps)
 
 
 class Matmul:
@@ -74,7 +90,9 @@ class Matmul:
         types = _COMPUTE_TYPES[gemm.sum_dtype], _DATA_TYPES[gemm.sum_dtype]
         self._operation = self._create("MatmulDesc", *types)
         self._set("MatmulDesc", self._operation, _TRANSPOSE_FIRST, c_int(gemm.b_transposed))
-        self._set("MatmulDesc", self._operation, _EPILOGUE, c_int(_EPILOGUES[gemm.epilogue]))
+        self._set("MatmulDesc", self._operation, _TRANSPOSE_SECOND, c_int(gemm.a_transposed))
+        flags = sum((_ACTIVATIONS | {"bias": _BIAS}).get(step, 0) for step in gemm.epilogue)
+        self._set("MatmulDesc", self._operation, _EPILOGUE, c_int(flags or _NO_EPILOGUE))
         self._a, self._b, self._c = map(self._layout, (*gemm.inputs[:2], gemm.output))
         self._workspace = Allocation(_WORKSPACE_BYTES)
 
@@ -95,12 +113,14 @@ class Matmul:
     def queue(self, algorithm: Algorithm, addresses: Mapping[str, int], stream: Stream) -> None:
         """Enqueue the matmul on a stream, with one of the heuristic's algorithms."""
         self._point_at_bias(addresses)
-        scalar = c_int if self._gemm.sum_dtype == "int32" else c_float
+        scalar: Any = c_int if self._gemm.sum_dtype == "int32" else c_float
         a, b, c = (c_void_p(addresses[name]) for name in "abc")
+        alpha, beta = _factors(self._gemm)
+        added = c_void_p(addresses["residual"]) if beta else c
         self._call(
             "Matmul",
-            *(self._handle, self._operation, byref(scalar(1)), b, self._b, a, self._a),
-            *(byref(scalar(0)), c, self._c, c, self._c, byref(algorithm)),
+            *(self._handle, self._operation, byref(scalar(alpha)), b, self._b, a, self._a),
+            *(byref(scalar(beta)), added, self._c, c, self._c, byref(algorithm)),
             *(c_void_p(self._workspace.address), c_size_t(_WORKSPACE_BYTES), stream.pointer),
         )
 

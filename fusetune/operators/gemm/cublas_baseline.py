@@ -20,8 +20,8 @@ from fusetune.operators.gemm import cublas
 from fusetune.operators.gemm.gpu.source import epilogue_program
 from fusetune.operators.gemm.workload import Gemm
 
-# int8 reaches the tensor cores only with B transposed and rows of whole words, and is fastest with
-# rows that are multiples of this.
+# int8 reaches the tensor cores only with B alone transposed and rows of whole words. It is fastest
+# with rows that are multiples of this.
 _INT8_ROW = 16
 
 
@@ -39,7 +39,7 @@ def cublas_baseline(
     adapted = gemm
     if gemm.dtype == "int8":
         n, k = round_up(gemm.n, _INT8_ROW), round_up(gemm.k, _INT8_ROW)
-        adapted = replace(gemm, n=n, k=k, b_transposed=True)
+        adapted = replace(gemm, n=n, k=k, a_transposed=False, b_transposed=True)
     own = _adapted_buffers(gemm, adapted, device, buffers)
     if adapted != gemm:
         description["layout"] = "TN with padded rows, prepared untimed"
@@ -87,13 +87,17 @@ def _addresses(buffers: Mapping[str, Buffer]) -> dict[str, int]:
 def _adapted_buffers(
     gemm: Gemm, adapted: Gemm, device: Gpu, buffers: Mapping[str, Buffer]
 ) -> dict[str, Buffer]:
-    """Return the buffers for `adapted`, which is `gemm` with B transposed or with padded rows.
+    """Return the buffers for `adapted`, which is `gemm` in another layout or with padded rows.
 
     An array is copied only if its layout differs.
     """
     own = dict(buffers)
+    turned = {
+        "a": adapted.a_transposed != gemm.a_transposed,
+        "b": adapted.b_transposed != gemm.b_transposed,
+    }
     for argument in adapted.arguments:
-        transposes = argument.name == "b" and adapted.b_transposed != gemm.b_transposed
+        transposes = turned.get(argument.name, False)
         if transposes or argument != buffers[argument.name].argument:
             content = device.read(buffers[argument.name])
             content = content.swapaxes(-1, -2) if transposes else content

@@ -9,9 +9,10 @@ from typing import ClassVar
 from fusetune.arrays import Argument
 from fusetune.devices.target import Target
 from fusetune.operators.gemm.workload import Gemm
-from fusetune.workloads.graph.formula import MAPS, Formula, Operand, Term, Value
+from fusetune.workloads import epilogues
+from fusetune.workloads.graph.formula import Formula, Operand
 from fusetune.workloads.graph.kernels import flat_arguments
-from fusetune.workloads.graph.layout import Layout, is_flat
+from fusetune.workloads.graph.layout import Layout
 from fusetune.workloads.workload import Kernel
 
 
@@ -19,7 +20,7 @@ from fusetune.workloads.workload import Kernel
 class FusedGemm(Kernel):
     """A model's kernel c = epilogue(a @ b). `gemm` is the bare matmul, which is what gets tuned.
 
-    Layouts are (batch, row, column), with b's as it is stored. The last axis is contiguous.
+    Layouts are (batch, row, column), as each array is stored. The last axis is contiguous.
     """
 
     op: ClassVar[str] = "gemm"
@@ -34,16 +35,19 @@ class FusedGemm(Kernel):
     @classmethod
     def plain(cls, gemm: Gemm) -> FusedGemm:
         """Express a standalone GEMM with dense layouts, and its epilogue as a formula."""
-        terms: dict[Term, int] = {}
-        value = Value(terms, Term("product"))
-        for name in gemm.epilogue:
-            value = value + Value(terms, Term("load")) if name == "bias" else MAPS[name](value)
-        by_column = Layout.dense((gemm.n,)).broadcast((gemm.batch * gemm.m, gemm.n))
-        operands = (Operand(gemm.out_dtype, by_column),) if "bias" in gemm.epilogue else ()
+        shape = (gemm.batch * gemm.m, gemm.n)
+        operands = {
+            each.name: Operand(
+                each.dtype,
+                Layout.dense(shape[1:] if each.name == "bias" else shape).broadcast(shape),
+            )
+            for each in gemm.inputs[2:]
+        }
+        epilogue = epilogues.formula(gemm.epilogue, operands, gemm.scale)
         a, b, c = (
             Layout.dense((gemm.batch, *each.shape[-2:])) for each in (*gemm.inputs[:2], gemm.output)
         )
-        return cls(replace(gemm, epilogue=()), a, b, c, Formula(tuple(terms), operands))
+        return cls(replace(gemm, epilogue=(), scale=1.0), a, b, c, epilogue)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -60,35 +64,8 @@ class FusedGemm(Kernel):
         return (gemm.m, gemm.n, gemm.k) if gemm.batch == 1 else (gemm.batch, gemm.m, gemm.n, gemm.k)
 
     def lowered_as(self, target: Target) -> Kernel:
-        """Return this kernel for the CPU, and the equivalent `Gemm` for a GPU.
+        """Return this kernel, or on a GPU its bare `Gemm` if that is the same computation.
 
-        The GPU families take only a `Gemm`, and the pattern has made sure that there is one.
+        Only a bare `Gemm` can be built by `mma_schedule`, as it was when it was tuned.
         """
-        if target.kind == "cpu":
-            return self
-        return replace(self.gemm, epilogue=self.named_epilogue() or ())
-
-    def named_epilogue(self) -> tuple[str, ...] | None:
-        """Return the epilogue as the steps that a GEMM spec would list, or None if it can't."""
-        terms, operands = self.epilogue.terms, self.epilogue.operands
-        steps: list[str] = []
-        term = terms[-1]
-        while term.op != "product":
-            given = sorted((terms[n] for n in term.arguments), key=_is_leaf)
-            if term.op == "add" and given[1].op == "load":
-                bias = operands[int(given[1].number)]
-                rows, columns = bias.layout.axes
-                by_column = is_flat(rows) and Layout((columns,)).is_dense
-                steps.append("bias" if by_column and bias.dtype == self.gemm.out_dtype else "")
-            elif term.op == "maximum" and given[1] == Term("constant", (), 0):
-                steps.append("relu")
-            else:
-                steps.append(term.op if term.op in ("gelu", "silu") else "")
-            if not steps[-1] or steps[-1] in steps[:-1]:
-                return None
-            term = given[0]
-        return tuple(reversed(steps))
-
-
-def _is_leaf(term: Term) -> bool:
-    return term.op in ("load", "constant")
+        return self if target.kind == "cpu" or len(self.epilogue.terms) > 1 else self.gemm

@@ -28,8 +28,7 @@ def numpy_baseline(gemm: Gemm, threads: int, buffers: Mapping[str, Buffer]) -> B
         inputs[1] = widen(inputs[1], wide)
 
     if wide == gemm.dtype and not gemm.epilogue:  # call numpy directly, to time none of our code
-        b = inputs[1].swapaxes(-1, -2) if gemm.b_transposed else inputs[1]
-        return Baseline(description, partial(np.matmul, inputs[0], b, out=c))
+        return Baseline(description, partial(np.matmul, *reference.factors(gemm, *inputs), out=c))
 
     def call() -> None:
         if wide == gemm.out_dtype:

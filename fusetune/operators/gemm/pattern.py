@@ -10,7 +10,7 @@ from fusetune.operators.gemm.workload import Gemm
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, stride_of
 from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
-from fusetune.workloads.graph.patterns import FormulaBuilder, Moves, inverse_moves
+from fusetune.workloads.graph.patterns import FormulaBuilder, behind_views, inverse_moves
 
 _MOST_EPILOGUE_TERMS = 32
 
@@ -20,21 +20,14 @@ def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
     if [node.kind for node in group if node.kind not in (Kind.VIEW, Kind.MAP)] != [Kind.MATMUL]:
         return None
     (matmul,), result = (node for node in group if node.kind is Kind.MATMUL), group[-1]
-    members = {node.name: node for node in group}
     lhs, rhs = (graph.nodes[name] for name in matmul.inputs)
     k, n = rhs.shape[-2:]
     batch, m = rhs.size // (k * n), matmul.size * k // rhs.size
 
-    def matrices(node: Node, rows: int, columns: int) -> tuple[Node, Layout]:
-        """Return the node behind an operand's views, and its (batch, row, column) layout."""
-        moves: Moves = (("reshape", (batch, rows, columns)),)
-        while node.name in members:
-            if node.kind is not Kind.VIEW:
-                raise Inexpressible
-            node, moves = graph.nodes[node.inputs[0]], node.moves + moves
-        return node, Layout.dense(node.shape).after(moves)
-
-    (a_source, a), (b_source, b) = matrices(lhs, m, k), matrices(rhs, k, n)
+    (a_source, a), (b_source, b) = (behind_views(graph, group, name) for name in matmul.inputs)
+    a, b = a.reshape((batch, m, k)), b.reshape((batch, k, n))
+    a_transposed = stride_of(a.axes[2]) != 1 and m > 1
+    a = a.permute((0, 2, 1)) if a_transposed else a
     transposed = stride_of(b.axes[2]) != 1 or n == 1  # a lone column must be contiguous
     b = b.permute((0, 2, 1)) if transposed else b
     back, reached = inverse_moves(group, matmul)
@@ -50,22 +43,21 @@ def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
     packs = b_source.kind is Kind.CONSTANT and b.is_dense and not on_gpu
     if n == 1:
         transposed, b = False, b.permute((0, 2, 1))
-    gemm = Gemm(m, n, k, batch, lhs.dtype, result.dtype, transposed, packs)
+    gemm = Gemm(
+        m, n, k, batch, lhs.dtype, result.dtype, transposed, packs, a_transposed=a_transposed
+    )
     fused = FusedGemm(gemm, Layout(a.axes), Layout(b.axes), c, epilogue)
     reads = (Place(a_source.name, a.offset), Place(b_source.name, b.offset), *reads)
     integers = lhs.dtype not in FLOATS and len(epilogue.terms) > 1
     if gemm.problems() or integers or (on_gpu and not _gpu_can_lower(fused, reads)):
         raise Inexpressible
-    return Step(fused, reads, tuple(members))
+    return Step(fused, reads, tuple(node.name for node in group))
 
 
 def _gpu_can_lower(fused: FusedGemm, reads: Sequence[Place]) -> bool:
-    """Return whether the GPU families can take this GEMM.
-
-    They need dense, aligned arrays, and an epilogue that a GEMM spec can list.
-    """
+    """Return whether the GPU families can take this GEMM. They need dense, aligned matrices."""
     sizes = (ITEM_BYTES[each.dtype] for each in fused.arguments)
     starts = (place.offset * size for place, size in zip(reads, sizes, strict=False))
     dense = all(layout.is_dense for layout in (fused.a, fused.b, fused.c))
     aligned = not any(start % GPU_ALIGNMENT_BYTES for start in starts)
-    return dense and aligned and fused.named_epilogue() is not None
+    return dense and aligned

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fusetune.arrays import EPSILON, Array, narrow, widen
-from fusetune.workloads.activations import gate
+from fusetune.arrays import EPSILON, Array, widen
+from fusetune.workloads import epilogues
+from fusetune.workloads.cases import draw_factors, sum_error
 
 if TYPE_CHECKING:
     from fusetune.operators.gemm.workload import Gemm
 
 # GELU's tanh form is within 5e-4 of its erf form, and the GPU's tanh adds 2.5e-4 of |x|.
 _TANH_GELU_ERROR = 2e-3
+_SMALLEST_FLOAT16 = 2.0**-24
 
 
 def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
@@ -29,28 +31,28 @@ def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
     for argument in gemm.inputs:
         if gemm.dtype == "int8":
             inputs.append(rng.integers(-128, 128, argument.shape, np.dtype(argument.dtype)))
-            continue
-        values = rng.random(argument.shape, np.float32)
-        values -= 0.5
-        values += np.copysign(np.float32(0.5), values)
-        if argument.name == "b":
-            values *= 1 / math.sqrt(gemm.k)
-        inputs.append(narrow(values, argument.dtype))
+        else:
+            inputs.append(
+                draw_factors(rng, argument, 1 / math.sqrt(gemm.k) if argument.name == "b" else 1)
+            )
     return inputs
 
 
 def compute(gemm: Gemm, inputs: Sequence[Array], dtype: str, out: Array | None = None) -> Array:
     """Compute the GEMM and its epilogue in numpy, in `dtype` throughout."""
-    a, b, *bias = (widen(each, dtype) for each in inputs)
-    c = np.matmul(a, b.swapaxes(-1, -2) if gemm.b_transposed else b, out=out)
-    for name in gemm.epilogue:
-        if name == "bias":
-            c += bias[0]
-        elif name == "relu":
-            np.maximum(c, 0, out=c)
-        else:
-            c *= gate(name, c)
-    return c
+    arrays = {
+        argument.name: widen(each, dtype)
+        for argument, each in zip(gemm.inputs, inputs, strict=True)
+    }
+    c = np.matmul(*factors(gemm, arrays["a"], arrays["b"]), out=out)
+    return epilogues.apply(gemm.epilogue, c, arrays, gemm.scale)
+
+
+def factors(gemm: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
+    """Return views of A as m × k and of B as k × n, whichever way they are stored."""
+    return a.swapaxes(-1, -2) if gemm.a_transposed else a, b.swapaxes(
+        -1, -2
+    ) if gemm.b_transposed else b
 
 
 def tolerance(gemm: Gemm, tensor_cores: bool, rounds_early: bool = False) -> tuple[float, float]:
@@ -61,9 +63,12 @@ def tolerance(gemm: Gemm, tensor_cores: bool, rounds_early: bool = False) -> tup
     """
     if gemm.dtype == "int8":
         return 0.0, 0.0
-    # Rounding errors add up as a random walk. Tensor cores truncate, so theirs grow linearly.
-    roundings = 16 + 4 * math.sqrt(gemm.k) + (gemm.k / 4 if tensor_cores else 0)
     epsilon = EPSILON[gemm.out_dtype]
-    gelu_error = _TANH_GELU_ERROR if "gelu" in gemm.epilogue else 0
-    allowance = 4 * epsilon + gelu_error if rounds_early else 0
-    return roundings * EPSILON["float32"] + allowance, epsilon
+    gelu_error = _TANH_GELU_ERROR if {"gelu", "gelu_tanh"} & set(gemm.epilogue) else 0
+    error = sum_error(gemm.k, tensor_cores) + (4 * epsilon + gelu_error if rounds_early else 0)
+    if "scale" not in gemm.epilogue:
+        return error, epsilon
+    # Errors shrink with a small scale, unless a later step brings in larger numbers of its own.
+    later = set(gemm.epilogue[gemm.epilogue.index("scale") + 1 :])
+    size = abs(gemm.scale) if later <= {"gate", "relu"} else max(1, abs(gemm.scale))
+    return error * size + (_SMALLEST_FLOAT16 if gemm.out_dtype == "float16" else 0), epsilon

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, CudaTarget, Target
 from fusetune.errors import Problem, install_hint
 from fusetune.operators.gemm import reference
-from fusetune.parsing import choose
+from fusetune.workloads import epilogues
 from fusetune.workloads.keys import (
     Count,
     Key,
@@ -23,7 +24,6 @@ from fusetune.workloads.keys import (
     Sizes,
     Switch,
     one_of,
-    one_or_list,
     one_or_more_of,
 )
 from fusetune.workloads.workload import Case, Workload
@@ -35,25 +35,34 @@ OUT_DTYPES = {
     "bfloat16": ("float32", "bfloat16"),
     "int8": ("int32",),
 }
-EPILOGUES = ("bias", "relu", "gelu", "silu")
+EPILOGUES = ("bias", "relu", "residual", "gate", "scale", "gelu", "gelu_tanh", "silu")
+INTEGER_EPILOGUES = EPILOGUES[:3]
+_SCALES = (1e-12, 1e12)
+_LARGEST_FLOAT16_SCALE = 4096  # beyond it, the results of a check overflow
 _GEMM_NAME = re.compile(
     r"gemm m=(\d{1,10}) n=(\d{1,10}) k=(\d{1,10})(?: batch=(\d{1,10}))? (\w+)->(\w+)"
-    r"( b_transposed)?( b_constant)?(?: ([a-z+]+))?"
+    r"( a_transposed)?( b_transposed)?( b_constant)?"
+    r"(?: ([a-z_+]+)(?:(?<=scale)\((-?\d+(?:\.\d+)?(?:e-\d+)?)\)(\+[a-z_+]+)?)?)?"
 )
 
 
 def parse_epilogue(value: object) -> tuple[str, ...]:
     """Parse an epilogue's steps from a list, or from text such as "bias+relu"."""
-    listed = value if isinstance(value, list | tuple) else re.findall(r"[^\s,+]+", str(value))
-    steps = tuple(choose(step, EPILOGUES) for step in listed if str(step).lower() != "none")
-    if len(set(steps)) < len(steps):
-        raise ValueError("names a step twice. Give each once.")
-    return steps
+    return epilogues.parse_steps(EPILOGUES, value)
+
+
+def parse_scale(value: Any) -> float:
+    least, most = _SCALES
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and least <= abs(float(value)) <= most:
+            return float(value)
+    raise ValueError(f"can't be {value!r}. Give a number of either sign, from 1e-12 to 1e12.")
 
 
 _Dtypes = Annotated[tuple[str, ...], one_or_more_of(*OUT_DTYPES)]
 _OutDtype = Annotated[str, one_of("float32", "float16", "bfloat16", "int32")]
-_Epilogue = Annotated[tuple[str, ...], Read(parse_epilogue, **one_or_list({"enum": [*EPILOGUES]}))]
+_Epilogue = Annotated[tuple[str, ...], epilogues.steps_of(*EPILOGUES)]
+_Scale = Annotated[float, Read(parse_scale, type="number")]
 
 
 @dataclass(frozen=True)
@@ -71,9 +80,11 @@ class Gemm(Workload):
             _Dtypes | None, "float16 on CUDA, else float32. A list tunes each.", None, each=True
         ),
         "out_dtype": Key(_OutDtype | None, "The type of c.", None),
+        "a_transposed": Key(Switch, "a is k × m.", False),
         "b_transposed": Key(Switch, "b is n × k.", False),
         "b_constant": Key(Switch, "b is a weight, so it may be packed once.", False),
         "epilogue": Key(_Epilogue, "Steps that are applied to c, in order.", ()),
+        "scale": Key(_Scale | None, "The number that the step scale multiplies by.", None),
     }
 
     m: int
@@ -85,6 +96,8 @@ class Gemm(Workload):
     b_transposed: bool = False
     b_constant: bool = False
     epilogue: tuple[str, ...] = ()
+    a_transposed: bool = field(default=False, metadata={"added_later": True})
+    scale: float = field(default=1.0, metadata={"added_later": True})
 
     @cached_property
     def name(self) -> str:
@@ -92,22 +105,31 @@ class Gemm(Workload):
         if self.batch > 1:
             words.append(f"batch={self.batch}")
         words.append(f"{self.dtype}->{self.out_dtype}")
-        if self.b_transposed:
-            words.append("b_transposed")
-        if self.b_constant:
-            words.append("b_constant")
+        words += [
+            key for key in ("a_transposed", "b_transposed", "b_constant") if getattr(self, key)
+        ]
         if self.epilogue:
-            words.append("+".join(self.epilogue))
+            words.append("+".join(self.epilogue).replace("scale", f"scale({self.scale!r})"))
         return " ".join(words)
 
     @classmethod
     def from_name(cls, name: str) -> Self | None:
         if not (found := _GEMM_NAME.fullmatch(name)):
             return None
-        m, n, k, batch, dtype, out_dtype, transposed, constant, epilogue = found.groups()
-        steps = tuple(epilogue.split("+")) if epilogue else ()
+        m, n, k, batch, dtype, out_dtype, *switches, early, scale, late = found.groups()
+        a_transposed, b_transposed, b_constant = map(bool, switches)
+        steps = tuple((early + (late or "")).split("+")) if early else ()
         sizes = int(m), int(n), int(k), int(batch or 1)
-        return cls(*sizes, dtype, out_dtype, bool(transposed), bool(constant), steps)
+        return cls(
+            *sizes,
+            dtype,
+            out_dtype,
+            b_transposed,
+            b_constant,
+            steps,
+            a_transposed,
+            float(scale or 1),
+        )
 
     @cached_property
     def slug(self) -> str:
@@ -123,11 +145,13 @@ class Gemm(Workload):
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
+        a_shape = (self.k, self.m) if self.a_transposed else (self.m, self.k)
         b_shape = (self.n, self.k) if self.b_transposed else (self.k, self.n)
-        a = Argument("a", self._batched((self.m, self.k)), self.dtype)
+        a = Argument("a", self._batched(a_shape), self.dtype)
         b = Argument("b", self._batched(b_shape), self.dtype)
         bias = Argument("bias", (self.n,), self.out_dtype)
-        return (a, b, bias) if "bias" in self.epilogue else (a, b)
+        like_c = (replace(self.output, name=name) for name in ("residual", "gate"))
+        return (a, b, *(each for each in (bias, *like_c) if each.name in self.epilogue))
 
     @property
     def output(self) -> Argument:
@@ -141,7 +165,10 @@ class Gemm(Workload):
     def from_spec(cls, values: Mapping[str, Any], target: Target) -> Self:
         dtype = values["dtype"] or ("float16" if target.kind == "cuda" else "float32")
         out_dtype = values["out_dtype"] or OUT_DTYPES[dtype][0]
-        return cls(**{**values, "dtype": dtype, "out_dtype": out_dtype})
+        given = {**values, "dtype": dtype, "out_dtype": out_dtype, "scale": values["scale"] or 1.0}
+        if values["scale"] == 1:
+            given["epilogue"] = tuple(step for step in values["epilogue"] if step != "scale")
+        return cls(**given)
 
     def problems(self, target: Target | None = None) -> list[Problem]:
         found = []
@@ -149,9 +176,22 @@ class Gemm(Workload):
         if self.out_dtype not in allowed:
             message = f"{self.dtype} inputs can't give {self.out_dtype}. "
             found.append(Problem("out_dtype", message + f"Use {' or '.join(allowed)}."))
-        if self.dtype == "int8" and {"gelu", "silu"} & set(self.epilogue):
-            message = "gelu and silu have no int32 result. Use bias and relu, or a float dtype."
+        if self.dtype == "int8" and (
+            others := [s for s in self.epilogue if s not in INTEGER_EPILOGUES]
+        ):
+            message = f"int8 takes only bias, residual and relu. Remove {' and '.join(others)}, "
+            found.append(Problem("epilogue", message + "or use a float dtype."))
+        elif "scale" in self.epilogue and self.scale == 1:
+            message = "the step scale needs a number. Add the key, as in scale: 0.125."
             found.append(Problem("epilogue", message))
+        elif "scale" not in self.epilogue and self.scale != 1:
+            message = (
+                "scale is given, but no step uses it. Add scale to epilogue, where it applies."
+            )
+            found.append(Problem("scale", message))
+        elif self.out_dtype == "float16" and abs(self.scale) > _LARGEST_FLOAT16_SCALE:
+            message = f"a scale beyond {_LARGEST_FLOAT16_SCALE} overflows float16. "
+            found.append(Problem("scale", message + "Use out_dtype: float32."))
         return found
 
     def case(self, seed: int) -> Case:
@@ -166,7 +206,8 @@ class Gemm(Workload):
 
     @property
     def checking_bytes(self) -> int:
-        return super().checking_bytes + 4 * self.inputs[1].size  # a packed copy of B
+        copied = self.inputs[:2] if self.a_transposed else self.inputs[1:2]  # by the CPU's kernels
+        return super().checking_bytes + 4 * sum(each.size for each in copied)
 
     @property
     def tuned_as(self) -> Gemm:
@@ -204,13 +245,6 @@ class Gemm(Workload):
 
     def is_packed_as_source(self, target: Target) -> bool:
         return target.kind == "cuda"
-
-    def usage(self) -> str:
-        if not self.b_constant:
-            return super().usage()
-        return (
-            f"c = {{kernel}}.bind(b=b)({', '.join(a.name for a in self.inputs if a.name != 'b')})"
-        )
 
     def _batched(self, shape: tuple[int, int]) -> tuple[int, ...]:
         return shape if self.batch == 1 else (self.batch, *shape)

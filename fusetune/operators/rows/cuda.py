@@ -7,42 +7,23 @@ Otherwise each thread takes one run.
 from __future__ import annotations
 
 import math
-import struct
 
 from fusetune.arrays import ceil_div
 from fusetune.devices.cuda.program import DeviceProgram, Launch
-from fusetune.devices.cuda.source import C_TYPES, WARP_SIZE, common_source, source_beside
+from fusetune.devices.cuda.source import WARP_SIZE, source_beside
 from fusetune.operators.rows.kernel import RowKernel
+from fusetune.spaces.cuda.formula import (
+    SPELLINGS,
+    TYPES,
+    address,
+    constant,
+    expression,
+    formula_source,
+)
 from fusetune.workloads.graph.formula import Formula, Operand
-from fusetune.workloads.graph.layout import Runs, comes_in_runs, is_flat
+from fusetune.workloads.graph.layout import comes_in_runs, is_flat
 
-_TYPES = C_TYPES | {
-    "float64": "double",
-    "int64": "long long",
-    "int16": "short",
-    "uint32": "unsigned",
-    "uint8": "unsigned char",
-    "bool": "unsigned char",
-}
-_SPELLINGS = {
-    "add": "{} + {}",
-    "subtract": "{} - {}",
-    "multiply": "{} * {}",
-    "divide": "{} / {}",
-    "isnan": "isnan({})",
-    "less": "{} < {}",
-    "less_equal": "{} <= {}",
-    "where": "{} != 0 ? {} : {}",
-    **{op: f"{op}f({{}})" for op in ("sqrt", "log", "exp", "erf", "tanh")},
-    **{op: f"{op}({{}})" for op in ("gelu", "silu", "half_power")},
-    **{f"round_to_{t}": f"round_to<{C_TYPES[t]}>({{}})" for t in ("float16", "bfloat16")},
-    "exp_nonpositive": "expf({})",
-    "sigmoid": "1 / (1 + expf(-{}))",
-    "abs": "fabsf({})",
-    "maximum": "larger({}, {})",
-    "minimum": "-larger(-{}, -{})",
-}
-_JOINS = {"sum": _SPELLINGS["add"], "max": _SPELLINGS["maximum"], "max_number": "fmaxf({}, {})"}
+_JOINS = {"sum": SPELLINGS["add"], "max": SPELLINGS["maximum"], "max_number": "fmaxf({}, {})"}
 
 
 def row_program(kernel: RowKernel, threads: int, run: int) -> DeviceProgram:
@@ -51,7 +32,7 @@ def row_program(kernel: RowKernel, threads: int, run: int) -> DeviceProgram:
     arrays, reductions = (*formula.operands, kernel.output), formula.reductions()
     threads_per_row = WARP_SIZE if reductions else columns // run
     names = tuple(each.name for each in kernel.arguments)
-    parameters = [f"const {_TYPES[a.dtype]}* {n}" for a, n in zip(arrays, names, strict=True)]
+    parameters = [f"const {TYPES[a.dtype]}* {n}" for a, n in zip(arrays, names, strict=True)]
     parameters[-1] = parameters[-1].removeprefix("const ")
     body = [
         f"constexpr unsigned RUN = {run};",
@@ -61,14 +42,14 @@ def row_program(kernel: RowKernel, threads: int, run: int) -> DeviceProgram:
         f"if (row >= {rows}) return;",
     ]
     body += [
-        f"{n} += {_address(a.layout.axes[0], 'row')};" for a, n in zip(arrays, names, strict=True)
+        f"{n} += {address(a.layout.axes[0], 'row')};" for a, n in zip(arrays, names, strict=True)
     ]
     sweep = f"for (Size column = lane * RUN; column < {columns}; column += {threads_per_row} * RUN)"
     known: set[int] = set()
     for place in reductions:
         op, (argument,), _ = formula.terms[place]
         join = f"t{place} = " + _JOINS[op]
-        body.append(f"float t{place} = {_constant(0 if op == 'sum' else -math.inf)};")
+        body.append(f"float t{place} = {constant(0 if op == 'sum' else -math.inf)};")
         use = join.format(f"t{place}", f"t{argument}") + ";"
         body += _pass(formula, argument, known, run, sweep, use, "")
         other = f"__shfl_xor_sync(~0u, t{place}, span)"
@@ -82,11 +63,11 @@ def row_program(kernel: RowKernel, threads: int, run: int) -> DeviceProgram:
         body += [_term(formula, each) for each in formula.needs(result, known)]
         body.append(f"if (lane == 0) narrow(*{output}, t{result});")
     else:
-        body.append(f"Pack<{_TYPES[kernel.output.dtype]}, RUN> run;")
+        body.append(f"Pack<{TYPES[kernel.output.dtype]}, RUN> run;")
         store = f"write_run({output} + column, run);"
         body += _pass(formula, result, known, run, sweep, f"narrow(run.at[i], t{result});", store)
     head = f'extern "C" __global__ void __launch_bounds__({threads}) rows({", ".join(parameters)})'
-    parts = [common_source(), source_beside(__file__, "rows.cuh"), head + " {"]
+    parts = [formula_source(), source_beside(__file__, "rows.cuh"), head + " {"]
     source = "\n".join([*parts, *(f"  {line}" for line in body), "}\n"])
     grid = (ceil_div(rows * threads_per_row, threads), 1)
     return DeviceProgram(source, (Launch("rows", names, grid, (threads, 1)),))
@@ -119,42 +100,20 @@ def _fetch(number: int, operand: Operand, run: int) -> str:
     """Return the statement that loads a run of an operand, at once if it is contiguous."""
     runs = operand.layout.axes[1]
     if comes_in_runs(runs, run):
-        return (
-            f"const auto run{number} = read_run<RUN>(array{number} + {_address(runs, 'column')});"
-        )
+        return f"const auto run{number} = read_run<RUN>(array{number} + {address(runs, 'column')});"
     return (
-        f"Pack<{_TYPES[operand.dtype]}, RUN> run{number}; for (unsigned i = 0; i < RUN; ++i) "
-        f"run{number}.at[i] = array{number}[{_address(runs, '(column + i)')}];"
+        f"Pack<{TYPES[operand.dtype]}, RUN> run{number}; for (unsigned i = 0; i < RUN; ++i) "
+        f"run{number}.at[i] = array{number}[{address(runs, '(column + i)')}];"
     )
 
 
 def _term(formula: Formula, place: int) -> str:
     """Return the statement that defines term `place` as the variable `t<place>`."""
-    op, arguments, number = formula.terms[place]
-    if op == "constant":
-        value = _constant(number)
-    elif op == "load" and is_flat(formula.operands[int(number)].layout.axes[1]):
+    op, _, number = term = formula.terms[place]
+    if op != "load":
+        value = expression(term)
+    elif is_flat(formula.operands[int(number)].layout.axes[1]):
         value = f"as_float(*array{number})"
-    elif op == "load":
-        value = f"as_float(run{number}.at[i])"
     else:
-        value = _SPELLINGS[op].format(*(f"t{each}" for each in arguments))
+        value = f"as_float(run{number}.at[i])"
     return f"const float t{place} = {value};"
-
-
-def _constant(number: float) -> str:
-    """Return a float as a C expression of its bits, which is exact and can be infinite."""
-    (bits,) = struct.unpack("I", struct.pack("f", number))
-    return f"__uint_as_float({bits:#x}u) /* {number:g} */"
-
-
-def _address(runs: Runs, index: str) -> str:
-    """Return a C expression for the offset of `index` along an axis."""
-    inner, parts = math.prod(extent for extent, _ in runs), []
-    for place, (extent, stride) in enumerate(runs):
-        inner //= extent
-        if stride:
-            part = f"{index} / {inner}" if inner > 1 else index
-            part = f"{part} % {extent}" if place else part
-            parts.append(part if stride == 1 else f"{part} * {stride}")
-    return f"({' + '.join(parts) or 0})"

@@ -14,7 +14,8 @@ from fusetune.export import tensors
 from fusetune.operators.gemm import reference
 from fusetune.operators.gemm.cpu.space import CPU
 from fusetune.operators.gemm.workload import Gemm
-from tests.support.cases import random_config, random_gemm
+from tests.operators.gemm.draws import any_gemm
+from tests.support.cases import random_config
 
 HOST = host.host_cpu(1)
 
@@ -39,7 +40,7 @@ def run(gemm, target, config, inputs):
     """Any vector width runs on any host: LLVM splits what is too wide."""
     program = CPU.lower(gemm, target, config)
     module = tvm.tirx.build(program.module, HOST.tvm_target(), pipeline=program.pipeline)
-    a, b, *bias = (
+    a, b, *operands = (
         tensors.host_tensor(fenced(*pair)) for pair in zip(gemm.inputs, inputs, strict=True)
     )
     if program.packed_b:
@@ -47,7 +48,7 @@ def run(gemm, target, config, inputs):
         module["pack_b"](b, packed)
         b = packed
     c = fenced(gemm.output)
-    module["gemm"](a, b, *bias, tensors.host_tensor(c))
+    module["gemm"](a, b, *operands, tensors.host_tensor(c))
     return c
 
 
@@ -57,7 +58,7 @@ def random_case(seed):
     def size():
         return rng.choice([1, rng.randint(2, 9), rng.randint(10, 70), rng.choice([16, 64, 131])])
 
-    gemm = random_gemm(rng, size(), size(), size())
+    gemm = any_gemm(rng, size(), size(), size())
     target = CpuTarget("any", rng.choice(list(VECTOR_UNITS)), rng.choice([1, 2, 6]))
     space = CPU.space(gemm, target)
     return gemm, target, space, random_config(rng, space)
@@ -86,7 +87,7 @@ def test_every_space_starts_from_valid_guesses():
             assert all(config in each for config in (each.default, *each.guesses)), gemm
 
 
-@pytest.mark.parametrize("name", ["relu", "gelu", "silu"])
+@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_activations_hold_over_the_whole_range(name):
     values = np.r_[np.linspace(-12, 12, 2001), -1e38, -200, -87, 88, 1e38, np.inf, np.nan]
     gemm = Gemm(1, len(values), 1, epilogue=(name,))

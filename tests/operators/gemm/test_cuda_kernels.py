@@ -9,7 +9,8 @@ from fusetune.operators.gemm.mma.space import MMA, is_plain
 from fusetune.operators.gemm.simt.space import SIMT
 from fusetune.operators.gemm.wgmma.space import WGMMA
 from fusetune.operators.gemm.workload import Gemm
-from tests.support.cases import random_config, random_gemm
+from tests.operators.gemm.draws import any_gemm
+from tests.support.cases import random_config
 
 
 def small_case(family, seed, target):
@@ -21,7 +22,7 @@ def small_case(family, seed, target):
         )
 
     while True:
-        gemm = random_gemm(rng, size(128, 256), size(128, 256), size(128, 8 * rng.randint(30, 70)))
+        gemm = any_gemm(rng, size(128, 256), size(128, 256), size(128, 8 * rng.randint(30, 70)))
         if gemm.flops < 4e7 and not family.declines(gemm, target):
             config = random_config(rng, family.space(gemm, target))
             if family is not MMA or not is_plain(gemm, config):  # those are in test_mma.py
@@ -97,7 +98,7 @@ def test_the_kernels_that_faults_are_planted_in_are_sound(emulated, kernel):
         ),
         # Out of bounds.
         ("mma", "== 0 || row < M)", "== 0 || row <= M)", "past the end of c"),
-        ("mma", "down < ALL_ROWS", "down <= ALL_ROWS", "SIGSEGV"),
+        ("mma", "down < Matrix::ROWS", "down <= Matrix::ROWS", "SIGSEGV"),
         (
             "tiled",
             "if (row < M && column + start < N)",
@@ -105,7 +106,12 @@ def test_the_kernels_that_faults_are_planted_in_are_sound(emulated, kernel):
             "past the end of c",
         ),
         ("tiled", "step % 2 * STAGE", "step % 3 * STAGE", "out of bounds"),
-        ("stream", "a += (Size)", "((Item*)a)[1] = a[0];\n  a += (Size)", "changes its input a"),
+        (
+            "stream",
+            "Sum sums[ROWS]",
+            "((Item*)a_array)[1] = a_array[0];\n  Sum sums[ROWS]",
+            "changes its input a",
+        ),
         # Misaligned.
         ("wgmma", "unaligned) % 1024", "unaligned) % 128", "not aligned"),
         ("mma", "PITCH = WIDTH + 8", "PITCH = WIDTH + 2", "SIGILL|SIGTRAP"),

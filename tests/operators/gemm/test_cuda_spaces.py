@@ -15,7 +15,8 @@ from fusetune.operators.registry import FAMILIES, families_for
 from fusetune.runners.cubins import build_cubin
 from fusetune.search.sampler import Sampler
 from fusetune.spaces.union import family_space
-from tests.support.cases import random_config, random_gemm
+from tests.operators.gemm.draws import any_gemm
+from tests.support.cases import random_config
 from tests.support.gpus import H100
 
 HALF = Gemm(4096, 4096, 4096, dtype="float16", out_dtype="float16")
@@ -35,7 +36,7 @@ def test_no_workload_on_any_gpu_is_left_without_a_valid_start():
     rng = random.Random(0)
     for _ in range(40):
         sizes = [rng.choice([1, rng.randint(2, 99), rng.randint(100, 70_000)]) for _ in "mnk"]
-        gemm = random_gemm(rng, *sizes)
+        gemm = any_gemm(rng, *sizes)
         target = CudaTarget.from_arch(rng.choice(["sm_75", "sm_80", "sm_89", "sm_90", "sm_121"]))
         space = space_of(gemm, target)
         assert all(config in space for config in (space.default, *space.guesses)), (gemm, target)
@@ -48,6 +49,11 @@ def test_no_workload_on_any_gpu_is_left_without_a_valid_start():
     [
         (HALF, "sm_90a", {"family": "wgmma", "consumers": 2, "persistent": True, "split_k": 1}),
         (replace(HALF, epilogue=("bias", "gelu")), "sm_90a", {"family": "wgmma"}),
+        (
+            replace(HALF, a_transposed=True, epilogue=("bias", "residual")),
+            "sm_90a",
+            {"family": "wgmma"},
+        ),
         (replace(HALF, k=4099), "sm_90a", {"family": "mma"}),
         (replace(HALF, epilogue=("bias", "gelu")), "sm_80", {"family": "mma", "swizzle": True}),
         (HALF, "sm_75", {"family": "simt", "method": "tiled"}),
@@ -97,7 +103,7 @@ def test_valid_configs_compile_with_no_local_memory(arch, tmp_path):
     """benchmarks/cuda_compile.py does this with 200."""
     rng, target, local_bytes = random.Random(arch), CudaTarget.from_arch(arch), []
     for _ in range(20):
-        gemm = random_gemm(rng, *rng.choices([16, 1000, 1021, 4096], k=3))
+        gemm = any_gemm(rng, *rng.choices([16, 1000, 1021, 4096], k=3))
         program = program_of(gemm, target, random_config(rng, space_of(gemm, target)))
         local_bytes.append(compile_cubin(program.source, arch, tmp_path).local_bytes)
     assert local_bytes.count(0) >= 19

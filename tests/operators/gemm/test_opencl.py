@@ -25,6 +25,15 @@ from tests.support.servers import Servers
         Gemm(1, 35, 70, dtype="float16", out_dtype="float16", epilogue=("silu", "bias")),
         Gemm(21, 3, 9, dtype="bfloat16", out_dtype="bfloat16", b_transposed=True),
         Gemm(17, 19, 33, dtype="int8", out_dtype="int32", epilogue=("bias", "relu")),
+        Gemm(
+            23,
+            18,
+            37,
+            2,
+            a_transposed=True,
+            epilogue=("gate", "scale", "gelu_tanh", "residual"),
+            scale=-2.5,
+        ),
     ],
     ids=lambda gemm: gemm.name,
 )

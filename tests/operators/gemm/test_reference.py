@@ -30,6 +30,23 @@ def test_the_reference_is_the_textbook_one():
     )
 
 
+def test_the_reference_applies_the_steps_in_order():
+    a, b, residual, gate = [[1.0], [2.0]], [[1.0], [0.5]], [[-3.0]], [[4.0]]
+    steps = ("scale", "gate", "residual", "gelu_tanh")
+    gemm = Gemm(1, 1, 2, a_transposed=True, epilogue=steps, scale=0.5)
+    c = reference.compute(gemm, [*map(np.array, (a, b, residual, gate))], "float64")
+    np.testing.assert_allclose(c, [[0.841192]], 1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e9])
+def test_the_tolerance_follows_the_scale(scale):
+    gemm = Gemm(8, 8, 64, epilogue=("scale",), scale=scale)
+    inputs, tolerance = reference.random_inputs(gemm, 0), reference.tolerance(gemm, True)
+    expected, c = (reference.compute(gemm, inputs, dtype) for dtype in ("float64", "float32"))
+    assert mismatch(c, expected, *tolerance) is None
+    assert mismatch(c * 1.001, expected, *tolerance)
+
+
 def test_drift_does_not_decide_between_close_kernels():
     # The machine slows by half in the middle of the middle round, after the slower kernel's turn.
     times = np.array([[1.0, 1.02]] * 5 + [[1.5, 1.02]] + [[1.5, 1.53]] * 5)

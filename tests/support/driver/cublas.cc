@@ -52,7 +52,7 @@ int set(Object* object, int which, const void* value, size_t bytes) {
 
 int item_bytes(int type) { return type == kInt8 ? 1 : type == kFloat16 || type == kBFloat16 ? 2 : 4; }
 
-// Column-major d = epilogue(op(a) · op(b)), of m rows and n columns.
+// Column-major d = epilogue(alpha · op(a) · op(b) + beta · c), of m rows and n columns.
 struct Problem {
   Operation operation;
   Layout a, b, d;
@@ -80,6 +80,7 @@ struct Problem {
 
   static double read(const void* base, int type, size_t at) {
     if (type == kFloat32) return ((const float*)base)[at];
+    if (type == kInt32) return ((const int32_t*)base)[at];
     if (type == kInt8) return ((const int8_t*)base)[at];
     return ptx::to_float(type == kFloat16 ? ptx::f16 : ptx::bf16, ((const uint16_t*)base)[at]);
   }
@@ -91,7 +92,8 @@ struct Problem {
     return epilogue & kRelu ? std::max(x, 0.0) : x;
   }
 
-  void compute(const void* left, const void* right, void* out) const {
+  // With a beta of zero, c is not read.
+  void compute(double alpha, const void* left, const void* right, double beta, const void* added, const Layout& c, void* out) const {
     const bool turn_a = operation[kTransA], turn_b = operation[kTransB];
     for (int64_t each = 0; each < d[kBatchCount]; ++each) {
       const int64_t a_start = each * a[kBatchOffset], b_start = each * b[kBatchOffset], d_start = each * d[kBatchOffset];
@@ -101,6 +103,7 @@ struct Problem {
           for (int64_t p = 0; p < k; ++p)
             sum += read(left, a.type, a_start + (turn_a ? p + i * a.leading : i + p * a.leading)) *
                    read(right, b.type, b_start + (turn_b ? j + p * b.leading : p + j * b.leading));
+          sum = alpha * sum + (beta ? beta * read(added, c.type, each * c[kBatchOffset] + i + j * c.leading) : 0);
           const size_t at = d_start + i + j * d.leading;
           if (d.type == kInt32) ((int32_t*)out)[at] = (int64_t)sum;
           else if (d.type == kFloat32) ((float*)out)[at] = finished(sum, i);
@@ -181,16 +184,19 @@ int cublasLtMatmul(void* handle, Operation* operation, const void* alpha, const 
     require(alpha && beta && left && right && out && (added != out || c == d), kInvalidValue);
     require(workspace_bytes >= chosen.workspace_bytes && (uintptr_t)workspace % 256 == 0, kInvalidValue);
     require(((uintptr_t)left | (uintptr_t)right | (uintptr_t)out) % 256 == 0, kNotSupported);  // as the heuristic assumed
-    const bool one = operation->scale == kInt32 ? *(const int*)alpha == 1 : *(const float*)alpha == 1;
-    require(one && !*(const int*)beta, kNotSupported);  // other factors have no model
+    const double of_product = Problem::read(alpha, operation->scale, 0), of_added = Problem::read(beta, operation->scale, 0);
+    for (double factor : {of_product, of_added}) require(operation->scale != kInt32 || factor == 0 || factor == 1, kNotSupported);
+    require(!of_added || added, kInvalidValue);
+    require(!of_added || (uintptr_t)added % 256 == 0, kNotSupported);
+    const Layout added_layout = *c;
     const Work work = [=] {
       const void* bias = (const void*)problem.operation[kBiasPointer];
       if (!holds(left, problem.a) || !holds(right, problem.b) || !holds(out, problem.d) ||
-          (workspace_bytes && !allocated(workspace, workspace_bytes)) ||
+          (of_added && !holds(added, added_layout)) || (workspace_bytes && !allocated(workspace, workspace_bytes)) ||
           (problem.epilogue & kBias && !allocated(bias, problem.m * item_bytes(problem.d.type))))
         return spoil_context("cuBLASLt is given memory that is not the device's");
       count(touch(left) | touch(right) | touch(out) ? "warm kernels" : "cold kernels");
-      problem.compute(left, right, out);
+      problem.compute(of_product, left, right, of_added, added, added_layout, out);
     };
     require(!answer("a launch by cuBLASLt", Needs::context, [&] { enqueue_kernel(stream, chosen.cost, work); }), kExecutionFailed);
   });

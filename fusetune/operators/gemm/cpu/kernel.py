@@ -2,7 +2,7 @@
 
 A block of B stays in L2 while every row of tiles passes over it, and one tile's rows of A stay in
 L1 while they pass over its panels. Only B is packed: A is read in place, or with `copy_a` is
-copied one tile's rows at a time.
+copied one tile's rows at a time. If A is stored transposed, each thread first copies all its rows.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import tvm
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from fusetune.arrays import Argument, ceil_div, round_up
-from fusetune.operators.gemm.cpu.packing import Block, pack_block
+from fusetune.arrays import Argument, ceil_div
+from fusetune.operators.gemm.cpu.packing import Block, pack_block, transpose_a
 from fusetune.operators.gemm.cpu.tile import Lookahead, Operands, Rows, dot_tile, outer_tile
 from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiling
 from fusetune.spaces.codegen.vector import Expr, Memory, branch, function, index, let, loop, smaller
@@ -25,7 +25,7 @@ Span = tuple[Expr, Expr]
 
 
 def gemm_module(tiling: Tiling) -> Any:
-    """Build the IRModule of `gemm(a, b, [bias], c)`.
+    """Build the IRModule of `gemm(a, b, *operands, c)`.
 
     If `gemm` takes B packed, a standalone module also has `pack_b(b, packed_b)`.
     """
@@ -80,21 +80,40 @@ def _thread(tiling: Tiling, arrays: Operands, thread: Expr) -> None:
         size = tiling.block_panels * tiling.depth * tiling.columns
         tile_arrays = replace(tile_arrays, b=Memory.scratch(size, gemm.sum_dtype, lanes))
     if tiling.copy_a:
-        size = tiling.rows * _copied_a_stride(tiling)
+        size = tiling.rows * tiling.copied_a_stride
         tile_arrays = replace(tile_arrays, a=Memory.scratch(size, gemm.sum_dtype, lanes))
 
-    with loop(*batches) as batch, loop(0, n_blocks) as n_block:
-        first = let(first_panel + n_block * tiling.block_panels)
-        end = let(smaller(first + tiling.block_panels, end_panel))
-        with loop(0, tiling.k_blocks) as k_block:
-            block = Block(tiling, batch, k_block, first, end)
-            start, stop = row_tiles
-            if tiling.packs_in_tile:
-                packing = replace(tile_arrays, unpacked_b=arrays.b)
-                _rows_of_tiles(block, arrays, packing, start, (start, smaller(start + 1, stop)))
-            elif packs:
-                pack_block(block, arrays.b, tile_arrays.b)
-            _rows_of_tiles(block, arrays, tile_arrays, start, (start + tiling.packs_in_tile, stop))
+    if gemm.a_transposed:
+        height = min(gemm.m, ceil_div(tiling.row_tiles, row_parts) * tiling.rows) + 2 * lanes
+        size = height * tiling.transposed_a_stride
+        tile_arrays = replace(tile_arrays, a=Memory.scratch(size, gemm.sum_dtype, lanes))
+
+    start, stop = row_tiles
+    with loop(*batches) as batch:
+        if gemm.a_transposed:
+            span = _first_copied_row(tiling, start), let(_first_row(tiling, stop))
+            transpose_a(tiling, arrays.a, tile_arrays.a, batch, *span)
+        with loop(0, n_blocks) as n_block:
+            first = let(first_panel + n_block * tiling.block_panels)
+            end = let(smaller(first + tiling.block_panels, end_panel))
+            with loop(0, tiling.k_blocks) as k_block:
+                block = Block(tiling, batch, k_block, first, end)
+                if tiling.packs_in_tile:
+                    packing = replace(tile_arrays, unpacked_b=arrays.b)
+                    _rows_of_tiles(block, arrays, packing, start, (start, smaller(start + 1, stop)))
+                elif packs:
+                    pack_block(block, arrays.b, tile_arrays.b)
+                span = start + tiling.packs_in_tile, stop
+                _rows_of_tiles(block, arrays, tile_arrays, start, span)
+
+
+def _first_row(tiling: Tiling, row_tile: Expr) -> Expr:
+    return row_tile * (tiling.rows - 1) + smaller(row_tile, tiling.tall_tiles)
+
+
+def _first_copied_row(tiling: Tiling, first_row_tile: Expr) -> Expr:
+    """Return the row that a thread's copy of a transposed A starts with."""
+    return let(_first_row(tiling, first_row_tile) // tiling.lanes * tiling.lanes)
 
 
 def _rows_of_tiles(
@@ -102,9 +121,10 @@ def _rows_of_tiles(
 ) -> None:
     """Emit the loop over the rows of tiles in `span`, for one block of B."""
     tiling = block.tiling
+    top = _first_copied_row(tiling, first_row_tile) if tiling.gemm.a_transposed else 0
     with loop(*span) as row_tile:
         ahead = _lookahead(block, arrays.b, row_tile - first_row_tile)
-        emit = partial(_row_of_tiles, block, arrays.a, tile_arrays, ahead)
+        emit = partial(_row_of_tiles, block, arrays.a, tile_arrays, ahead, top)
         tall = partial(emit, row_tile * tiling.rows, tiling.rows)
         short = partial(emit, row_tile * (tiling.rows - 1) + tiling.tall_tiles, tiling.rows - 1)
         all_tall = tiling.tall_tiles == tiling.row_tiles
@@ -112,31 +132,34 @@ def _rows_of_tiles(
 
 
 def _row_of_tiles(
-    block: Block, a: Memory, arrays: Operands, ahead: Lookahead | None, first: Expr, height: int
+    block: Block,
+    a: Memory,
+    arrays: Operands,
+    ahead: Lookahead | None,
+    top: Expr,
+    first: Expr,
+    height: int,
 ) -> None:
-    """Emit the tiles of `height` rows from row `first`, one for each panel of the block."""
+    """Emit the tiles of `height` rows from row `first`, one for each panel of the block.
+
+    `top` is the first row in the thread's copy of a transposed A.
+    """
     tiling, layout = block.tiling, block.tiling.matmul.a
     first = let(first)
-    start = let(layout.row_start(block.batch, first) + block.first_k)
-    rows = Rows(first, height, start, layout.row_stride)
+    if tiling.gemm.a_transposed:
+        start, stride = (first - top) * tiling.transposed_a_stride, tiling.transposed_a_stride
+    else:
+        start, stride = layout.row_start(block.batch, first), layout.row_stride
+    rows = Rows(first, height, let(start + block.first_k), stride)
     if tiling.copy_a:
         rows = _copy_rows(block, rows, a, arrays.a)
     tile = dot_tile if tiling.method == "dot" else outer_tile
     block.each_panel(partial(tile, block, arrays, rows, ahead))
 
 
-def _copied_a_stride(tiling: Tiling) -> int:
-    """Return the row stride of A's copy.
-
-    It is an odd number of cache lines, so that the rows fall in different sets of L1.
-    """
-    line = CACHE_LINE_BYTES // 4
-    return (round_up(tiling.depth, line) // line | 1) * line
-
-
 def _copy_rows(block: Block, rows: Rows, a: Memory, copy: Memory) -> Rows:
     """Emit a copy of a tile's rows of A, which widens them once and avoids cache conflicts."""
-    lanes, stride, depth = block.tiling.lanes, _copied_a_stride(block.tiling), let(block.depth)
+    lanes, stride, depth = block.tiling.lanes, block.tiling.copied_a_stride, let(block.depth)
     with loop(0, rows.count) as row:
         source = let(rows.a_start + row * rows.a_stride)
         with loop(0, depth // lanes) as vector:

@@ -61,6 +61,8 @@ def analyse(tiling: Tiling, target: CpuTarget) -> Analysis:
     n_blocks = ceil_div(panels, tiling.block_panels)
     a_elements = batches * row_tiles * rows * gemm.k * n_blocks
     copying = 2 * a_elements / lanes if tiling.copy_a else 0
+    if gemm.a_transposed:  # each thread transposes all of its rows, once
+        copying = 6 * a_elements / n_blocks / lanes
 
     block_columns = tiling.block_panels * tiling.columns
     block_over_l2 = 4 * block_columns * tiling.depth / target.l2_bytes

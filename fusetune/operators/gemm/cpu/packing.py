@@ -1,4 +1,7 @@
-"""Copy a block of B into panels that the register tile reads front to back."""
+"""Copy a block of B into panels that the register tile reads front to back.
+
+An A that is stored transposed is copied into rows here too.
+"""
 
 from __future__ import annotations
 
@@ -106,18 +109,13 @@ def _pack_transposed_panel(
 ) -> None:
     """Emit the packing of one panel of a transposed B, by transposing squares in registers."""
     tiling, lanes = block.tiling, block.tiling.lanes
-    zero = splat(0, packed.dtype, lanes)
     depth, ragged = let(block.depth), tiling.gemm.k % lanes
-    b_stride = tiling.matmul.b.row_stride
 
     def square(k: Expr, steps: int, column: Expr, valid: int) -> None:
-        source = let(block.b_offset(k, panel * tiling.columns + column))
-        rows = [
-            let(b.load(source + row * b_stride, steps)) if row < valid else zero
-            for row in range(lanes)
-        ]
+        source = block.b_offset(k, panel * tiling.columns + column)
+        vectors = _transposed(b, source, tiling.matmul.b.row_stride, valid, steps)
         target = let(block.packed_offset(panel) + k * tiling.columns + column)
-        for step, vector in enumerate(transpose(rows)[:steps]):
+        for step, vector in enumerate(vectors):
             packed.store(target + step * tiling.columns, vector)
 
     def strip(column: Expr, valid: int) -> None:
@@ -127,8 +125,46 @@ def _pack_transposed_panel(
         if ragged:
             branch(depth % lanes > 0, lambda: square(depth - ragged, ragged, column, valid))
 
-    if width >= lanes:
-        with loop(0, width // lanes) as vector:
-            strip(vector * lanes, lanes)
-    if width % lanes:
-        strip(width - width % lanes, width % lanes)
+    _in_vectors(width, lanes, strip)
+
+
+def transpose_a(
+    tiling: Tiling, a: Memory, copy: Memory, batch: Expr, first: Expr, end: Expr
+) -> None:
+    """Emit a copy of A's rows from `first` up to `end`, for an A that is stored transposed.
+
+    `first` is a multiple of the lanes. The copy's rows are `tiling.transposed_a_stride` apart.
+    """
+    gemm, lanes, layout = tiling.gemm, tiling.lanes, tiling.matmul.a
+    whole, rest = divmod(gemm.m, lanes)
+
+    def square(row: Expr, height: int, k: Expr, steps: int) -> None:
+        vectors = _transposed(a, layout.row_start(batch, k) + row, layout.row_stride, steps, height)
+        target = let((row - first) * tiling.transposed_a_stride + k)
+        for down, vector in enumerate(vectors):
+            copy.store(target + down * tiling.transposed_a_stride, vector)
+
+    def strip(k: Expr, steps: int) -> None:
+        if whole:
+            with loop(first // lanes, smaller((end + lanes - 1) // lanes, whole)) as vector:
+                square(vector * lanes, lanes, k, steps)
+        if rest:
+            branch(end > whole * lanes, partial(square, whole * lanes, rest, k, steps))
+
+    _in_vectors(gemm.k, lanes, strip)
+
+
+def _transposed(memory: Memory, start: Expr, stride: int, rows: int, columns: int) -> list[Expr]:
+    """Load up to a square of values, and return a vector for each column, padded with zeros."""
+    start, zero = let(start), splat(0, memory.sum_dtype, memory.lanes)
+    loaded = [let(memory.load(start + row * stride, columns)) for row in range(rows)]
+    return transpose(loaded + [zero] * (memory.lanes - rows))[:columns]
+
+
+def _in_vectors(length: int, lanes: int, body: Callable[[Expr, int], None]) -> None:
+    """Emit `body(start, count)` for each whole vector of a length, and then for the rest."""
+    if length >= lanes:
+        with loop(0, length // lanes) as vector:
+            body(vector * lanes, lanes)
+    if length % lanes:
+        body(length - length % lanes, length % lanes)

@@ -42,7 +42,7 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
         "k_block": _up_to(_K_BLOCKS, gemm.k),
         "n_block": _up_to(_N_BLOCKS, gemm.n),
         "unroll": (1, 2, 4, 8),
-        "copy_a": (False, True),
+        "copy_a": (False,) if gemm.a_transposed else (False, True),
         "prefetch": (False, True),
         "split": _splits(gemm, target),
     }

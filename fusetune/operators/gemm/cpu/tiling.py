@@ -62,7 +62,7 @@ class Tiling:
             depth=min(depth, gemm.k),
             block_panels=ceil_div(thread_panels, blocks),
             unroll=config["unroll"],
-            copy_a=config["copy_a"] and packs,
+            copy_a=config["copy_a"] and packs and not gemm.a_transposed,
             packs_in_tile=config["method"] == "fused",
             prefetch=config["prefetch"],
             split=tuple(config["split"]),
@@ -103,6 +103,16 @@ class Tiling:
         return self.k_blocks if self.method == "direct" else 1
 
     @property
+    def copied_a_stride(self) -> int:
+        """The row stride of the copy of one tile's rows of A."""
+        return _odd_lines(self.depth)
+
+    @property
+    def transposed_a_stride(self) -> int:
+        """The row stride of the copy that a thread makes of its share of a transposed A."""
+        return _odd_lines(self.gemm.k)
+
+    @property
     def threads(self) -> int:
         return self.split[0] * self.split[1] * self.split[2]
 
@@ -130,3 +140,9 @@ class Tiling:
         whole[:, : gemm.k, : gemm.n] = b.swapaxes(1, 2) if gemm.b_transposed else b
         blocks = whole.reshape(gemm.batch, self.k_blocks, self.depth, self.panels, self.columns)
         return np.ascontiguousarray(blocks.swapaxes(2, 3))
+
+
+def _odd_lines(length: int) -> int:
+    """Round a row up to an odd number of cache lines, so that rows fall in different sets of L1."""
+    line = CACHE_LINE_BYTES // 4
+    return (ceil_div(length, line) | 1) * line

@@ -1,20 +1,23 @@
 // Add up the planes of a split K, and apply the epilogue. With one plane it can work in place.
-extern "C" __global__ void __launch_bounds__(FINISH_THREADS) finish(const Stored* planes, const Out* bias, Out* c) {
-  constexpr unsigned RUN = aligned_run<Out>(N);
+extern "C" __global__ void __launch_bounds__(FINISH_THREADS) finish(const Stored* planes, OPERAND_PARAMETERS Out* c) {
+  constexpr unsigned RUN = OUTPUT_RUN, PART = gcd(RUN, aligned_run<Stored>(N));
   constexpr Size PLANE = (Size)BATCH * M * N;
   const Size first = ((Size)blockIdx.x * FINISH_THREADS + threadIdx.x) * RUN;
   if (first >= PLANE) return;
   Sum sums[RUN] = {};
 #pragma unroll 8
-  for (unsigned share = 0; share < SPLIT_K; ++share) {
-    Sum part[RUN];
-    load_run<RUN, 1, RUN>(part, planes + share * PLANE + first, 0, 0);
+  for (unsigned share = 0; share < SPLIT_K; ++share)
 #pragma unroll
-    for (unsigned i = 0; i < RUN; ++i) sums[i] += part[i];
-  }
-  apply_epilogue(sums, bias, first % N);
+    for (unsigned start = 0; start < RUN; start += PART) {
+      const Pack<Stored, PART> part = *(const Pack<Stored, PART>*)(planes + share * PLANE + first + start);
+#pragma unroll
+      for (unsigned i = 0; i < PART; ++i) sums[start + i] += widen(part.at[i]);
+    }
+  const Place place = place_of(BATCH > 1 ? first / N / M : 0, BATCH > 1 ? first / N % M : first / N, first % N);
+  const Epilogue epilogue = {OPERANDS};
+  epilogue.apply(sums, place);
   Pack<Out, RUN> run;
 #pragma unroll
   for (unsigned i = 0; i < RUN; ++i) narrow(run.at[i], sums[i]);
-  *(Pack<Out, RUN>*)(c + first) = run;
+  *(Pack<Out, RUN>*)(c + output_offset(place)) = run;
 }

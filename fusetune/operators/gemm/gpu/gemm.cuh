@@ -1,60 +1,61 @@
-// Rows of the GEMM's arrays, and its division into tiles.
+// The GEMM's division into tiles, and the way of a tile's sums to C.
 //
 // With SPLIT_K above 1, each share of K stores plain sums in a plane of its own, and `finish` adds
 // the planes up. That keeps results the same from run to run, which atomics would not.
 
-// COUNT values from `column` on, which is a multiple of COUNT. Outside the matrix they are zero.
-template <unsigned COUNT, unsigned ROWS, unsigned COLUMNS, class T>
-DEVICE void load_run(Sum* to, const T* matrix, unsigned row, unsigned column) {
-  constexpr unsigned RUN = gcd(COUNT, aligned_run<T>(COLUMNS));
-  const T* from = matrix + (Size)row * COLUMNS + column;
-#pragma unroll
-  for (unsigned start = 0; start < COUNT; start += RUN) {
-    Pack<T, RUN> run = {};
-    if (row < ROWS && column + start < COLUMNS) run = *(const Pack<T, RUN>*)(from + start);
-#pragma unroll
-    for (unsigned i = 0; i < RUN; ++i) to[start + i] = widen(run.at[i]);
+// One tile of C, over one share of K.
+struct Work { unsigned plane, batch, row, column, first_k, steps; };
+
+// The batch's entries lie one below another in the result, or side by side as a convolution's groups do.
+// A row beyond the edge reads the last one's operands: a test for each load would spill registers.
+DEVICE Place place_of(unsigned batch, unsigned row, unsigned column) {
+  if (OVERHANGS_DOWN) row = smaller(row, M - 1);
+  const int columns_left = OVERHANGS_ACROSS ? N - column : 0x7fffffff;
+  return {SIDE_BY_SIDE ? row : (Size)batch * M + row, SIDE_BY_SIDE ? batch * N + column : column, columns_left};
+}
+
+constexpr unsigned STORED_RUN = SPLIT_K > 1 ? aligned_run<Stored>(N) : OUTPUT_RUN;
+
+DEVICE Size stored_offset(const Work& work, unsigned row, unsigned column) {
+  if constexpr (SPLIT_K > 1) return ((Size)work.plane * M + row) * N + column;
+  else return output_offset(place_of(work.batch, row, column));
+}
+
+// So that the write-back doesn't wait for memory. A warp's lanes share its HEIGHT × WIDTH of C.
+template <unsigned HEIGHT, unsigned WIDTH>
+DEVICE void prefetch_operands(const Epilogue& epilogue, unsigned batch, unsigned top, unsigned left) {
+  constexpr unsigned SECTOR = 32 / sizeof(Out), SECTORS = ceil_div(WIDTH, SECTOR);
+  if constexpr (Epilogue::PREFETCHES && SPLIT_K == 1) {
+#pragma unroll 1
+    for (unsigned at = threadIdx.x % 32; at < (Epilogue::READS_EACH_ROW ? HEIGHT : 1) * SECTORS; at += 32) {
+      const Place place = place_of(batch, top + at / SECTORS, left + at % SECTORS * SECTOR);
+      if (place.columns_left > 0) epilogue.prefetch(place, at < SECTORS);
+    }
   }
 }
 
-template <unsigned COUNT> DEVICE void apply_epilogue(Sum (&sums)[COUNT], const Out* bias, unsigned column) {
-  Sum biases[COUNT] = {};
-  if constexpr (HAS_BIAS) load_run<COUNT, 1, N>(biases, bias, 0, column);
-#pragma unroll
-  for (unsigned i = 0; i < COUNT; ++i) sums[i] = EPILOGUE(sums[i], biases[i]);
-}
-
-// So that the write-back doesn't wait for memory. A warp's lanes share the WIDTH columns.
-template <unsigned WIDTH> DEVICE void prefetch_bias(const Out* bias, unsigned left) {
-  const unsigned column = left + threadIdx.x % 32 * (32 / sizeof(Out));
-  if (HAS_BIAS && SPLIT_K == 1 && column < smaller(N, left + WIDTH)) asm volatile("prefetch.global.L1 [%0];" :: "l"(bias + column));
-}
-
 // The sums of two neighbouring columns, on their way to C through shared memory.
-DEVICE void stage_pair(Stored* to, Sum x, Sum y, const Out* bias, unsigned column) {
+DEVICE void stage_pair(Stored* to, Sum x, Sum y, const Epilogue& epilogue, const Place& place) {
   Sum pair[2] = {x, y};
-  if constexpr (SPLIT_K == 1) apply_epilogue(pair, bias, column);
+  if constexpr (SPLIT_K == 1) epilogue.apply(pair, place);
   store_pair(to, pair[0], pair[1]);
 }
 
 template <unsigned COUNT>
-DEVICE void store_run(Stored* plane, const Sum* sums, const Out* bias, unsigned row, unsigned column) {
-  constexpr unsigned RUN = gcd(COUNT, aligned_run<Stored>(N));
+DEVICE void store_run(Stored* c, const Sum* sums, const Epilogue& epilogue, const Work& work, unsigned row, unsigned column) {
+  constexpr unsigned RUN = gcd(COUNT, STORED_RUN);
 #pragma unroll
   for (unsigned start = 0; start < COUNT; start += RUN) {
     Sum values[RUN];
     Pack<Stored, RUN> run;
 #pragma unroll
     for (unsigned i = 0; i < RUN; ++i) values[i] = sums[start + i];
-    if constexpr (SPLIT_K == 1) apply_epilogue(values, bias, column + start);
+    if constexpr (SPLIT_K == 1) epilogue.apply(values, place_of(work.batch, row, column + start));
 #pragma unroll
     for (unsigned i = 0; i < RUN; ++i) narrow(run.at[i], values[i]);
-    if (row < M && column + start < N) *(Pack<Stored, RUN>*)(plane + (Size)row * N + column + start) = run;
+    if (row < M && column + start < N) *(Pack<Stored, RUN>*)(c + stored_offset(work, row, column + start)) = run;
   }
 }
-
-// One tile of C, over one share of K.
-struct Work { unsigned plane, batch, row, column, first_k, steps; };
 
 // Tiles are numbered down a band of RASTER rows of tiles, then across it. Blocks that run together
 // then read the same few strips of A and B, which L2 can hold.

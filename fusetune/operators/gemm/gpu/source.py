@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from fusetune.arrays import ITEM_BYTES, Argument, ceil_div
+from fusetune.arrays import Argument, ceil_div
 from fusetune.devices.cuda.program import WORKSPACE, DeviceProgram, Launch
-from fusetune.devices.cuda.source import C_TYPES, common_source, source_beside
+from fusetune.devices.cuda.source import C_TYPES, source_beside
+from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu.model import Blocking
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.spaces.cuda.epilogue import aligned_run, epilogue_source
+from fusetune.spaces.cuda.formula import formula_source
+from fusetune.workloads.graph.formula import Formula, Operand
+from fusetune.workloads.graph.layout import Layout
 
 KERNEL = "multiply_tiles"
 PTX_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "s8", "int32": "s32"}
@@ -26,51 +31,84 @@ def stored_dtype(gemm: Gemm, split_k: int) -> str:
     return gemm.out_dtype if split_k == 1 else gemm.sum_dtype
 
 
-def arrays(gemm: Gemm, split_k: int) -> tuple[str, str, str, str]:
-    """Return the main kernel's argument names. With no bias, `a` fills its place and isn't read."""
-    return "a", "b", "bias" if "bias" in gemm.epilogue else "a", "c" if split_k == 1 else WORKSPACE
+@dataclass(frozen=True)
+class ImplicitGemm:
+    """A computation that the templates run as a GEMM: a GEMM itself, or a convolution.
+
+    `gemm` gives the sizes and types. `output` and the epilogue's operands have two axes, in which
+    the batch's entries lie one below another, or else `side_by_side`.
+    """
+
+    gemm: Gemm
+    title: str
+    names: tuple[str, ...]  # of A, B, the epilogue's operands and C
+    output: Layout
+    epilogue: Formula
+    side_by_side: bool = False
+    matrix_a: str = ""  # C++ that defines MatrixA, as in matrices.cuh, if A isn't dense
+
+    @classmethod
+    def of(cls, kernel: Gemm | FusedGemm) -> ImplicitGemm:
+        fused = kernel if isinstance(kernel, FusedGemm) else FusedGemm.plain(kernel)
+        gemm, names = kernel.tuned_as, tuple(each.name for each in kernel.arguments)
+        output = Layout.dense((gemm.batch * gemm.m, gemm.n))
+        return cls(gemm, gemm.name, names, output, fused.epilogue)
+
+    @property
+    def result(self) -> Operand:
+        return Operand(self.gemm.out_dtype, self.output)
+
+    def arrays(self, split_k: int) -> tuple[str, ...]:
+        """Return the names of the main kernel's arguments."""
+        return self.names if split_k == 1 else (*self.names[:-1], WORKSPACE)
 
 
 def assemble(
-    gemm: Gemm, blocking: Blocking, launch: Launch, constants: Mapping[str, int], *parts: str
+    implicit: ImplicitGemm,
+    blocking: Blocking,
+    launch: Launch,
+    constants: Mapping[str, int],
+    *parts: str,
 ) -> DeviceProgram:
     """Join the preamble and `parts` into a program.
 
     A split K adds a workspace, and a second launch that adds up the partial sums.
     """
-    split_k = blocking.split_k
-    constants = {"RASTER": blocking.raster, "SHARED_BYTES": blocking.shared_bytes, **constants}
-    source = "\n".join([_preamble(gemm, split_k, constants), *parts])
+    gemm, split_k = implicit.gemm, blocking.split_k
+    down, across = blocking.tiles(gemm)
+    constants = {
+        "RASTER": blocking.raster,
+        "OVERHANGS_DOWN": down * blocking.rows > gemm.m,
+        "OVERHANGS_ACROSS": across * blocking.columns > gemm.n,
+        "SHARED_BYTES": blocking.shared_bytes,
+        **constants,
+    }
+    source = "\n".join([_preamble(implicit, split_k, constants), *parts])
     if split_k == 1:
         return DeviceProgram(source, (launch,))
     workspace = Argument(WORKSPACE, (split_k * gemm.output.size,), gemm.sum_dtype)
-    launches = (launch, _finish(gemm, WORKSPACE))
+    launches = (launch, _finish(implicit, WORKSPACE))
     return DeviceProgram(f"{source}\n{source_beside(__file__, 'finish.cu')}", launches, workspace)
 
 
 def epilogue_program(gemm: Gemm) -> DeviceProgram:
     """Return a program that applies only the epilogue, in place, after a library's plain GEMM."""
-    source = f"{_preamble(gemm, 1, {'RASTER': 1})}\n{source_beside(__file__, 'finish.cu')}"
-    return DeviceProgram(source, (_finish(gemm, "c"),))
+    implicit = ImplicitGemm.of(gemm)
+    untiled = {"RASTER": 1, "OVERHANGS_DOWN": False, "OVERHANGS_ACROSS": False}
+    source = f"{_preamble(implicit, 1, untiled)}\n{source_beside(__file__, 'finish.cu')}"
+    return DeviceProgram(source, (_finish(implicit, "c"),))
 
 
-def _finish(gemm: Gemm, planes: str) -> Launch:
+def _finish(implicit: ImplicitGemm, planes: str) -> Launch:
     """Return the launch that adds up the partial sums in `planes` and applies the epilogue."""
-    run = math.gcd(16 // ITEM_BYTES[gemm.out_dtype], gemm.n)
-    blocks = ceil_div(gemm.output.size, run * _FINISH_THREADS)
-    return Launch("finish", (planes, arrays(gemm, 1)[2], "c"), (blocks, 1), (_FINISH_THREADS, 1))
+    run = aligned_run(implicit.result, implicit.gemm.n)
+    blocks = ceil_div(implicit.gemm.output.size, run * _FINISH_THREADS)
+    return Launch("finish", (planes, *implicit.names[2:]), (blocks, 1), (_FINISH_THREADS, 1))
 
 
-def epilogue(gemm: Gemm) -> str:
-    """Return the epilogue as a C expression of `x` and `bias`."""
-    text = "x"
-    for step in gemm.epilogue:
-        text = f"{text} + bias" if step == "bias" else f"{step}({text})"
-    return text
-
-
-def _preamble(gemm: Gemm, split_k: int, constants: Mapping[str, int]) -> str:
+def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]) -> str:
     """Return the source that comes before a template: types, constants and shared headers."""
+    gemm = implicit.gemm
     types = {
         "Item": gemm.dtype,
         "Sum": gemm.sum_dtype,
@@ -83,18 +121,23 @@ def _preamble(gemm: Gemm, split_k: int, constants: Mapping[str, int]) -> str:
         "K": gemm.k,
         "BATCH": gemm.batch,
         "SPLIT_K": split_k,
+        "A_TRANSPOSED": gemm.a_transposed,
         "B_TRANSPOSED": gemm.b_transposed,
-        "HAS_BIAS": "bias" in gemm.epilogue,
+        "SIDE_BY_SIDE": implicit.side_by_side,
         "FINISH_THREADS": _FINISH_THREADS,
         **constants,
     }
     return "\n".join(
         [
-            f"// {gemm.name}",
-            common_source(),
+            f"// {implicit.title}",
+            formula_source(),
             *(f"using {name} = {C_TYPES[dtype]};" for name, dtype in types.items()),
             *(f"constexpr unsigned {name} = {value:d};" for name, value in values.items()),
-            f"#define EPILOGUE(x, bias) ({epilogue(gemm)})\n",
+            source_beside(__file__, "matrices.cuh"),
+            implicit.matrix_a
+            or f"using MatrixA = Dense<{'K, M' if gemm.a_transposed else 'M, K'}>;",
+            f"using MatrixB = Dense<{'N, K' if gemm.b_transposed else 'K, N'}>;\n",
+            epilogue_source(implicit.epilogue, implicit.result, gemm.n),
             source_beside(__file__, "gemm.cuh"),
         ]
     )

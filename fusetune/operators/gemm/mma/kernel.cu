@@ -3,8 +3,8 @@
 constexpr unsigned THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
 constexpr unsigned BLOCK_M = 16 * DOWN * WARPS_DOWN, BLOCK_N = 16 * ACROSS * WARPS_ACROSS;
 constexpr unsigned BLOCK_K = MMA_STEPS * 32 / sizeof(Item);
-// ldmatrix transposes only pairs of bytes. A fragment's two mmas then take its even and odd columns.
-constexpr bool INTERLEAVED = sizeof(Item) == 1 && !B_TRANSPOSED;
+// ldmatrix transposes only pairs of bytes. A fragment's two halves are then its even and odd lines.
+constexpr bool ROWS_INTERLEAVE = sizeof(Item) == 1 && A_TRANSPOSED, COLUMNS_INTERLEAVE = sizeof(Item) == 1 && !B_TRANSPOSED;
 
 // Copies nothing and writes zeros unless `inside`.
 template <unsigned BYTES> DEVICE void copy_async(void* to, const void* from, bool inside) {
@@ -29,8 +29,9 @@ template <bool TRANSPOSE> DEVICE void load_matrices(unsigned (&r)[4], unsigned a
         : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
 }
 
-// ROWS × COLUMNS of a matrix that is ALL_ROWS × ALL_COLUMNS, in shared memory.
-template <unsigned ROWS, unsigned COLUMNS, unsigned ALL_ROWS, unsigned ALL_COLUMNS> struct Tile {
+// LINES rows of A or columns of B, by BLOCK_K, in shared memory. It lies as its matrix does.
+template <class Matrix, unsigned LINES, bool ALONG_K> struct Tile {
+  static constexpr unsigned ROWS = ALONG_K ? LINES : BLOCK_K, COLUMNS = ALONG_K ? BLOCK_K : LINES;
   // Eight rows must fall in different banks: by a swizzle of their 16-byte chunks, or else by padding.
   static constexpr unsigned CHUNKS = COLUMNS * sizeof(Item) / 16, TWISTS = gcd(CHUNKS, 8);
   static constexpr bool SWIZZLED = SWIZZLE && (TWISTS == 8 || TWISTS == CHUNKS);
@@ -42,36 +43,56 @@ template <unsigned ROWS, unsigned COLUMNS, unsigned ALL_ROWS, unsigned ALL_COLUM
     return near_row * PITCH + ((byte + along % 128) ^ twist * 16) + (down / 8 * 8 * PITCH + along / 128 * 128);
   }
 
-  static DEVICE void load(unsigned char* tile, const Item* matrix, unsigned top, unsigned left) {
-    constexpr unsigned RUN = aligned_run<Item>(ALL_COLUMNS), RUN_BYTES = RUN * sizeof(Item);
+  static DEVICE void load(unsigned char* tile, const Matrix& matrix, unsigned line, unsigned k) {
+    constexpr unsigned RUN = Matrix::RUN, RUN_BYTES = RUN * sizeof(Item);
     constexpr unsigned WIDE = smaller(COLUMNS / RUN, THREADS), TALL = THREADS / WIDE;
     constexpr unsigned SWEEPS = ceil_div(COLUMNS / RUN, WIDE), TURNS = ceil_div(ROWS, TALL) * SWEEPS;
     constexpr unsigned UNROLL = RUN_BYTES == 16 && TURNS <= 16 ? TURNS : 4;
     const unsigned row = threadIdx.x / WIDE, column = threadIdx.x % WIDE * RUN;
     if (THREADS % WIDE && row >= TALL) return;
-    const Item* corner = matrix + (Size)(top + row) * ALL_COLUMNS + left + column;
+    const unsigned top = ALONG_K ? line : k, left = ALONG_K ? k : line;
 #pragma unroll UNROLL
     for (unsigned turn = 0; turn < TURNS; ++turn) {
       const unsigned down = turn / SWEEPS * TALL, along = turn % SWEEPS * WIDE * RUN;
       if ((ROWS % TALL && row + down >= ROWS) || (COLUMNS / RUN % WIDE && column + along >= COLUMNS)) continue;
-      const bool inside = (ALL_ROWS % ROWS == 0 || top + row + down < ALL_ROWS) &&
-                          (ALL_COLUMNS % COLUMNS == 0 || left + column + along < ALL_COLUMNS);
-      const Item* from = corner + (Size)down * ALL_COLUMNS + along;
+      const Element element = matrix.find(top + row, left + column, down, along);
+      const bool inside = (Matrix::ROWS % ROWS == 0 || top + row + down < Matrix::ROWS) &&
+                          (Matrix::COLUMNS % COLUMNS == 0 || left + column + along < Matrix::COLUMNS) && element.is_stored;
       unsigned char* to = tile + offset(row, column * sizeof(Item), down, along * sizeof(Item));
       if constexpr (RUN_BYTES >= 4) {
-        copy_async<RUN_BYTES>(to, from, inside);
+        copy_async<RUN_BYTES>(to, element.at, inside);
       } else {  // too ill-aligned for cp.async
         Pack<Item, RUN> run = {};
-        if (inside) run = *(const Pack<Item, RUN>*)from;
+        if (inside) run = *(const Pack<Item, RUN>*)element.at;
         *(Pack<Item, RUN>*)to = run;
+      }
+    }
+  }
+
+  // The 16 lines from `first + 16 * index` on, over one mma step, as four quarters. Those of A run
+  // across the lines first, and those of B along K first.
+  template <bool K_FIRST>
+  static DEVICE void load_fragment(unsigned (&to)[4], unsigned tile, unsigned first, unsigned index, unsigned step) {
+    const unsigned lane = threadIdx.x % 32, line_half = K_FIRST ? lane / 16 : lane / 8 % 2, k_half = K_FIRST ? lane / 8 % 2 : lane / 16;
+    if constexpr (ALONG_K) {
+      load_matrices<false>(to, tile + offset(first + 8 * line_half + lane % 8, 16 * k_half, 16 * index, 32 * step));
+    } else if constexpr (sizeof(Item) == 2) {
+      load_matrices<true>(to, tile + offset(8 * k_half + lane % 8, 2 * first + 16 * line_half, 16 * step, 32 * index));
+    } else {  // rows in the order that leaves a lane four steps of K, for two lines
+      const unsigned row = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+      unsigned pairs[4];
+      load_matrices<true>(pairs, tile + offset(row, first, 32 * step, 16 * index));
+#pragma unroll
+      for (unsigned quarter = 0; quarter < 4; ++quarter) {
+        const unsigned later = K_FIRST ? quarter % 2 : quarter / 2, odd = K_FIRST ? quarter / 2 : quarter % 2;
+        to[quarter] = __byte_perm(pairs[2 * later], pairs[2 * later + 1], odd ? 0x7531 : 0x6420);
       }
     }
   }
 };
 
-using TileA = Tile<BLOCK_M, BLOCK_K, M, K>;
-using TileB = Tile<B_TRANSPOSED ? BLOCK_N : BLOCK_K, B_TRANSPOSED ? BLOCK_K : BLOCK_N,
-                   B_TRANSPOSED ? N : K, B_TRANSPOSED ? K : N>;
+using TileA = Tile<MatrixA, BLOCK_M, !A_TRANSPOSED>;
+using TileB = Tile<MatrixB, BLOCK_N, B_TRANSPOSED>;
 constexpr unsigned STAGE_BYTES = TileA::BYTES + TileB::BYTES;
 
 // A warp's operands for one mma step.
@@ -79,26 +100,10 @@ struct Operands {
   unsigned a[DOWN][4], b[ACROSS][4];
 
   DEVICE void load(unsigned stage, unsigned top, unsigned left, unsigned step) {
-    const unsigned lane = threadIdx.x % 32, tile_b = stage + TileA::BYTES;
 #pragma unroll
-    for (unsigned i = 0; i < DOWN; ++i)
-      load_matrices<false>(a[i], stage + TileA::offset(top + lane % 16, lane / 16 * 16, 16 * i, 32 * step));
+    for (unsigned i = 0; i < DOWN; ++i) TileA::load_fragment<false>(a[i], stage, top, i, step);
 #pragma unroll
-    for (unsigned j = 0; j < ACROSS; ++j) {
-      if constexpr (B_TRANSPOSED) {
-        const unsigned row = left + lane % 8 + lane / 16 * 8;
-        load_matrices<false>(b[j], tile_b + TileB::offset(row, lane / 8 % 2 * 16, 16 * j, 32 * step));
-      } else if constexpr (!INTERLEAVED) {
-        load_matrices<true>(b[j], tile_b + TileB::offset(lane % 16, 2 * left + lane / 16 * 16, 16 * step, 32 * j));
-      } else {  // rows in the order that leaves a lane four steps of K, for two columns
-        const unsigned row = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
-        unsigned pairs[4];
-        load_matrices<true>(pairs, tile_b + TileB::offset(row, left, 32 * step, 16 * j));
-#pragma unroll
-        for (unsigned r = 0; r < 4; ++r)
-          b[j][r] = __byte_perm(pairs[r % 2 * 2], pairs[r % 2 * 2 + 1], r < 2 ? 0x6420 : 0x7531);
-      }
-    }
+    for (unsigned j = 0; j < ACROSS; ++j) TileB::load_fragment<true>(b[j], stage + TileA::BYTES, left, j, step);
   }
 };
 
@@ -115,8 +120,9 @@ DEVICE void multiply_all(Sums& sums, const Operands& x) {
 }
 
 // Sixteen rows at a time pass through shared memory, so that a lane stores up to 16 adjacent bytes.
-DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* plane, const Out* bias, unsigned top, unsigned left) {
-  constexpr unsigned WIDTH = 16 * ACROSS, PITCH = WIDTH + 8, RUN = aligned_run<Stored>(N);
+DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* c, const Epilogue& epilogue, const Work& work,
+                       unsigned top, unsigned left) {
+  constexpr unsigned WIDTH = 16 * ACROSS, PITCH = WIDTH + 8, RUN = STORED_RUN;
   static_assert(THREADS / 32 * 16 * PITCH * sizeof(Stored) <= SHARED_BYTES);
   const unsigned lane = threadIdx.x % 32;
   Stored* staged = (Stored*)shared + threadIdx.x / 32 * 16 * PITCH;
@@ -125,17 +131,18 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* plane, c
 #pragma unroll
     for (unsigned pair = 0; pair < 4 * ACROSS; ++pair) {
       const unsigned j = pair / 4, side = pair / 2 % 2, lower = pair % 2;
-      const unsigned column = 16 * j + (INTERLEAVED ? lane % 4 * 4 + side * 2 : lane % 4 * 2 + side * 8);
-      const Sum x = INTERLEAVED ? sums[i][j][0][2 * lower + side] : sums[i][j][side][2 * lower];
-      const Sum y = INTERLEAVED ? sums[i][j][1][2 * lower + side] : sums[i][j][side][2 * lower + 1];
-      stage_pair(staged + (lane / 4 + 8 * lower) * PITCH + column, x, y, bias, left + column);
+      const unsigned row = ROWS_INTERLEAVE ? lane / 4 * 2 + lower : lane / 4 + 8 * lower;
+      const unsigned column = 16 * j + (COLUMNS_INTERLEAVE ? lane % 4 * 4 + side * 2 : lane % 4 * 2 + side * 8);
+      const Sum x = COLUMNS_INTERLEAVE ? sums[i][j][0][2 * lower + side] : sums[i][j][side][2 * lower];
+      const Sum y = COLUMNS_INTERLEAVE ? sums[i][j][1][2 * lower + side] : sums[i][j][side][2 * lower + 1];
+      stage_pair(staged + row * PITCH + column, x, y, epilogue, place_of(work.batch, top + 16 * i + row, left + column));
     }
     __syncwarp();
 #pragma unroll 4
     for (unsigned turn = 0; turn < 16 * WIDTH / RUN / 32; ++turn) {
       const unsigned at = (32 * turn + lane) * RUN, row = top + 16 * i + at / WIDTH, column = left + at % WIDTH;
       if ((M % BLOCK_M == 0 || row < M) && (N % BLOCK_N == 0 || column < N))
-        *(Pack<Stored, RUN>*)(plane + (Size)row * N + column) =
+        *(Pack<Stored, RUN>*)(c + stored_offset(work, row, column)) =
             *(const Pack<Stored, RUN>*)(staged + at / WIDTH * PITCH + at % WIDTH);
     }
     __syncwarp();
@@ -143,7 +150,7 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* plane, c
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out* __restrict__ bias, Stored* __restrict__ c) {
+multiply_tiles(const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS Stored* __restrict__ c) {
 #if STATIC_SHARED
   __shared__ __align__(128) unsigned char shared[SHARED_BYTES];
 #else
@@ -153,20 +160,21 @@ multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out
   const Work work = Tiles<BLOCK_M, BLOCK_N, BLOCK_K>::locate(blockIdx.x);
   const unsigned warp = threadIdx.x / 32, ring = shared_address(shared);
   const unsigned top = warp % WARPS_DOWN * 16 * DOWN, left = warp / WARPS_DOWN * 16 * ACROSS;
-  a += (Size)work.batch * M * K;
-  b += (Size)work.batch * K * N;
+  const MatrixA a(a_array, work.batch);
+  const MatrixB b(b_array, work.batch);
+  const Epilogue epilogue = {OPERANDS};
 
   // Past the last step the group is empty, which keeps the count of unfinished groups the same.
   const auto fetch = [&](unsigned step, unsigned stage) {
     if (step < work.steps) {
       const unsigned k = work.first_k + step * BLOCK_K;
       TileA::load(shared + stage, a, work.row, k);
-      TileB::load(shared + stage + TileA::BYTES, b, B_TRANSPOSED ? work.column : k, B_TRANSPOSED ? k : work.column);
+      TileB::load(shared + stage + TileA::BYTES, b, work.column, k);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  prefetch_bias<16 * ACROSS>(bias, work.column + left);
+  prefetch_operands<16 * DOWN, 16 * ACROSS>(epilogue, work.batch, work.row + top, work.column + left);
   Sums sums = {};
   Operands operands;
   if constexpr (STAGES == 1) {
@@ -207,5 +215,5 @@ multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out
     }
     __syncthreads();
   }
-  write_back(sums, shared, c + (Size)work.plane * M * N, bias, work.row + top, work.column + left);
+  write_back(sums, shared, c, epilogue, work, work.row + top, work.column + left);
 }

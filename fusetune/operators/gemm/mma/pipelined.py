@@ -10,6 +10,7 @@ from fusetune.devices.cuda.source import WARP_SIZE, source_beside
 from fusetune.devices.target import CudaTarget
 from fusetune.operators.gemm.gpu import model, source
 from fusetune.operators.gemm.gpu.model import Blocking
+from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.mma.factors import FRAGMENT, STEP_BYTES, VECTOR_BYTES
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.space import Config
@@ -50,8 +51,9 @@ def blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
     item_bytes, warps = ITEM_BYTES[gemm.dtype], warps_down * warps_across
     rows, columns = FRAGMENT * warps_down * down, FRAGMENT * warps_across * across
     depth = steps * STEP_BYTES // item_bytes
+    a_rows, a_columns = (depth, rows) if gemm.a_transposed else (rows, depth)
     b_rows, b_columns = (columns, depth) if gemm.b_transposed else (depth, columns)
-    stage_bytes = _tile_bytes(rows, depth * item_bytes, bool(swizzle))
+    stage_bytes = _tile_bytes(a_rows, a_columns * item_bytes, bool(swizzle))
     stage_bytes += _tile_bytes(b_rows, b_columns * item_bytes, bool(swizzle))
     stored_bytes = ITEM_BYTES[source.stored_dtype(gemm, config["split_k"])]
     write_back_bytes = warps * FRAGMENT * (FRAGMENT * across + 8) * stored_bytes
@@ -90,11 +92,12 @@ DEVICE void multiply(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned 
 """
 
 
-def lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
+def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    gemm = implicit.gemm
     blocks, static = blocking(gemm, target, config), config["shared_scope"] == "shared"
     launch = Launch(
         source.KERNEL,
-        source.arrays(gemm, blocks.split_k),
+        implicit.arrays(blocks.split_k),
         (blocks.blocks(gemm), 1),
         (blocks.threads, 1),
         0 if static else blocks.shared_bytes,
@@ -104,4 +107,4 @@ def lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
         _multiply(gemm),
         source_beside(__file__, "kernel.cu"),
     ]
-    return source.assemble(gemm, blocks, launch, constants(config), *parts)
+    return source.assemble(implicit, blocks, launch, constants(config), *parts)

@@ -39,6 +39,7 @@ def workload_problems(gemm: Gemm) -> list[Problem]:
     rules = [
         ("dtype", gemm.dtype not in ("float16", "int8"), f"float16 or int8, not {gemm.dtype}"),
         ("batch", gemm.batch > 1, "no batch"),
+        ("a_transposed", gemm.a_transposed, "no transposed a"),
         ("epilogue", gemm.epilogue, "no epilogue"),
         ("m", max(a.size for a in gemm.arguments) >= 2**31, "arrays of under 2³¹ elements"),
     ]

@@ -12,8 +12,10 @@ from fusetune.arrays import ceil_div
 from fusetune.devices.cuda.program import DeviceProgram
 from fusetune.devices.target import STATIC_SHARED_BYTES, CudaTarget, compute_capability
 from fusetune.errors import Problem
+from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu import guesses, model
 from fusetune.operators.gemm.gpu.model import Blocking
+from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.mma import pipelined, plain
 from fusetune.operators.gemm.mma.factors import MAX_SUM_REGISTERS, SCOPES, MmaShape, factor_problems
 from fusetune.operators.gemm.workload import Gemm
@@ -137,8 +139,10 @@ def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
     )
 
 
-def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
-    return (plain if is_plain(gemm, config) else pipelined).lower(gemm, target, config)
+def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    if isinstance(kernel, Gemm) and is_plain(kernel, config):
+        return plain.lower(kernel, target, config)
+    return pipelined.program(ImplicitGemm.of(kernel), target, config)
 
 
 def _declines(gemm: Gemm, target: CudaTarget) -> list[Problem]:

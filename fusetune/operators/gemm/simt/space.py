@@ -10,8 +10,10 @@ from fusetune.devices.cuda.program import DeviceProgram, Launch
 from fusetune.devices.cuda.source import WARP_SIZE, source_beside
 from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
+from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu import guesses, model, source
 from fusetune.operators.gemm.gpu.model import Blocking
+from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, Space
@@ -34,7 +36,7 @@ _SPARE_REGISTERS = 36
 _SECTOR_BYTES = 32
 
 
-def _space(gemm: Gemm, target: CudaTarget) -> Space:
+def space(gemm: Gemm, target: CudaTarget) -> Space:
     heights = [rows for rows in (1, 2, 4, 8, 16) if rows < 2 * gemm.m]
     widths = [columns for columns in (1, 2, 4, 8) if columns < 2 * gemm.n]
     choices = {
@@ -74,7 +76,8 @@ def _blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
         registers = rows * columns + depth * (columns + 2) + 2 * (rows + depth)
         run, length = (depth, gemm.k) if gemm.b_transposed else (columns, gemm.n)
         loads = depth * columns / math.gcd(run, length, 16 // item_bytes)
-        loads += rows * depth / math.gcd(depth, gemm.k, 16 // item_bytes)
+        a_run = 1 if gemm.a_transposed else math.gcd(depth, gemm.k, 16 // item_bytes)
+        loads += rows * depth / a_run
         row_bytes = item_bytes * (block_k if gemm.b_transposed else block_n)
         waste = max(1, 4 * _SECTOR_BYTES / row_bytes)
         slots = depth * (rows + 1) * (columns + 1) + 8 * loads * waste + 20
@@ -104,9 +107,13 @@ def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
     ) + model.problems(gemm, blocking, target.shared_bytes, "thread_tile", "depth")
 
 
-def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
-    blocking = _blocking(gemm, target, config)
-    arguments, grid = source.arrays(gemm, blocking.split_k), (blocking.blocks(gemm), 1)
+def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    return program(ImplicitGemm.of(kernel), target, config)
+
+
+def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    blocking = _blocking(implicit.gemm, target, config)
+    arguments, grid = implicit.arrays(blocking.split_k), (blocking.blocks(implicit.gemm), 1)
     launch = Launch(source.KERNEL, arguments, grid, (blocking.threads, 1), blocking.shared_bytes)
     constants = {
         **dict(zip(("ROWS", "COLUMNS"), config["thread_tile"], strict=True)),
@@ -114,8 +121,8 @@ def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
         "DEPTH": config["depth"],
     }
     return source.assemble(
-        gemm, blocking, launch, constants, source_beside(__file__, f"{config['method']}.cu")
+        implicit, blocking, launch, constants, source_beside(__file__, f"{config['method']}.cu")
     )
 
 
-SIMT = Family("simt", 1, "gemm", ("cuda",), _space, _lower, in_models=True)
+SIMT = Family("simt", 1, "gemm", ("cuda",), space, _lower, in_models=True)

@@ -7,14 +7,15 @@ constexpr unsigned BLOCK_N = THREADS_ACROSS * COLUMNS, BLOCK_K = THREADS_DOWN * 
 constexpr unsigned LANES_DOWN = 32 / THREADS_ACROSS, LANE_STRIDE = B_TRANSPOSED ? 1 : THREADS_ACROSS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out* __restrict__ bias, Stored* __restrict__ c) {
+multiply_tiles(const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS Stored* __restrict__ c) {
   extern __shared__ __align__(16) unsigned char shared[];
   static_assert(WARPS * ROWS * BLOCK_N * sizeof(Sum) <= SHARED_BYTES);
   const Work work = Tiles<ROWS, BLOCK_N, BLOCK_K>::locate(blockIdx.x);
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, down = lane / LANE_STRIDE % LANES_DOWN;
   const unsigned left = (B_TRANSPOSED ? lane / LANES_DOWN : lane % THREADS_ACROSS) * COLUMNS;
-  a += (Size)work.batch * M * K;
-  b += (Size)work.batch * K * N;
+  const MatrixA a(a_array, work.batch);
+  const MatrixB b(b_array, work.batch);
+  const Epilogue epilogue = {OPERANDS};
 
   Sum sums[ROWS][COLUMNS] = {};
 #pragma unroll 1
@@ -23,13 +24,17 @@ multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out
     Sum from_b[DEPTH * COLUMNS];
 #pragma unroll
     for (unsigned run = 0; run < (B_TRANSPOSED ? COLUMNS : DEPTH); ++run) {
-      if constexpr (B_TRANSPOSED) load_run<DEPTH, N, K>(from_b + run * DEPTH, b, work.column + left + run, k);
-      else load_run<COLUMNS, K, N>(from_b + run * COLUMNS, b, k + run, work.column + left);
+      if constexpr (B_TRANSPOSED) load_run<DEPTH>(from_b + run * DEPTH, b, work.column + left + run, k);
+      else load_run<COLUMNS>(from_b + run * COLUMNS, b, k + run, work.column + left);
     }
 #pragma unroll
     for (unsigned i = 0; i < ROWS; ++i) {
       Sum from_a[DEPTH];
-      load_run<DEPTH, M, K>(from_a, a, work.row + i, k);
+#pragma unroll
+      for (unsigned d = 0; d < (A_TRANSPOSED ? DEPTH : 1); ++d) {
+        if constexpr (A_TRANSPOSED) load_run<1>(from_a + d, a, k + d, work.row + i);
+        else load_run<DEPTH>(from_a, a, work.row + i, k);
+      }
 #pragma unroll
       for (unsigned d = 0; d < DEPTH; ++d)
 #pragma unroll
@@ -52,6 +57,6 @@ multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out
     Sum total = 0;
 #pragma unroll
     for (unsigned each = 0; each < WARPS; ++each) total += warp_sums[each * ROWS * BLOCK_N + at];
-    store_run<1>(c + (Size)work.plane * M * N, &total, bias, work.row + at / BLOCK_N, work.column + at % BLOCK_N);
+    store_run<1>(c, &total, epilogue, work, work.row + at / BLOCK_N, work.column + at % BLOCK_N);
   }
 }

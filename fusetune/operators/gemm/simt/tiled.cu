@@ -3,9 +3,9 @@
 constexpr unsigned THREADS = THREADS_DOWN * THREADS_ACROSS;
 constexpr unsigned BLOCK_M = THREADS_DOWN * ROWS, BLOCK_N = THREADS_ACROSS * COLUMNS;
 
-// A strip of A or of B, WIDTH of its EXTENT wide, of which a thread multiplies OWNED lines.
+// A strip of A or of B, WIDTH lines wide, of which a thread multiplies OWNED.
 // In shared memory it is [DEPTH][WIDTH], whichever way the matrix lies.
-template <unsigned WIDTH, unsigned EXTENT, unsigned OWNED, bool ALONG_K> struct Strip {
+template <class Matrix, unsigned WIDTH, unsigned OWNED, bool ALONG_K> struct Strip {
   static constexpr unsigned PITCH = (WIDTH + 7) / 4 * 4, SIZE = DEPTH * PITCH;
   static constexpr unsigned LENGTH = ALONG_K ? DEPTH : WIDTH, RUN = gcd(4, LENGTH);
   static constexpr unsigned RUNS = WIDTH * DEPTH / RUN, TURNS = ceil_div(RUNS, THREADS);
@@ -15,13 +15,13 @@ template <unsigned WIDTH, unsigned EXTENT, unsigned OWNED, bool ALONG_K> struct 
 
   static DEVICE unsigned line(unsigned thread, unsigned i) { return i * (WIDTH / OWNED) + thread * GROUP; }
 
-  DEVICE void fetch(const Item* matrix, unsigned first, unsigned k) {
+  DEVICE void fetch(const Matrix& matrix, unsigned first, unsigned k) {
 #pragma unroll
     for (unsigned turn = 0; turn < TURNS; ++turn) {
       const unsigned at = (turn * THREADS + threadIdx.x) * RUN;
       if (RUNS % THREADS && at >= WIDTH * DEPTH) break;
-      if constexpr (ALONG_K) load_run<RUN, EXTENT, K>(held[turn], matrix, first + at / LENGTH, k + at % LENGTH);
-      else load_run<RUN, K, EXTENT>(held[turn], matrix, k + at / LENGTH, first + at % LENGTH);
+      if constexpr (ALONG_K) load_run<RUN>(held[turn], matrix, first + at / LENGTH, k + at % LENGTH);
+      else load_run<RUN>(held[turn], matrix, k + at / LENGTH, first + at % LENGTH);
     }
   }
 
@@ -50,18 +50,19 @@ template <unsigned WIDTH, unsigned EXTENT, unsigned OWNED, bool ALONG_K> struct 
   }
 };
 
-using StripA = Strip<BLOCK_M, M, ROWS, true>;
-using StripB = Strip<BLOCK_N, N, COLUMNS, B_TRANSPOSED>;
+using StripA = Strip<MatrixA, BLOCK_M, ROWS, !A_TRANSPOSED>;
+using StripB = Strip<MatrixB, BLOCK_N, COLUMNS, B_TRANSPOSED>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out* __restrict__ bias, Stored* __restrict__ c) {
+multiply_tiles(const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS Stored* __restrict__ c) {
   extern __shared__ __align__(16) unsigned char shared[];
   constexpr unsigned STAGE = StripA::SIZE + StripB::SIZE;
   static_assert(2 * STAGE * sizeof(Sum) <= SHARED_BYTES);
   const Work work = Tiles<BLOCK_M, BLOCK_N, DEPTH>::locate(blockIdx.x);
   const unsigned down = threadIdx.x / THREADS_ACROSS, across = threadIdx.x % THREADS_ACROSS;
-  a += (Size)work.batch * M * K;
-  b += (Size)work.batch * K * N;
+  const MatrixA a(a_array, work.batch);
+  const MatrixB b(b_array, work.batch);
+  const Epilogue epilogue = {OPERANDS};
 
   StripA strip_a;
   StripB strip_b;
@@ -96,6 +97,6 @@ multiply_tiles(const Item* __restrict__ a, const Item* __restrict__ b, const Out
     const unsigned row = work.row + StripA::line(down, i - i % StripA::GROUP) + i % StripA::GROUP;
 #pragma unroll
     for (unsigned j = 0; j < COLUMNS; j += StripB::GROUP)
-      store_run<StripB::GROUP>(c + (Size)work.plane * M * N, sums[i] + j, bias, row, work.column + StripB::line(across, j));
+      store_run<StripB::GROUP>(c, sums[i] + j, epilogue, work, row, work.column + StripB::line(across, j));
   }
 }

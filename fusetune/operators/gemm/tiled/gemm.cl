@@ -17,15 +17,15 @@
 
 Sum relu(Sum x) { return x < 0 ? 0 : x; }
 float gelu(float x) { return 0.5f * x * erfc(-0.70710678f * x); }
+float gelu_tanh(float x) { return x / (1 + exp(-1.59576912f * x * (1 + 0.044715f * x * x))); }
 float silu(float x) { return x / (1 + exp(-x)); }
 
 kernel __attribute__((reqd_work_group_size(ACROSS, DOWN, 1))) void gemm(
-    global const Item* restrict a, global const Item* restrict b, global const Out* bias,
-    global Out* restrict c) {
+    global const Item* restrict a, global const Item* restrict b, OPERAND_PARAMETERS global Out* restrict c) {
   local Sum a_tile[BLOCK_M * DEPTH], b_tile[DEPTH * BLOCK_N];
   const int across = get_local_id(0), down = get_local_id(1), item = down * ACROSS + across;
   const Index top = get_group_id(1) * BLOCK_M, left = get_group_id(0) * BLOCK_N;
-  a += get_group_id(2) * M * K, b += get_group_id(2) * K * N, c += get_group_id(2) * M * N;
+  a += get_group_id(2) * M * K, b += get_group_id(2) * K * N;
 
   Vector sums[ROWS][VECTORS];
   #pragma unroll
@@ -33,9 +33,11 @@ kernel __attribute__((reqd_work_group_size(ACROSS, DOWN, 1))) void gemm(
 
   for (Index first = 0; first < K; first += DEPTH) {
     for (int at = item; at < BLOCK_M * DEPTH; at += THREADS) {
-      const Index row = top + at / DEPTH, k = first + at % DEPTH;
+      const int step = A_TRANSPOSED ? at / BLOCK_M : at % DEPTH;
+      const int offset = A_TRANSPOSED ? at % BLOCK_M : at / DEPTH;
+      const Index row = top + offset, k = first + step;
       const bool inside = (M % BLOCK_M == 0 || row < M) && (K % DEPTH == 0 || k < K);
-      a_tile[at] = inside ? LOAD_ITEM(a, row * K + k) : 0;
+      a_tile[offset * DEPTH + step] = inside ? LOAD_ITEM(a, A_TRANSPOSED ? k * M + row : row * K + k) : 0;
     }
 #if WHOLE_VECTORS
     for (int at = item * WIDTH; at < DEPTH * BLOCK_N; at += THREADS * WIDTH) {
@@ -73,8 +75,9 @@ kernel __attribute__((reqd_work_group_size(ACROSS, DOWN, 1))) void gemm(
     for (int lane = 0; lane < WIDTH; ++lane) {
       const Index column = start + lane;
       if ((M % BLOCK_M == 0 || row < M) && (N % BLOCK_N == 0 || column < N)) {
-        const Sum result = EPILOGUE(results[n * WIDTH + lane], LOAD_OUT(bias, column));
-        STORE_OUT(c, row * N + column, result);
+        const Index at = ((Index)get_group_id(2) * M + row) * N + column;
+        const Sum result = EPILOGUE(results[n * WIDTH + lane], column, at);
+        STORE_OUT(c, at, result);
       }
     }
   }

@@ -9,7 +9,6 @@ from fusetune.devices.cuda.source import source_beside
 from fusetune.devices.opencl.program import Launch, OpenClProgram
 from fusetune.devices.target import OpenClTarget
 from fusetune.errors import Problem
-from fusetune.operators.gemm.gpu import source
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.family import Family
 from fusetune.spaces.knob import Knob
@@ -78,6 +77,20 @@ def _problems(target: OpenClTarget, config: Config) -> list[Problem]:
     ]
 
 
+def _epilogue(gemm: Gemm) -> str:
+    """Return the epilogue as a C expression of the sum `x`, its `column` and its offset `at`."""
+    steps = {
+        "bias": "({} + LOAD_OUT(bias, column))",
+        "residual": "({} + LOAD_OUT(residual, at))",
+        "gate": "({} * LOAD_OUT(gate, at))",
+        "scale": f"({{}} * {gemm.scale:.9e}f)",
+    }
+    text = "x"
+    for step in gemm.epilogue:
+        text = steps.get(step, step + "({})").format(text)
+    return text
+
+
 def _lower(gemm: Gemm, target: OpenClTarget, config: Config) -> OpenClProgram:
     width, total = config["width"], _TYPES[gemm.sum_dtype]
     is_large = max(each.size for each in gemm.arguments) > 2**30
@@ -87,6 +100,7 @@ def _lower(gemm: Gemm, target: OpenClTarget, config: Config) -> OpenClProgram:
         "M": gemm.m,
         "N": gemm.n,
         "K": gemm.k,
+        "A_TRANSPOSED": int(gemm.a_transposed),
         "B_TRANSPOSED": int(gemm.b_transposed),
         "WHOLE_VECTORS": int(whole_vectors),
         "Item": _TYPES[gemm.dtype],
@@ -99,13 +113,13 @@ def _lower(gemm: Gemm, target: OpenClTarget, config: Config) -> OpenClProgram:
         "STORE_OUT": f"store_{gemm.out_dtype}",
         "LOAD_VECTOR(at)": f"vload{width}(0, at)" if width > 1 else "*(at)",
         "STORE_VECTOR(x, at)": f"vstore{width}(x, 0, at)" if width > 1 else "*(at) = (x)",
-        "EPILOGUE(x, bias)": f"({source.epilogue(gemm)})",
+        "OPERAND_PARAMETERS": "".join(f"global const Out* {o.name}, " for o in gemm.inputs[2:]),
+        "EPILOGUE(x, column, at)": _epilogue(gemm),
     }
     lines = [f"// {gemm.name}", *(f"#define {name} {value}" for name, value in definitions.items())]
     rows, columns = _block(config)
     groups = ceil_div(gemm.n, columns), ceil_div(gemm.m, rows), gemm.batch
-    # With no bias, `a` fills its place and isn't read.
-    arguments = (0, 1, 2, 3) if "bias" in gemm.epilogue else (0, 1, 0, 2)
+    arguments = tuple(range(len(gemm.arguments)))
     launch = Launch("gemm", arguments, groups, (config["across"], config["down"], 1))
     return OpenClProgram("\n".join([*lines, "", source_beside(__file__, "gemm.cl")]), [launch])
 

@@ -65,7 +65,7 @@ template <unsigned UNFINISHED> DEVICE void wait_for_products() {
 }
 
 // A matrix of 128-byte rows in the 128-byte swizzle, so eight rows take 1,024 bytes. When its rows
-// run along N, the next 64 columns lie `panel_bytes` further on.
+// run along M or N, the next 64 of those lie `panel_bytes` further on.
 DEVICE Size describe(unsigned address, unsigned panel_bytes) {
   return (address & 0x3ffff) >> 4 | (Size)(panel_bytes >> 4) << 16 | (Size)(1024 >> 4) << 32 | 1ull << 62;
 }

@@ -6,7 +6,7 @@
 constexpr unsigned BLOCK_M = 64 * SLABS * CONSUMERS, BLOCK_K = 64, ROW_BYTES = 128;
 constexpr unsigned CLUSTER = CLUSTER_DOWN * CLUSTER_ACROSS, CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr unsigned A_BYTES = BLOCK_M * ROW_BYTES, STAGE_BYTES = A_BYTES + BLOCK_N * ROW_BYTES;
-constexpr unsigned PANEL_BYTES = BLOCK_K * ROW_BYTES;  // 64 columns of a plain B
+constexpr unsigned PANEL_BYTES = BLOCK_K * ROW_BYTES;  // 64 columns of a plain B, or a slab of A
 constexpr unsigned BOX_BYTES = 16 * ROW_BYTES;         // a warp stores C in these, two in turn
 constexpr unsigned BOXES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = BOXES_AT + CONSUMER_WARPS * 2 * BOX_BYTES;
 static_assert(1024 + BARRIERS_AT + 16 * STAGES <= SHARED_BYTES);
@@ -34,27 +34,34 @@ DEVICE Work locate(unsigned index) {
   return work;
 }
 
+// This block's part of a strip of A or B, which is LINES wide from `line` on. Unless the matrix's rows
+// run ALONG_K, the strip lies in panels of 64 lines, and the blocks that share it divide its K.
+template <unsigned LINES, bool ALONG_K, unsigned SHARERS>
+DEVICE void load_strip(unsigned to, const TensorMap& map, unsigned line, unsigned k, unsigned batch, unsigned sharer,
+                       unsigned barrier, unsigned short ranks) {
+  const unsigned part = sharer * ((ALONG_K ? LINES : BLOCK_K) / SHARERS);
+  if constexpr (ALONG_K) {
+    load_box<(SHARERS > 1)>(to + part * ROW_BYTES, map, k, line + part, batch, barrier, ranks);
+  } else {
+#pragma unroll
+    for (unsigned panel = 0; panel < LINES / 64; ++panel)
+      load_box<(SHARERS > 1)>(to + part * ROW_BYTES + panel * PANEL_BYTES, map, line + 64 * panel, k + part, batch, barrier, ranks);
+  }
+}
+
 DEVICE void produce(Slot slot, const TensorMap& a, const TensorMap& b) {
   const unsigned down = blockIdx.x % CLUSTER_DOWN, across = blockIdx.x % CLUSTER / CLUSTER_DOWN;
-  const unsigned a_part = across * (BLOCK_M / CLUSTER_ACROSS);
-  const unsigned b_part = down * ((B_TRANSPOSED ? BLOCK_N : BLOCK_K) / CLUSTER_DOWN);
   const unsigned short b_ranks = ((1 << CLUSTER_DOWN) - 1) << across * CLUSTER_DOWN;
   const unsigned short a_ranks = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_DOWN) - 1) << down;
   for (unsigned index = blockIdx.x / CLUSTER; index < ClusterTiles::COUNT; index += gridDim.x / CLUSTER) {
     const Work work = locate(index);
 #pragma unroll 1
     for (unsigned step = 0; step < work.steps; ++step, slot.advance()) {
-      const unsigned k = work.first_k + step * BLOCK_K, tile_b = slot.tiles() + A_BYTES + b_part * ROW_BYTES;
+      const unsigned k = work.first_k + step * BLOCK_K;
       wait_for(slot.empty(), slot.parity ^ 1);
       arrive_expecting(slot.full(), STAGE_BYTES);
-      load_box<(CLUSTER_ACROSS > 1)>(slot.tiles() + a_part * ROW_BYTES, a, k, work.row + a_part, work.batch, slot.full(), a_ranks);
-      if constexpr (B_TRANSPOSED) {
-        load_box<(CLUSTER_DOWN > 1)>(tile_b, b, k, work.column + b_part, work.batch, slot.full(), b_ranks);
-      } else {
-#pragma unroll
-        for (unsigned panel = 0; panel < BLOCK_N / 64; ++panel)
-          load_box<(CLUSTER_DOWN > 1)>(tile_b + panel * PANEL_BYTES, b, work.column + 64 * panel, k + b_part, work.batch, slot.full(), b_ranks);
-      }
+      load_strip<BLOCK_M, !A_TRANSPOSED, CLUSTER_ACROSS>(slot.tiles(), a, work.row, k, work.batch, across, slot.full(), a_ranks);
+      load_strip<BLOCK_N, B_TRANSPOSED, CLUSTER_DOWN>(slot.tiles() + A_BYTES, b, work.column, k, work.batch, down, slot.full(), b_ranks);
     }
   }
   // A block's shared memory must outlive the other blocks' last arrivals.
@@ -86,14 +93,15 @@ DEVICE void sum_tile(Sums& sums, Slot& slot, unsigned top, unsigned steps) {
 #pragma unroll 1
   for (unsigned step = 0; step < steps; ++step, slot.advance()) {
     wait_for(slot.full(), slot.parity);
-    const Size a = describe(slot.tiles() + top * ROW_BYTES, 16);
+    const Size a = describe(slot.tiles() + top * ROW_BYTES, A_TRANSPOSED ? PANEL_BYTES : 16);
     const Size b = describe(slot.tiles() + A_BYTES, B_TRANSPOSED ? 16 : PANEL_BYTES);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (unsigned k = 0; k < BLOCK_K; k += 16)
 #pragma unroll
       for (unsigned slab = 0; slab < SLABS; ++slab)
-        multiply(sums[slab], a + (64 * slab * ROW_BYTES + 2 * k) / 16, b + k * (B_TRANSPOSED ? 2 : ROW_BYTES) / 16, k > 0 || step > 0);
+        multiply(sums[slab], a + (slab * PANEL_BYTES + k * (A_TRANSPOSED ? ROW_BYTES : 2)) / 16,
+                 b + k * (B_TRANSPOSED ? 2 : ROW_BYTES) / 16, k > 0 || step > 0);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     wait_for_products<1>();
     if (step > 0) release(previous);
@@ -105,7 +113,7 @@ DEVICE void sum_tile(Sums& sums, Slot& slot, unsigned top, unsigned steps) {
 }
 
 // Each warp fills a box in the 128-byte swizzle while TMA stores its other one, and clips the edges.
-DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, const TensorMap& c, const Out* bias,
+DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, const TensorMap& c, const Epilogue& epilogue,
                        const Work& work, unsigned top) {
   constexpr unsigned BOX_COLUMNS = ROW_BYTES / sizeof(Stored);
   const unsigned lane = threadIdx.x % 32;
@@ -119,9 +127,11 @@ DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, c
 #pragma unroll
       for (unsigned pair = 0; pair < BOX_COLUMNS / 4; ++pair) {
         const unsigned row = lane / 4 + pair % 2 * 8, along = pair / 2 * 8 + lane % 4 * 2;
+        // This keeps the compiler from loading a whole box of a residual at once, which spills.
+        if (Epilogue::READS_EACH_ROW && pair == 8) __syncwarp();
         const unsigned at = left / 2 + 2 * pair, column = work.column + left + along;
         stage_pair((Stored*)(box + row * ROW_BYTES + ((unsigned)(along * sizeof(Stored)) ^ lane / 4 * 16)),
-                   sums[slab][at], sums[slab][at + 1], bias, column);
+                   sums[slab][at], sums[slab][at + 1], epilogue, place_of(work.batch, work.row + top + 64 * slab + row, column));
       }
       publish_shared();
       __syncwarp();
@@ -130,7 +140,7 @@ DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, c
 }
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
-multiply_tiles(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const Out* __restrict__ bias,
+multiply_tiles(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, OPERAND_PARAMETERS
                const __grid_constant__ TensorMap c) {
   extern __shared__ __align__(16) unsigned char unaligned[];
   unsigned char* shared = unaligned + -shared_address(unaligned) % 1024;  // as the swizzle needs
@@ -150,14 +160,16 @@ multiply_tiles(const __grid_constant__ TensorMap a, const __grid_constant__ Tens
   if (warp == CONSUMER_WARPS) {
     if (threadIdx.x % 32 == 0) produce(slot, a, b);
   } else {
-    const unsigned top = warp / 4 * 64 * SLABS;
+    const unsigned top = warp / 4 * 64 * SLABS, own_top = top + warp % 4 * 16;
+    const Epilogue epilogue = {OPERANDS};
     unsigned turn = 0;
     Sums sums = {};
     for (unsigned index = blockIdx.x / CLUSTER; index < ClusterTiles::COUNT; index += gridDim.x / CLUSTER) {
       const Work work = locate(index);
-      prefetch_bias<BLOCK_N>(bias, work.column);
+      for (unsigned slab = 0; slab < (Epilogue::READS_EACH_ROW ? SLABS : 1); ++slab)
+        prefetch_operands<16, BLOCK_N>(epilogue, work.batch, work.row + own_top + 64 * slab, work.column);
       sum_tile(sums, slot, top, work.steps);
-      write_back(sums, shared + BOXES_AT + warp * 2 * BOX_BYTES, turn, c, bias, work, top + warp % 4 * 16);
+      write_back(sums, shared + BOXES_AT + warp * 2 * BOX_BYTES, turn, c, epilogue, work, own_top);
     }
     if (threadIdx.x % 32 == 0) wait_for_stores<0>();
   }

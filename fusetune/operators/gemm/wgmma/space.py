@@ -11,8 +11,10 @@ from fusetune.devices.cuda.program import DeviceProgram, Launch, TensorMap
 from fusetune.devices.cuda.source import WARP_SIZE, source_beside
 from fusetune.devices.target import CudaTarget, compute_capability
 from fusetune.errors import Problem
+from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu import guesses, model, source
 from fusetune.operators.gemm.gpu.model import Blocking
+from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, Space
@@ -125,8 +127,8 @@ def _multiply(gemm: Gemm, columns: int) -> str:
     """
     count, item = columns // 2, source.PTX_TYPES[gemm.dtype]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{item}.{item}"
-    # Neither A nor B is negated, A's rows run along K, and B's may not.
-    switches = f"1, 1, 0, {not gemm.b_transposed:d}"
+    # Neither A nor B is negated, and each is flagged if its rows don't run along K.
+    switches = f"1, 1, {gemm.a_transposed:d}, {not gemm.b_transposed:d}"
     operands = f"{source.registers(0, count)}, %{count}, %{count + 1}, p, {switches}"
     return f"""DEVICE void multiply(float (&d)[{count}], Size a, Size b, int adds) {{
   asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {instruction} {operands}; }}"
@@ -136,18 +138,21 @@ def _multiply(gemm: Gemm, columns: int) -> str:
 """
 
 
-def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
+def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    implicit = ImplicitGemm.of(kernel)
+    gemm = implicit.gemm
     blocking = _blocking(gemm, target, config)
     rows, columns, (down, across) = blocking.rows, blocking.columns, blocking.cluster
-    a, b, bias, c = source.arrays(gemm, blocking.split_k)
+    a, b, *operands, c = implicit.arrays(blocking.split_k)
     stored = source.stored_dtype(gemm, blocking.split_k)
-    b_rows, b_columns = gemm.inputs[1].shape[-2:]
+    (a_rows, a_columns), (b_rows, b_columns) = (each.shape[-2:] for each in gemm.inputs[:2])
+    a_box_rows = (_DEPTH if gemm.a_transposed else rows) // across
     b_box_rows = (columns if gemm.b_transposed else _DEPTH) // down
     c_box = (_ROW_BYTES // ITEM_BYTES[stored], _STORE_ROWS, 1)
-    arguments = (
-        TensorMap(a, gemm.dtype, (gemm.k, gemm.m, gemm.batch), (_DEPTH, rows // across, 1)),
+    arguments: tuple[str | TensorMap, ...] = (
+        TensorMap(a, gemm.dtype, (a_columns, a_rows, gemm.batch), (_SLAB, a_box_rows, 1)),
         TensorMap(b, gemm.dtype, (b_columns, b_rows, gemm.batch), (_SLAB, b_box_rows, 1)),
-        bias,
+        *operands,
         TensorMap(c, stored, (gemm.n, gemm.m, gemm.batch * blocking.split_k), c_box),
     )
     cluster, resident = math.prod(blocking.cluster), blocking.resident(target)
@@ -170,7 +175,7 @@ def _lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
     }
     cluster_dims = f" __cluster_dims__({cluster}, 1, 1)" if cluster > 1 else ""
     return source.assemble(
-        gemm,
+        implicit,
         blocking,
         launch,
         constants,
@@ -187,8 +192,9 @@ def _declines(gemm: Gemm, target: CudaTarget) -> list[Problem]:
         found.append(Problem("target", f"wgmma needs sm_90a, and this is {target.arch}."))
     if gemm.dtype not in ("float16", "bfloat16"):
         return [*found, Problem("dtype", f"wgmma takes float16 or bfloat16, not {gemm.dtype}.")]
-    n_dtype = gemm.out_dtype if gemm.b_transposed else gemm.dtype
-    for name, dtype in (("k", gemm.dtype), ("n", n_dtype)):
+    # The size that each array's rows run along, with the narrowest type that has such rows.
+    a_along, b_along = "m" if gemm.a_transposed else "k", "k" if gemm.b_transposed else "n"
+    for name, dtype in {a_along: gemm.dtype, "n": gemm.out_dtype, b_along: gemm.dtype}.items():
         if (size := getattr(gemm, name)) % (step := _TMA_ALIGNMENT // ITEM_BYTES[dtype]):
             found.append(Problem(name, f"TMA needs {name} to be a multiple of {step}, not {size}."))
     if max(gemm.m, gemm.n, gemm.k) > _LARGEST_SIZE:

@@ -1,0 +1,1 @@
+"""The generation of CUDA C++ that kernel families share. It needs no TVM."""

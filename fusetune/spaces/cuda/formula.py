@@ -1,0 +1,68 @@
+"""A formula's terms and its operands' addresses, in CUDA C++."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping
+
+from fusetune.devices.cuda.source import C_TYPES, common_source, source_beside
+from fusetune.workloads.graph.formula import Term
+from fusetune.workloads.graph.layout import Runs
+
+TYPES = C_TYPES | {
+    "float64": "double",
+    "int64": "long long",
+    "int16": "short",
+    "uint32": "unsigned",
+    "uint8": "unsigned char",
+    "bool": "unsigned char",
+}
+SPELLINGS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "isnan": "isnan({})",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "where": "{} != 0 ? {} : {}",
+    **{op: f"{op}f({{}})" for op in ("sqrt", "log", "exp", "erf", "tanh")},
+    **{op: f"{op}({{}})" for op in ("gelu", "silu", "half_power")},
+    **{f"round_to_{t}": f"round_to<{C_TYPES[t]}>({{}})" for t in ("float16", "bfloat16")},
+    "exp_nonpositive": "expf({})",
+    "sigmoid": "1 / (1 + expf(-{}))",
+    "abs": "fabsf({})",
+    "maximum": "larger({}, {})",
+    "minimum": "-larger(-{}, -{})",
+}
+
+
+def formula_source() -> str:
+    """Return the source that must come before any code that computes a formula."""
+    return f"{common_source()}\n{source_beside(__file__, 'formula.cuh')}"
+
+
+def expression(term: Term, spellings: Mapping[str, str] = SPELLINGS) -> str:
+    """Return a constant or an operation as C++, in which term `n` is the variable `t<n>`."""
+    if term.op == "constant":
+        return constant(term.number)
+    return spellings[term.op].format(*(f"t{each}" for each in term.arguments))
+
+
+def constant(number: float) -> str:
+    """Return a float as a C expression of its bits, which is exact and can be infinite."""
+    (bits,) = struct.unpack("I", struct.pack("f", number))
+    return f"__uint_as_float({bits:#x}u) /* {number:g} */"
+
+
+def address(runs: Runs, index: str) -> str:
+    """Return a C expression for the offset of `index` along an axis."""
+    inner, parts = math.prod(extent for extent, _ in runs), []
+    for place, (extent, stride) in enumerate(runs):
+        inner //= extent
+        if stride:
+            part = f"{index} / {inner}" if inner > 1 else index
+            part = f"{part} % {extent}" if place else part
+            parts.append(part if stride == 1 else f"{part} * {stride}")
+    return f"({' + '.join(parts) or 0})"
