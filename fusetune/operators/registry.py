@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TypeVar
 
+from fusetune.operators.attention.cpu.space import ATTENTION_CPU
 from fusetune.operators.attention.cuda.families import ATTENTION_CUDA_FAMILIES
 from fusetune.operators.attention.workload import Attention
 from fusetune.operators.conv.cpu.space import CPU_FAMILIES
@@ -57,6 +58,7 @@ FAMILIES = _by(
     TILED,
     *CPU_FAMILIES,
     *CUDA_FAMILIES,
+    ATTENTION_CPU,
     *ATTENTION_CUDA_FAMILIES,
     ELEMENTWISE,
     POOL,

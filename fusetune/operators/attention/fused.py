@@ -16,6 +16,9 @@ from fusetune.workloads.workload import Kernel
 Guard = Literal["none", "masked", "nan"]
 """The rows of a softmax whose weights become zeros, where they would be NaN: none, those whose
 scores are all minus infinity, or also those with a score of NaN or plus infinity."""
+TAME = 1e24
+"""Keys that a formula hides are skipped only if the squares of a head's q, of its k and of its v each
+add up to less than this. No product of q and k is then larger."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class FusedAttention(Kernel):
     axis, and their columns are the keys. A score may be as low as float32's least number.
 
     The keys past `attention.diagonal` have no weight. If `scores_are_causal`, the formula itself
-    hides them, and a kernel may skip them only if q, k and v hold nothing huge, infinite or NaN.
-    That is never so on a GPU.
+    hides them, and a kernel may skip them only if q, k and v are within `TAME`. The flag is never
+    set for a GPU.
     """
 
     op: ClassVar[str] = "attention"
@@ -67,6 +70,18 @@ class FusedAttention(Kernel):
         layouts = self.q, self.k, self.v, self.y
         q, k, v, y = (Operand(self.attention.dtype, each) for each in layouts)
         return flat_arguments(q, k, v, *self.scores.operands, y)
+
+    @property
+    def plain_scale(self) -> float | None:
+        """The factor, if the scores are the product times a constant of an ordinary size."""
+        terms = self.scores.terms
+        ops = sorted(term.op for term in terms)
+        if ops == ["product"]:
+            return 1.0
+        if ops != ["constant", "multiply", "product"]:
+            return None
+        factor = next(term.number for term in terms if term.op == "constant")
+        return factor if 1e-6 <= factor <= 1e6 else None
 
     @property
     def tuned_as(self) -> Attention:

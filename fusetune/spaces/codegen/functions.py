@@ -6,7 +6,7 @@ TVM's exp and erf stay scalar libm calls, 10 to 70 times slower than these.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -148,6 +148,17 @@ class Functions:
 
     def exp_nonpositive(self, x: Expr) -> Expr:
         return self._exp(x, _SHIFT_FOR_SMALL)
+
+    def exp2_nonpositive(self, x: Expr) -> Expr:
+        """Compute 2^x, with zero in place of the subnormals."""
+        return self._exp2(self.hold(self.at_least(x, self.constant(-127))))
+
+    def across_lanes(self, join: Callable[[Expr, Expr], Expr], x: Expr) -> Expr:
+        """Join all of a vector's lanes, and return the result in every lane."""
+        for span in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
+            swapped = self.hold(tirx.Shuffle([x], [lane ^ span for lane in range(self.lanes)]))
+            x = self.hold(join(x, swapped))
+        return x
 
     def tanh(self, x: Expr) -> Expr:
         one, decay = (

@@ -1,0 +1,301 @@
+"""A panel whose vectors run along the queries.
+
+It holds q, the scores and the results transposed, with a lane for each query. Both matmuls then
+broadcast single values of k and v, which need no packing, and the softmax never crosses lanes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tvm import tirx
+
+from fusetune.arrays import ceil_div, round_up
+from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Rows, each_vector, vector_within
+from fusetune.operators.attention.cpu.blocking import Blocking
+from fusetune.operators.attention.cpu.softmax import LEAST, Softmax
+from fusetune.operators.attention.fused import FusedAttention
+from fusetune.spaces.codegen.evaluation import Row
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    index,
+    let,
+    loop,
+    smaller,
+    splat,
+    transpose,
+)
+from fusetune.workloads.graph.layout import Layout, address
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A thread's memory for one panel. Each row of it has a value for each query."""
+
+    q: Memory
+    scores: Memory  # for one block of keys, and then their weights
+    results: Memory
+    operands: dict[int, Memory]  # a block of each operand that differs between the queries
+
+    @classmethod
+    def allocate(cls, kernel: FusedAttention, blocking: Blocking) -> Scratch:
+        def rows(count: int) -> Memory:
+            return Memory.scratch(count * blocking.width * blocking.lanes, FLOAT, blocking.lanes)
+
+        features = round_up(blocking.attention.head_size, blocking.lanes)
+        operands = {
+            number: rows(blocking.key_block)
+            for number, operand in enumerate(kernel.scores.operands)
+            if not _is_shared(operand.layout, blocking.rows)
+        }
+        scores = rows(blocking.short_height + blocking.key_block + blocking.short_height)
+        return cls(rows(features), scores, rows(features), operands)
+
+
+def _is_shared(layout: Layout, rows: int) -> bool:
+    """Return whether an operand is the same for all the rows of a head."""
+    extent, stride = layout.axes[0][-1] if layout.axes[0] else (1, 0)
+    return rows == 1 or (stride == 0 and extent % rows == 0)
+
+
+class Panel:
+    """Emits the code for `width` vectors of queries, from row `first` of a head."""
+
+    def __init__(self, head: Head, scratch: Scratch, first: Expr, width: int) -> None:
+        self._head, self._scratch, self._first, self._width = head, scratch, let(first), width
+        self._blocking, self._attention = head.blocking, head.blocking.attention
+        self._lanes = lanes = head.blocking.lanes
+        self._pitch = width * lanes
+        self._columns = range(0, self._pitch, lanes)
+        self._softmax = Softmax(head.kernel, lanes)
+        self._functions = self._softmax.functions
+        self._hides = self._attention.diagonal is not None and not head.kernel.scores_are_causal
+        self._largest, self._total = self._filled(LEAST), self._filled(0)
+        self._rescale, self._last_keys = self._filled(0), self._filled(0)
+
+    def emit(self) -> None:
+        head, key_block = self._head, self._blocking.key_block
+        self._start()
+        end = head.keys_seen(self._first + self._pitch - 1)
+        with loop(0, (end + key_block - 1) // key_block) as block:
+            first = let(block * key_block)
+            count = let(smaller(end - first, key_block))
+            self._multiply_keys(first, count)
+            self._stage_operands(first, count)
+            self._weigh(first, count)
+            self._multiply_values(first, count)
+        self._finish()
+
+    def _filled(self, value: float, rows: int = 1) -> Memory:
+        memory = Memory.stack(rows * self._pitch, FLOAT, self._lanes)
+        for at in range(0, rows * self._pitch, self._lanes):
+            memory.store(at, self._functions.constant(value))
+        return memory
+
+    def _score_at(self, key: Expr) -> Expr:
+        """Return where the scores of a key of the block start. A tile may begin before it."""
+        return (key + self._blocking.short_height) * self._pitch
+
+    def _start(self) -> None:
+        """Transpose the queries, and clear the results."""
+        head, size, lanes = self._head, self._attention.head_size, self._lanes
+        with loop(0, self._width) as vector:
+            factor = self._softmax.q_factor
+            each_vector(size, lanes, self._transposer(head.q, vector, self._scratch.q, 0, factor))
+        with loop(0, round_up(size, lanes) * self._width) as vector:
+            self._scratch.results.store(vector * lanes, self._functions.constant(0))
+        if self._hides:
+            with loop(0, self._pitch) as row:
+                last_key = index(head.last_key(self._first + row)).astype(FLOAT)
+                self._last_keys.store_scalar(row, last_key)
+
+    def _transposer(
+        self, source: Rows, vector: Expr, copy: Memory, origin: Expr, factor: float = 1
+    ) -> Callable[[Expr, int], None]:
+        """Return a function that copies a square of one vector of rows, transposed.
+
+        The source's column `origin` becomes the copy's first row.
+        """
+        first = self._first + vector * self._lanes
+        readers = [source.reader(self._head.row(first + lane)) for lane in range(self._lanes)]
+
+        def square(column: Expr, valid: int) -> None:
+            at = let((column - origin) * self._pitch + vector * self._lanes)
+            rows = transpose([let(read(column, valid)) for read in readers])
+            for row, value in enumerate(rows[:valid]):
+                scaled = value if factor == 1 else value * self._functions.constant(factor)
+                copy.store(at + row * self._pitch, scaled)
+
+        return square
+
+    def _tile(
+        self,
+        sums: Memory,
+        height: int,
+        depth: Expr,
+        scalar: Callable[[int, Expr], Expr],
+        vectors: Memory,
+        start: Expr,
+    ) -> None:
+        """Add to a register tile the outer products of `scalar(row, step)` and rows of vectors."""
+        unroll = self._blocking.unroll
+
+        def steps(first: Expr, count: int) -> None:
+            for step in (first + each for each in range(count)):
+                loaded = [let(vectors.load(start + step * self._pitch + n)) for n in self._columns]
+                for row in range(height):
+                    value = let(splat(scalar(row, step), FLOAT, self._lanes))
+                    for column, vector in zip(self._columns, loaded, strict=True):
+                        at = row * self._pitch + column
+                        sums.store(at, value * vector + sums.load(at))
+
+        with loop(0, depth // unroll) as group:
+            steps(group * unroll, unroll)
+        if unroll > 1 and not (isinstance(depth, int) and depth % unroll == 0):
+            with loop(depth // unroll * unroll, depth) as step:
+                steps(step, 1)
+
+    def _multiply_keys(self, first: Expr, count: Expr) -> None:
+        """Compute a block's products of q and k."""
+        k, scratch, blocking = self._head.k, self._scratch, self._blocking
+        tall, short = blocking.height, blocking.short_height
+
+        def tile(key: Expr, height: int) -> None:
+            sums, start = self._filled(0, height), let(k.at(first + key))
+
+            def scalar(row: int, feature: Expr) -> Expr:
+                return k.memory.scalar(start + row * k.key_stride + feature * k.feature_stride)
+
+            self._tile(sums, height, self._attention.head_size, scalar, scratch.q, 0)
+            for at in range(0, height * self._pitch, self._lanes):
+                scratch.scores.store(self._score_at(key) + at, sums.load(at))
+
+        if tall <= min(blocking.key_block, self._attention.kv_length):
+            with loop(0, count // tall) as number:
+                tile(number * tall, tall)
+        if not (isinstance(count, int) and count % tall == 0):
+            with loop(0, (count % tall + short - 1) // short) as number:
+                # The last tile of k steps back, and repeats some keys.
+                key = count // tall * tall + number * short
+                tile(let(smaller(key, self._attention.kv_length - short - first)), short)
+
+    def _stage_operands(self, first: Expr, count: Expr) -> None:
+        lanes = self._lanes
+        for number, copy in self._scratch.operands.items():
+            with loop(0, self._width) as vector:
+                square = self._transposer(self._head.operands[number], vector, copy, first)
+                with loop(0, (count + lanes - 1) // lanes) as each:
+                    vector_within(self._attention.kv_length, lanes, first + each * lanes, square)
+
+    def _weigh(self, first: Expr, count: Expr) -> None:
+        """Turn a block's products into weights, and update each row's largest score and sum."""
+        softmax, scores, largest = self._softmax, self._scratch.scores, self._filled(0)
+        for column in self._columns:
+            largest.store(column, self._largest.load(column))
+        score = partial(self._score, first, largest)
+        if self._hides:
+            seen_by_all = self._head.last_key(self._first) + 1 - first
+            seen_by_all = let(tirx.max(index(smaller(seen_by_all, count)), index(0)))
+            score(0, seen_by_all, hides=False)
+            score(seen_by_all, count, hides=True)
+        else:
+            score(0, count, hides=False)
+
+        total = self._filled(0)
+        with loop(0, count) as key:
+            for column in self._columns:
+                at = self._score_at(key) + column
+                weight = softmax.weight(scores.load(at), largest.load(column))
+                scores.store(at, softmax.for_values(weight))
+                total.store(column, total.load(column) + weight)
+        for column in self._columns:
+            rescale = softmax.weight(self._largest.load(column), largest.load(column))
+            self._total.store(column, self._total.load(column) * rescale + total.load(column))
+            self._rescale.store(column, softmax.for_values(rescale))
+            self._largest.store(column, largest.load(column))
+
+    def _score(self, first: Expr, largest: Memory, start: Expr, stop: Expr, hides: bool) -> None:
+        """Turn some products into scores, and keep their largest. `hides` applies the diagonal."""
+        head, scratch, functions = self._head, self._scratch, self._functions
+        formula, row = head.kernel.scores, head.row(0)
+        line = Row(formula, [each.memory for each in head.operands], row, FLOAT, self._lanes)
+        starts = [each.start(row) for each in head.operands]
+
+        def given(op: str, number: int, key: Expr, column: int) -> Expr:
+            if op == "product":
+                return scratch.scores.load(self._score_at(key) + column)
+            if number in scratch.operands:
+                return scratch.operands[number].load(key * self._pitch + column)
+            operand = head.operands[number]
+            at = starts[number] + address(operand.layout.axes[1], first + key)
+            return splat(operand.memory.scalar(at), FLOAT, self._lanes)
+
+        with loop(start, stop) as key:
+            for column in self._columns:
+                score = given("product", 0, key, column)
+                if self._softmax.has_formula:
+                    known = {
+                        place: given(term.op, int(term.number), key, column)
+                        for place, term in enumerate(formula.terms)
+                        if term.op in ("product", "load")
+                    }
+                    score = line.compute(len(formula.terms) - 1, known, 0, self._lanes)
+                if hides:
+                    position = splat(index(first + key).astype(FLOAT), FLOAT, self._lanes)
+                    is_hidden = self._last_keys.load(column) < position
+                    score = tirx.Select(is_hidden, functions.constant(-math.inf), score)
+                score = functions.hold(score)
+                if hides or self._softmax.has_formula:
+                    scratch.scores.store(self._score_at(key) + column, score)
+                largest.store(column, functions.at_least(largest.load(column), score))
+
+    def _multiply_values(self, first: Expr, count: Expr) -> None:
+        """Rescale the results, and add a block's weighted values to them."""
+        v, scratch, size = self._head.v, self._scratch, self._attention.head_size
+
+        def tile(feature: Expr, height: int) -> None:
+            sums, start = self._filled(0, height), let(v.at(first, feature))
+
+            def scalar(row: int, key: Expr) -> Expr:
+                return v.memory.scalar(start + row * v.feature_stride + key * v.key_stride)
+
+            self._tile(sums, height, count, scalar, scratch.scores, self._score_at(0))
+            for column in self._columns:
+                rescale = let(self._rescale.load(column))
+                for at in range(column, height * self._pitch, self._pitch):
+                    earlier = scratch.results.load(feature * self._pitch + at)
+                    scratch.results.store(
+                        feature * self._pitch + at, earlier * rescale + sums.load(at)
+                    )
+
+        tiles = ceil_div(size, self._blocking.height)
+        height = ceil_div(size, tiles)
+        tall = size - tiles * (height - 1)
+        with loop(0, tall) as number:
+            tile(number * height, height)
+        if tall < tiles:
+            with loop(tall, tiles) as number:
+                tile(number * (height - 1) + tall, height - 1)
+
+    def _finish(self) -> None:
+        """Normalise the results, and write them transposed."""
+        head, results, lanes = self._head, self._scratch.results, self._lanes
+        factors = self._filled(0)
+        for column in self._columns:
+            factors.store(column, self._softmax.normaliser(self._total.load(column)))
+        with loop(0, self._width) as vector:
+            first, factor = self._first + vector * lanes, let(factors.load(vector * lanes))
+            starts = [head.y.start(head.row(first + lane)) for lane in range(lanes)]
+
+            def square(feature: Expr, valid: int) -> None:
+                at = let(feature * self._pitch + vector * lanes)
+                rows = [let(results.load(at + n * self._pitch) * factor) for n in range(lanes)]
+                for start, value in zip(starts, transpose(rows), strict=True):
+                    head.y.memory.store(start + feature, value, valid)
+
+            each_vector(self._attention.head_size, lanes, square)

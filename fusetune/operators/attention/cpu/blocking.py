@@ -1,0 +1,130 @@
+"""How a config cuts attention into panels of queries, blocks of keys and threads' shares."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fusetune.arrays import Array, ceil_div, round_up
+from fusetune.operators.attention.workload import Attention
+from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
+from fusetune.spaces.space import Config
+
+QUERIES, FEATURES = "queries", "features"
+_LINE = 16  # float32 values in a cache line
+_ROWS_SHARING_A_BLOCK = 16  # when vectors run along the features
+_PANEL_COST = 16  # of reading a panel's queries and writing its results, in keys
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A config, fitted to the sizes. Equal blockings give the same code.
+
+    A head of k and v has `rows` queries: the first of each head in its group, then the second of
+    each, and so on. They are cut into panels, which are wide or one step narrower. A step is a
+    vector of queries, or one query if the vectors run along the features.
+    """
+
+    attention: Attention
+    lanes: int
+    along: str
+    height: int  # of a register tile, in keys or features
+    width: int  # of a wide panel, in steps
+    key_block: int
+    unroll: int
+    copy_kv: bool
+    threads: int
+
+    @classmethod
+    def fit(cls, attention: Attention, lanes: int, config: Config) -> Blocking:
+        along, rows = config["vectors_along"], attention.group * attention.length
+        if along == QUERIES:
+            (height, width), steps = config["score_tile"], ceil_div(rows, lanes)
+            unroll, copy_kv = config["tile_unroll"], config["copy_kv"]
+            copy_kv |= attention.dtype != "float32"  # or each value would be widened many times
+        else:
+            height, width, steps, unroll, copy_kv = 1, _ROWS_SHARING_A_BLOCK, rows, 1, False
+        panels = ceil_div(steps, width)
+        key_block = round_up(min(config["key_block"], attention.kv_length), lanes)
+        threads = min(config["thread_count"], attention.batch * attention.kv_heads * panels)
+        sizes = height, ceil_div(steps, panels), key_block, unroll
+        return cls(attention, lanes, along, *sizes, copy_kv, threads)
+
+    @property
+    def heads(self) -> int:
+        """The heads of k and v, over the whole batch."""
+        return self.attention.batch * self.attention.kv_heads
+
+    @property
+    def rows(self) -> int:
+        return self.attention.group * self.attention.length
+
+    @property
+    def step(self) -> int:
+        return self.lanes if self.along == QUERIES else 1
+
+    @property
+    def panels(self) -> int:
+        """The panels of one head."""
+        return ceil_div(self.rows, self.step * self.width)
+
+    @property
+    def wide_panels(self) -> int:
+        """How many of a head's panels are wide. They come first."""
+        return ceil_div(self.rows, self.step) - self.panels * (self.width - 1)
+
+    @property
+    def short_height(self) -> int:
+        """The height of the tiles that finish a block of keys: just enough to hide latency."""
+        return min(self.height, ceil_div(SUMS_IN_FLIGHT, self.width), self.attention.kv_length)
+
+    @property
+    def pitch(self) -> int:
+        """The row stride of a copy of k or v: an odd number of lines, to use every set of L1."""
+        return (ceil_div(self.attention.head_size, _LINE) | 1) * _LINE
+
+    def attention_row(self, head: Any, row: Any) -> Any:
+        """Return where a head's row lies among all of (batch, head, query)."""
+        group = self.attention.group
+        return (head * group + row % group) * self.attention.length + row // group
+
+    @cached_property
+    def widths(self) -> Array:
+        """Each of a head's panels' width."""
+        return self.width - (np.arange(self.panels) >= self.wide_panels)
+
+    @cached_property
+    def keys_seen(self) -> Array:
+        """How many keys each of a head's panels takes."""
+        attention = self.attention
+        if attention.diagonal is None:
+            return np.full(self.panels, attention.kv_length)
+        last = (np.minimum(np.cumsum(self.widths) * self.step, self.rows) - 1) // attention.group
+        return np.asarray(np.clip(last + attention.diagonal + 1, 0, attention.kv_length))
+
+    @cached_property
+    def _work_before(self) -> Array:
+        """The share of a head's work that comes before each of its panels, and then 1."""
+        costs = self.widths * (self.keys_seen + _PANEL_COST)
+        return np.concatenate([[0], np.cumsum(costs) / costs.sum()])
+
+    @cached_property
+    def shares(self) -> list[int]:
+        """Each thread's first panel, counted through all the heads, and then their number."""
+        marks = (
+            math.modf(self.heads * thread / self.threads) for thread in range(self.threads + 1)
+        )
+        return [
+            int(head) * self.panels + int(np.abs(self._work_before - part).argmin())
+            for part, head in marks
+        ]
+
+    @property
+    def busiest_share(self) -> float:
+        """The most work that a thread has, in heads."""
+        heads, panels = np.divmod(self.shares, self.panels)
+        return float(np.diff(heads + self._work_before[panels]).max())

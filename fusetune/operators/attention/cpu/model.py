@@ -1,0 +1,64 @@
+"""An analytic model of the CPU's attention: a rough time, and features for the cost model."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fusetune.arrays import ceil_div
+from fusetune.devices.target import CpuTarget
+from fusetune.operators.attention.cpu.blocking import QUERIES, Blocking
+from fusetune.operators.gemm.cpu.model import Analysis, step_cycles
+
+_CYCLES_PER_MS = 3e6
+_WAKING_CYCLES = 10_000  # of the other threads
+_BYTES_PER_CYCLE = 12  # from beyond L2, for one core
+_SOFTMAX_CYCLES, _TRANSPOSE_CYCLES = 5, 3  # for each vector
+_TILE_END_CYCLES = 20
+
+
+def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
+    """Model the busiest thread's work."""
+    attention, lanes, size = blocking.attention, blocking.lanes, blocking.attention.head_size
+    keys = float(blocking.keys_seen.sum())  # over a head's panels
+    steps = float(blocking.keys_seen @ blocking.widths)
+    blocks = float(np.ceil(blocking.keys_seen / blocking.key_block).sum())
+    width, vectors = steps / max(keys, 1), ceil_div(size, lanes)
+    if blocking.along == QUERIES:
+        height, tiles = blocking.height, ceil_div(size, blocking.height)
+        step = step_cycles(height, width) / height + step_cycles(size / tiles, width) * tiles / size
+        multiplying = keys * size * step * (1 + 0.04 / blocking.unroll)
+        weighing = steps * (_SOFTMAX_CYCLES + _TRANSPOSE_CYCLES * ("query" in attention.mask))
+        ends = (keys / height + blocks * tiles) * (_TILE_END_CYCLES + height * width)
+        copying = 2 * _TRANSPOSE_CYCLES * size * blocking.widths.sum()
+        in_l1 = 4 * lanes * blocking.width * (size + blocking.key_block)
+    else:
+        multiplying = 2 * steps * max(vectors, 3)
+        weighing = steps * (2 + _SOFTMAX_CYCLES / lanes)
+        ends = blocks * width * (4 * _TILE_END_CYCLES + vectors)
+        copying = 2 * vectors * blocking.rows
+        in_l1 = 4 * blocking.key_block * (lanes + 2 * size * (blocking.width > 1))
+    if blocking.copy_kv:
+        copying += 3 * attention.kv_length * vectors
+    over_l1, kv_bytes = in_l1 / target.l1_bytes, 8 * attention.kv_length * size
+    multiplying *= 1 + 0.02 * min(2, max(0, over_l1 - 0.75))
+    moved_bytes = 8 * size * (blocking.rows + (keys if kv_bytes > target.l2_bytes else 0))
+    moving = (moved_bytes + kv_bytes) / _BYTES_PER_CYCLE
+    per_head = math.hypot(multiplying + weighing + ends + copying, moving)
+    cycles = blocking.busiest_share * per_head + _WAKING_CYCLES * (blocking.threads > 1)
+    ideal = max(1, attention.flops) / (4 * lanes * blocking.heads)
+    features = {
+        "register_use": (blocking.height + 1) * blocking.width / target.unit.registers,
+        "multiplying_over_ideal": multiplying / ideal,
+        "softmax_share": weighing / per_head,
+        "tile_ends_share": ends / per_head,
+        "copying_share": copying / per_head,
+        "moving_share": moving / per_head,
+        "depth": blocking.key_block,
+        "panel_over_l1": over_l1,
+        "kv_over_l2": kv_bytes / target.l2_bytes,
+        "unrolled_fmas": blocking.unroll * blocking.height * blocking.width,
+        "thread_use": blocking.heads / blocking.busiest_share / target.threads,
+    }
+    return Analysis(cycles / _CYCLES_PER_MS, features)

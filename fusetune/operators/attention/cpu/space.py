@@ -1,0 +1,117 @@
+"""The knobs, rules and first guesses of attention on the CPU."""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+
+from fusetune.arrays import ceil_div
+from fusetune.devices.target import CpuTarget
+from fusetune.errors import Problem
+from fusetune.operators.attention.cpu.blocking import FEATURES, QUERIES, Blocking
+from fusetune.operators.attention.cpu.model import analyse
+from fusetune.operators.attention.fused import FusedAttention
+from fusetune.operators.attention.workload import Attention
+from fusetune.spaces.family import Family, Program
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Config, Space
+
+_KEY_BLOCKS = (32, 48, 64, 96, 128, 192, 256, 384, 512)
+_MOST_KEY_BLOCK, _MOST_UNROLL = 4096, 16
+_HEIGHTS, _MOST_WIDTH = (4, 5, 6, 8, 12), 5
+_FEW_ROWS = 32  # with more queries for each head of k, vectors along the features never win
+_CACHE_SIZE = 4096
+
+
+@lru_cache(8)  # so that the search and the cost model share its analyses
+def attention_space(attention: Attention, target: CpuTarget) -> Space:
+    rows, length = attention.group * attention.length, attention.kv_length
+    counts = {max(1, target.threads >> halvings) for halvings in range(target.threads.bit_length())}
+    blocks = _KEY_BLOCKS[: sum(size < length for size in _KEY_BLOCKS) + 1]
+    choices: dict[str, tuple[object, ...]] = {
+        "vectors_along": (QUERIES, FEATURES) if rows <= _FEW_ROWS else (QUERIES,),
+        "key_block": blocks,
+        "thread_count": tuple(sorted(counts)),
+    }
+    for_tiles: dict[str, tuple[object, ...]] = {
+        "score_tile": _tiles(rows, target),
+        "tile_unroll": (1, 2, 4),
+        "copy_kv": (False, True) if attention.dtype == "float32" else (True,),
+    }
+    fit = partial(Blocking.fit, attention, target.unit.lanes)
+    analysed = lru_cache(_CACHE_SIZE)(partial(analyse, target=target))
+
+    def estimate_ms(config: Config) -> float:
+        return analysed(fit(config)).estimate_ms
+
+    usual = {"key_block": min(96, blocks[-1]), "tile_unroll": 2, "copy_kv": rows > 128}
+    ranked = sorted(
+        (
+            {**usual, "vectors_along": along, "score_tile": tile, "thread_count": count}
+            for along in choices["vectors_along"]
+            for tile in for_tiles["score_tile"][: None if along == QUERIES else 1]
+            for count in counts
+        ),
+        key=estimate_ms,
+    )
+    best, when = ranked[0], (("vectors_along", (QUERIES,)),)
+    knobs = tuple(
+        Knob(name, values, Knob(name, values, values[0]).closest(best[name]), when)
+        for group, when in ((choices, ()), (for_tiles, when))
+        for name, values in group.items()
+    )
+    changes = {"copy_kv": not best["copy_kv"]}, {"key_block": 192}, {"key_block": 48}
+    guesses = [*ranked[1:3], *({**best, **change} for change in changes)]
+    return Space(
+        knobs,
+        problems=partial(_problems, target),
+        features=lambda config: analysed(fit(config)).features,
+        estimate_ms=estimate_ms,
+        signature=fit,
+        guesses=tuple(map(Space(knobs).snap, guesses)),
+    )
+
+
+def _registers(height: int, width: int) -> int:
+    """Count a tile's vector registers: its sums, a row of q or of weights, and a value of k or v."""
+    return height * width + width + 1
+
+
+def _tiles(rows: int, target: CpuTarget) -> tuple[tuple[int, int], ...]:
+    """Return the two tallest tiles that fit the registers, for each useful width."""
+    vectors = ceil_div(rows, target.unit.lanes)
+    widths = {ceil_div(vectors, ceil_div(vectors, n)) for n in range(2, _MOST_WIDTH + 1)}
+    fitting = (
+        [(height, width) for height in _HEIGHTS if _registers(height, width) <= target.unit.registers]
+        for width in widths
+    )
+    return tuple(sorted(tile for tiles in fitting for tile in tiles[-2:]))
+
+
+def _problems(target: CpuTarget, config: Config) -> list[Problem]:
+    limits = {
+        "key_block": _MOST_KEY_BLOCK,
+        "tile_unroll": _MOST_UNROLL,
+        "thread_count": target.threads,
+    }
+    found = [
+        Problem(name, f"{name} is at most {most}.")
+        for name, most in limits.items()
+        if config.get(name, 1) > most
+    ]
+    height, width = config.get("score_tile", (1, 1))
+    if (needed := _registers(height, width)) > (registers := target.unit.registers):
+        message = f"score_tile {height} × {width} needs {needed} vector registers"
+        found.append(Problem("score_tile", f"{message}, but {target.isa} has {registers}."))
+    return found
+
+
+def _lower(kernel: Attention | FusedAttention, target: CpuTarget, config: Config) -> Program:
+    from fusetune.operators.attention.cpu.kernel import attention_module
+
+    blocking = Blocking.fit(kernel.tuned_as, target.unit.lanes, config)
+    return Program(attention_module(FusedAttention.of(kernel), kernel.arguments, blocking), "tirx")
+
+
+ATTENTION_CPU = Family(
+    "attention_cpu", 1, "attention", ("cpu",), attention_space, _lower, in_models=True
+)
