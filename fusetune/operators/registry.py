@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from fusetune.operators.attention.cpu.space import ATTENTION_CPU
 from fusetune.operators.attention.cuda.families import ATTENTION_CUDA_FAMILIES
+from fusetune.operators.attention.pattern import find_attention, match_attention
 from fusetune.operators.attention.workload import Attention
 from fusetune.operators.conv.cpu.space import CPU_FAMILIES
 from fusetune.operators.conv.cuda.families import CUDA_FAMILIES
@@ -31,7 +32,7 @@ from fusetune.operators.tir.workload import Tir
 from fusetune.spaces.family import Family
 from fusetune.workloads.graph.kernels import Step
 from fusetune.workloads.graph.nodes import Graph, Node
-from fusetune.workloads.graph.patterns import Pattern
+from fusetune.workloads.graph.patterns import Finder, Pattern, Patterns
 from fusetune.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -67,7 +68,9 @@ FAMILIES = _by(
 )
 # The first pattern that matches a group of a model's operators makes its kernel. `match_rows` takes
 # nearly any group of floats, so it stays last.
-PATTERNS: tuple[Pattern, ...] = (match_gemm, match_conv, match_pool, match_rows)
+PATTERNS: tuple[Pattern, ...] = (match_gemm, match_conv, match_pool, match_attention, match_rows)
+# These find the groups that can't be reached by adding one node at a time.
+FINDERS: tuple[Finder, ...] = (find_attention,)
 
 
 def families_for(operator: str, target_kind: str) -> tuple[Family, ...]:
@@ -84,7 +87,7 @@ def model_families(target_kind: str) -> tuple[Family, ...]:
 
 
 @cache
-def patterns_for(target_kind: str) -> tuple[Pattern, ...]:
+def patterns_for(target_kind: str) -> Patterns:
     """Return the patterns, each of which now passes over a kernel that no family can lower."""
     served = {family.operator for family in model_families(target_kind)}
 
@@ -92,7 +95,7 @@ def patterns_for(target_kind: str) -> tuple[Pattern, ...]:
         step = match(graph, group, on_gpu)
         return step if step and step.kernel.op in served else None
 
-    return tuple(partial(if_served, match) for match in PATTERNS)
+    return Patterns(tuple(partial(if_served, match) for match in PATTERNS), FINDERS)
 
 
 def workload_named(name: str) -> Workload | None:

@@ -33,6 +33,7 @@ from fusetune.workloads.graph.outline import (
     Source,
     Variant,
 )
+from fusetune.workloads.graph.patterns import Cluster
 from fusetune.workloads.model import Model
 
 _PASSES_LIMIT_S = 3600
@@ -99,13 +100,15 @@ class Decisions:
     def step_names(self, config: Config) -> list[str]:
         """Name each call of a config's program after its main operator, or else after its result.
 
-        A combined matmul has the name of its set, followed by its members.
+        A combined matmul has the name of its set, followed by its members. A cluster is named
+        as its knob is.
         """
         nodes, program, outline = (
             self._fuser(Variant()).graph.nodes,
             self.program(config),
             self.outline,
         )
+        anchors = {each.anchor: each for each in self._fuser(outline.variant(config)).clusters}
         combined = {}
         for each in outline.branches:
             for layer, group in itertools.product(each.layers, each.parse(config[each.knob]) or ()):
@@ -115,6 +118,11 @@ class Decisions:
                     combined[nodes[layer[group[0]]].inputs[0], width] = name
 
         def name_of(step: Step, shared: bool = True) -> str:
+            for each in (anchors[name] for name in step.members if name in anchors):
+                if each.members <= set(step.members):
+                    return (
+                        f"{outline.shared_name(each.anchor) if shared else each.anchor}.{each.kind}"
+                    )
             members = [program.graph.nodes[name] for name in reversed(step.members)]
             main = min(members, key=lambda node: (node.kind is Kind.VIEW, node.kind is Kind.MAP))
             if main.kind is Kind.MATMUL and main.name not in outline.fusion_knobs:
@@ -150,7 +158,23 @@ class Decisions:
         values: dict[str, list[str]] = {}
         for name in (name for name in names if knobs[name] in offered):
             values.setdefault(knobs[name], []).append(name)
-        return values
+        return values | {
+            knob: [each.anchor for each in clusters] for knob, clusters in self.clusters.items()
+        }
+
+    @cached_property
+    def clusters(self) -> Mapping[str, list[Cluster]]:
+        """The clusters, such as attention's, that each knob for them controls."""
+        found: dict[str, list[Cluster]] = {}
+        for cluster in self._fuser(Variant()).clusters:
+            found.setdefault(self.outline.cluster_knob(cluster), []).append(cluster)
+        return found
+
+    def _edges_within(self, knob: str) -> set[str]:
+        """Return the fusion knobs that make no difference while a knob's clusters are fused."""
+        fuser, knobs = self._fuser(Variant()), self.outline.fusion_knobs
+        inner = (each.members - {fuser.last_of(each)} for each in self.clusters[knob])
+        return {knobs[name] for names in inner for name in names if name in knobs}
 
     @cached_property
     def recomputed(self) -> Mapping[str, list[str]]:
@@ -167,7 +191,8 @@ class Decisions:
         graph = self._fuser(Variant()).graph
         fused = {knob: any(map(graph.fused_by_tvm, names)) for knob, names in self.values.items()}
         layout = {LAYOUT: AS_WRITTEN} if self.outline.has_convolutions else {}
-        return {**self.uncombined({}), **layout, **fused, **dict.fromkeys(self.recomputed, False)}
+        beyond_tvm = dict.fromkeys((*self.clusters, *self.recomputed), False)
+        return {**self.uncombined({}), **layout, **fused, **beyond_tvm}
 
     def space(self, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
         """Return the space of decisions under `pins`, and the problems with those pins.
@@ -199,6 +224,10 @@ class Decisions:
                 except ValueError as error:
                     problems.append(Problem(pin, f"{name} can't be {show(given)}. {error}"))
                     break
+        for knob in self.clusters:  # an edge that is pinned to be cut needs the separate kernels
+            cuts = (False,) in map(choices.get, self._edges_within(knob))
+            if cuts and choices[knob] == (True, False):
+                choices[knob] = (False,)
         knobs = tuple(Knob(name, values, values[0]) for name, values in choices.items())
         space = Space(knobs, signature=lambda c: self.program(c).digest, translate=self._translated)
         return space, problems
@@ -223,8 +252,12 @@ class Decisions:
         return [] if meant and self.outline.recognised & set(meant) else None
 
     def _translated(self, config: Config) -> Config:
-        """Return a stored config with each alias replaced by the knobs that it stands for."""
+        """Return a stored config with each alias replaced by the knobs that it stands for.
+
+        One that has no knob for a cluster was measured with separate kernels.
+        """
         outline, known = self.outline, self.tvm_default
+        config = {**dict.fromkeys(self.clusters, False), **config}
         if config.keys() - known.keys() <= {"kernels"}:
             return config
         renamed = {

@@ -13,12 +13,13 @@ from fusetune.workloads.graph.kernels import flat_arguments
 from fusetune.workloads.graph.layout import Layout
 from fusetune.workloads.workload import Kernel
 
-Guard = Literal["none", "masked", "nan"]
+Guard = Literal["none", "masked", "nan", "flagged"]
 """The rows of a softmax whose weights become zeros, where they would be NaN: none, those whose
-scores are all minus infinity, or also those with a score of NaN or plus infinity."""
+scores are all minus infinity, or also those with a score of NaN or plus infinity. With "flagged",
+which no GPU gets, the scores are where(flag, -inf, ...), and the rows are those with the flag."""
 TAME = 1e24
-"""Keys that a formula hides are skipped only if the squares of a head's q, of its k and of its v each
-add up to less than this. No product of q and k is then larger."""
+"""Keys that a formula hides are skipped only if the squares of a head's q, of its k and of its v
+each add up to less than this. No product of q and k is then larger."""
 
 
 @dataclass(frozen=True)

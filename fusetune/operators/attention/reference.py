@@ -61,7 +61,8 @@ def compute(attention: Attention, inputs: Sequence[Array]) -> Array:
             for mask in masks:
                 scores += widen(mask[block], "float64")
             if attention.diagonal is not None:
-                scores[~np.tri(*scores.shape, first + attention.diagonal, dtype=bool)] = -np.inf
+                is_seen = np.tri(len(scores), len(keys), first + attention.diagonal, dtype=bool)
+                scores[~is_seen] = -np.inf
             y[block] = _softmax(scores) @ values
     return y
 

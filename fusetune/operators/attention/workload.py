@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from fusetune.operators.attention.keys import AXES, BOTTOM_RIGHT, KEYS, TOP_LEFT
 from fusetune.workloads.cases import sum_error
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.keys import Key
-from fusetune.workloads.onnx_baseline import has_onnxruntime
+from fusetune.workloads.onnx_baseline import has_onnxruntime, onnxruntime_baseline
 from fusetune.workloads.workload import Case, Workload
 
 MOST_HEAD_SIZE = 1024
@@ -198,13 +199,24 @@ class Attention(Workload):
         on_cpu = isinstance(target, CpuTarget) and isinstance(device, Cpu)
         if not (on_cpu and self.dtype == "float32" and has_onnxruntime()):
             return None
-        return None
+        from fusetune.operators.attention.onnx_models import onnx_models
+
+        assert isinstance(target, CpuTarget)
+        inputs, found = {each.name: buffers[each.name] for each in self.inputs}, []
+        for _, model in onnx_models(self):
+            with contextlib.suppress(Exception):  # onnxruntime's errors have no other base class
+                way = onnxruntime_baseline(model, target.threads, inputs, [buffers["y"]])
+                way.calls[0]()  # an operator may refuse some sizes only now
+                found.append(way)
+        return Baseline(found[0].description, *(way.calls[0] for way in found)) if found else None
 
     def why_no_baseline(self, target: Target, is_remote: bool) -> str:
         if target.kind != "cpu" or self.dtype != "float32":
             return "none: it is onnxruntime, for float32 on a CPU"
         if is_remote:
             return "none: it takes `tune serve`, with onnxruntime on its machine"
+        if has_onnxruntime():
+            return "none: onnxruntime would store the scores, which are too many"
         return f"onnxruntime was not found. {install_hint('onnx')}"
 
     def alignment_bytes(self, target: Target) -> int:

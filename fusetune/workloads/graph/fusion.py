@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -13,7 +13,7 @@ from fusetune.devices.native import ALIGNMENT_BYTES
 from fusetune.workloads.graph.kernels import Place, Step, digest_of
 from fusetune.workloads.graph.layout import Inexpressible, Layout
 from fusetune.workloads.graph.nodes import Graph, Kind
-from fusetune.workloads.graph.patterns import Pattern, step_of
+from fusetune.workloads.graph.patterns import Cluster, Patterns, step_of
 from fusetune.workloads.workload import Kernel
 
 
@@ -61,33 +61,57 @@ class FusedGraph:
 class Fuser:
     """Groups a graph's nodes into kernels, as far as the patterns allow."""
 
-    def __init__(self, graph: Graph, patterns: Sequence[Pattern], on_gpu: bool) -> None:
-        self.graph = graph
-        self._step_of = cache(partial(step_of, patterns, graph, on_gpu=on_gpu))
+    def __init__(self, graph: Graph, patterns: Patterns, on_gpu: bool) -> None:
+        self.graph, self._finders = graph, patterns.finders
+        self._step_of = cache(partial(step_of, patterns.matchers, graph, on_gpu=on_gpu))
 
-    def program(self, wanted: Container[str], recomputed: Container[str] = ()) -> FusedGraph:
+    @cached_property
+    def clusters(self) -> tuple[Cluster, ...]:
+        """The clusters that a kernel can compute. No two share a node."""
+        found, taken = [], set[str]()
+        for cluster in (each for find in self._finders for each in find(self.graph)):
+            if not taken & cluster.members and self._step_of(cluster.members):
+                found.append(cluster)
+                taken |= cluster.members
+        return tuple(found)
+
+    def last_of(self, cluster: Cluster) -> str:
+        return max(cluster.members, key=self.graph.places.__getitem__)
+
+    def program(
+        self,
+        wanted: Container[str],
+        recomputed: Container[str] = (),
+        clusters: Iterable[Cluster] = (),
+    ) -> FusedGraph:
         """Fuse the `wanted` values where that is possible, and return the resulting calls.
 
         Working back from the outputs, each wanted value joins its users' kernel if one kernel can
         compute them all. A view may join several kernels, and so may a `recomputed` value. Any
-        other is computed once, so it joins only if a single kernel reads it.
+        other is computed once, so it joins only if a single kernel reads it. Each of `clusters`
+        moves as one with its last node, whether its other values are wanted or not.
         """
+        together = {self.last_of(cluster): cluster.members for cluster in clusters}
         graph, fused = self.graph, set()
         groups: dict[str, frozenset[str]] = {}  # each kernel's nodes, by the value that it writes
         homes: dict[str, set[str]] = {}  # the groups that compute each value
         for node in reversed([node for node in graph.nodes.values() if node.computed]):
             name, is_output = node.name, node.name in graph.outputs
+            if name in homes:  # it came with its cluster
+                continue
             readers = {home for user in graph.users[name] for home in homes[user]}
-            homes[name] = set()
+            homes[name], joining = set(), together.get(name, frozenset([name]))
             may_repeat = node.kind is Kind.VIEW or name in recomputed
             if name in wanted and (may_repeat or len(readers) + is_output == 1):
-                homes[name] = {home for home in readers if self._step_of(groups[home] | {name})}
+                homes[name] = {home for home in readers if self._step_of(groups[home] | joining)}
             for home in homes[name]:
-                groups[home] |= {name}
+                groups[home] |= joining
                 fused.add(name)
             if is_output or homes[name] != readers:
-                groups[name] = frozenset([name])
+                groups[name] = joining
                 homes[name].add(name)
+            homes |= dict.fromkeys(joining, homes[name])
+            fused |= joining - {name}
         return FusedGraph(graph, self._steps(groups), frozenset(fused))
 
     def can_fuse(self, name: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from fusetune.workloads.graph.fusion import FusedGraph, Fuser
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.nodes import Graph
+from fusetune.workloads.graph.patterns import Cluster
 
 # The groups of two or more branches that are combined, as indices into a set of branches.
 Partition = tuple[tuple[int, ...], ...]
@@ -126,7 +127,13 @@ class Outline:
 
     def program(self, fuser: Fuser, config: Mapping[str, Any]) -> FusedGraph:
         """Cut a graph into the kernels that a config asks for."""
-        return fuser.program(self.fused(fuser.graph, config), self.recomputed(fuser.graph, config))
+        graph = fuser.graph
+        clusters = (each for each in fuser.clusters if config.get(self.cluster_knob(each)))
+        return fuser.program(self.fused(graph, config), self.recomputed(graph, config), clusters)
+
+    def cluster_knob(self, cluster: Cluster) -> str:
+        """Return the name of the knob that says whether a cluster is one kernel."""
+        return f"fuse.{self.shared_name(cluster.anchor)}.{cluster.kind}"
 
     def recomputed(self, graph: Graph, config: Mapping[str, Any]) -> set[str]:
         """Return the values that a config wants computed again by each kernel that reads them."""

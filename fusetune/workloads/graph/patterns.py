@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fusetune.workloads.graph.formula import MAPS, ROWS, Formula, Operand, Term, Value, constant
 from fusetune.workloads.graph.kernels import Fallback, Place, Step
@@ -23,6 +24,30 @@ the kernel call that computes the group. If there is none, it returns None or ra
 """
 
 _MOST_MEMBERS, _MOST_EPILOGUE_TERMS = 64, 32
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Nodes that a pattern takes all at once or not at all, since no part of them is a kernel.
+
+    Only the last of the `members` is read by other nodes. The decision to fuse them is named after
+    the `anchor`, which is one of them, and the `kind`.
+    """
+
+    kind: str
+    anchor: str
+    members: frozenset[str]
+
+
+Finder = Callable[[Graph], Iterable[Cluster]]
+"""A function that proposes a graph's clusters. Those that no pattern matches are dropped."""
+
+
+class Patterns(NamedTuple):
+    """All that makes a target's kernels from a graph."""
+
+    matchers: tuple[Pattern, ...]
+    finders: tuple[Finder, ...]
 
 
 def step_of(

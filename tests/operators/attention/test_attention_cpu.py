@@ -1,18 +1,14 @@
 import random
 
-import numpy as np
 import pytest
 import tvm
 
-from fusetune.arrays import mismatch, widen
+from fusetune.arrays import mismatch
 from fusetune.devices import host
-from fusetune.devices.target import VECTOR_UNITS, Cross, CpuTarget
+from fusetune.devices.target import VECTOR_UNITS, CpuTarget
 from fusetune.export import tensors
-from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.cpu.space import ATTENTION_CPU
 from fusetune.operators.attention.workload import Attention
-from fusetune.operators.gemm.cpu.space import CPU
-from fusetune.operators.gemm.workload import Gemm
 from fusetune.workloads.graph.nodes import FLOATS
 from tests.operators.gemm.test_cpu import fenced
 from tests.support.cases import random_config
@@ -38,7 +34,14 @@ def random_case(seed):
 
     kv_heads = rng.choice([1, 2, 3])
     attention = Attention(
-        *(rng.choice([1, 2]), kv_heads * rng.choice([1, 1, 2, 3]), kv_heads, size(), size(), size()),
+        *(
+            rng.choice([1, 2]),
+            kv_heads * rng.choice([1, 1, 2, 3]),
+            kv_heads,
+            size(),
+            size(),
+            size(),
+        ),
         dtype=rng.choice(["float32", *FLOATS]),
         causal=rng.choice(["", "top_left", "bottom_right"]),
         mask=rng.choice(MASKS),

@@ -6,8 +6,8 @@ The rows take turns on each block of k and v, so it is read from memory once.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -16,7 +16,6 @@ from fusetune.operators.attention.cpu.arrays import FLOAT, Head, each_vector, ve
 from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.cpu.softmax import LEAST, Softmax
 from fusetune.operators.attention.fused import FusedAttention
-from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.vector import Expr, Memory, index, let, loop, smaller, splat
 from fusetune.workloads.graph.formula import Term
 
@@ -92,15 +91,16 @@ class Panel:
         """Turn a block's products into weights, and return the factor for the earlier results."""
         head, scratch, lanes = self._head, self._scratch, self._lanes
         softmax, functions, formula = self._softmax, self._functions, head.kernel.scores
-        operands = [each.memory for each in head.operands]
-        line = Row(formula, operands, head.row(self._first + row), FLOAT, lanes)
+        line = head.formula_in(self._first + row)
         earlier = functions.hold(scratch.largest.load(row * lanes))
         running = Memory.stack(lanes, FLOAT, lanes)
         running.store(0, earlier)
 
         def apply_formula(key: Expr, valid: int) -> None:
             known = {formula.terms.index(Term("product")): scratch.scores.load(key - first)}
-            scratch.scores.store(key - first, line.compute(len(formula.terms) - 1, known, key, valid))
+            scratch.scores.store(
+                key - first, line.compute(len(formula.terms) - 1, known, key, valid)
+            )
 
         with loop(0, (count + lanes - 1) // lanes) as vector:
             key = vector * lanes
@@ -156,7 +156,8 @@ class Panel:
     def _finish(self, row: Expr) -> None:
         y, scratch, functions = self._head.y, self._scratch, self._functions
         total = functions.across_lanes(functions.add, scratch.totals.load(row * self._lanes))
-        factor = functions.hold(self._softmax.normaliser(total))
+        flag = partial(self._head.flag, self._first + row)
+        factor = functions.hold(self._softmax.normaliser(total, flag))
         start = y.start(self._head.row(self._first + row))
 
         def vector(feature: Expr, valid: int) -> None:

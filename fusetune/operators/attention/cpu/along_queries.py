@@ -18,11 +18,9 @@ from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Rows, each_vect
 from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.cpu.softmax import LEAST, Softmax
 from fusetune.operators.attention.fused import FusedAttention
-from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
-    branch,
     index,
     let,
     loop,
@@ -222,9 +220,8 @@ class Panel:
     def _score(self, first: Expr, largest: Memory, start: Expr, stop: Expr, hides: bool) -> None:
         """Turn some products into scores, and keep their largest. `hides` applies the diagonal."""
         head, scratch, functions = self._head, self._scratch, self._functions
-        formula, row = head.kernel.scores, head.row(0)
-        line = Row(formula, [each.memory for each in head.operands], row, FLOAT, self._lanes)
-        starts = [each.start(row) for each in head.operands]
+        formula, line = head.kernel.scores, head.formula_in(0)
+        starts = [each.start(head.row(0)) for each in head.operands]
 
         def given(op: str, number: int, key: Expr, column: int) -> Expr:
             if op == "product":
@@ -282,12 +279,20 @@ class Panel:
             with loop(tall, tiles) as number:
                 tile(number * (height - 1) + tall, height - 1)
 
+    def _flags(self, first: Expr) -> Expr:
+        flags = Memory.stack(self._lanes, FLOAT, self._lanes)
+        with loop(0, self._lanes) as lane:
+            flag = self._functions.hold(self._head.flag(first + lane))
+            flags.store_scalar(lane, tirx.Shuffle([flag], [0]))
+        return flags.load(0)
+
     def _finish(self) -> None:
         """Normalise the results, and write them transposed."""
         head, results, lanes = self._head, self._scratch.results, self._lanes
         factors = self._filled(0)
         for column in self._columns:
-            factors.store(column, self._softmax.normaliser(self._total.load(column)))
+            flags = partial(self._flags, self._first + column)
+            factors.store(column, self._softmax.normaliser(self._total.load(column), flags))
         with loop(0, self._width) as vector:
             first, factor = self._first + vector * lanes, let(factors.load(vector * lanes))
             starts = [head.y.start(head.row(first + lane)) for lane in range(lanes)]

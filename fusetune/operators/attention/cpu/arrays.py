@@ -80,6 +80,15 @@ class Head:
         """Return a row's number in q, y and the operands. Rows past the end repeat the last."""
         return let(self.blocking.attention_row(self.number, self._within(row)))
 
+    def formula_in(self, row: Expr) -> Row:
+        """Return the generator of the scores' terms along one of the head's rows."""
+        arrays = [each.memory for each in self.operands]
+        return Row(self.kernel.scores, arrays, self.row(row), FLOAT, self.blocking.lanes)
+
+    def flag(self, row: Expr) -> Expr:
+        """Return, in every lane, the flag that the guard "flagged" tests in this row."""
+        return self.formula_in(row).compute(self.kernel.scores.terms[-1].arguments[0], {}, 0, 1)
+
     def last_key(self, row: Expr) -> Expr:
         """Return the key that lies on the diagonal in this row."""
         attention = self.blocking.attention

@@ -96,4 +96,6 @@ def _head(
     layouts = (each.layout for each in kernel.scores.operands)
     operands = [Rows(*pair) for pair in zip(others, layouts, strict=True)]
     results = Rows.of(y, kernel.y)
-    return Head(kernel, blocking, number, queries, matrices[0], matrices[1], operands, results, may_skip)
+    return Head(
+        kernel, blocking, number, queries, matrices[0], matrices[1], operands, results, may_skip
+    )

@@ -1,13 +1,14 @@
 """The arithmetic of an online softmax, on vectors.
 
-A row keeps the largest score so far, and the sum of its weights relative to that. The largest starts
-at float32's least number and ignores NaN. So minus infinity always gets a weight of zero, the least
-number itself is an ordinary score, and a score of NaN or plus infinity makes the sum NaN.
+A row keeps the largest score so far, and the sum of its weights relative to that. The largest
+starts at float32's least number and ignores NaN. So minus infinity always gets a weight of zero,
+the least number itself is an ordinary score, and NaN or plus infinity makes the sum NaN.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from tvm import tirx
@@ -46,10 +47,12 @@ class Softmax:
         zero = self.functions.constant(0)
         return tirx.Select(zero < weight, weight, zero) if self._guard == "nan" else weight
 
-    def normaliser(self, total: Expr) -> Expr:
+    def normaliser(self, total: Expr, flags: Callable[[], Expr]) -> Expr:
         """Return the factor for a row's results, given the sum of its weights."""
         zero, one = self.functions.constant(0), self.functions.constant(1)
         if self._guard == "none":
             return one / total
+        if self._guard == "flagged":
+            return self.functions.where(flags(), zero, one / total)
         # With the guard "masked", a weight of NaN has already reached the results.
         return tirx.Select(zero < total, one / total, zero)

@@ -72,7 +72,7 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
 
 
 def _registers(height: int, width: int) -> int:
-    """Count a tile's vector registers: its sums, a row of q or of weights, and a value of k or v."""
+    """Count a tile's vector registers: its sums, a row of q or weights, and a value of k or v."""
     return height * width + width + 1
 
 
@@ -81,7 +81,11 @@ def _tiles(rows: int, target: CpuTarget) -> tuple[tuple[int, int], ...]:
     vectors = ceil_div(rows, target.unit.lanes)
     widths = {ceil_div(vectors, ceil_div(vectors, n)) for n in range(2, _MOST_WIDTH + 1)}
     fitting = (
-        [(height, width) for height in _HEIGHTS if _registers(height, width) <= target.unit.registers]
+        [
+            (height, width)
+            for height in _HEIGHTS
+            if _registers(height, width) <= target.unit.registers
+        ]
         for width in widths
     )
     return tuple(sorted(tile for tiles in fitting for tile in tiles[-2:]))

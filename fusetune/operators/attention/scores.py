@@ -1,0 +1,161 @@
+"""The formula for a model's attention scores, and what its constant masks imply."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from fusetune.arrays import Array, numpy_dtype
+from fusetune.operators.attention.fused import TAME
+from fusetune.workloads.graph.formula import Formula, Term, Value, constant
+from fusetune.workloads.graph.kernels import Place
+from fusetune.workloads.graph.layout import address
+from fusetune.workloads.graph.nodes import Graph, Kind, Node
+from fusetune.workloads.graph.patterns import FormulaBuilder, Moves
+
+_NO_WEIGHT = 200  # exp(-200) is zero in float32
+_BLOCK_SCORES = 2**18  # examined at a time
+_Bounds = tuple[Array, Array]
+_Constant = tuple[str, str, int]  # a file, its type, and an offset in it
+# Operations that rise or fall with each argument, so their extremes lie at the arguments' bounds.
+_MONOTONIC = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "tanh": np.tanh,
+}
+
+
+class ScoresBuilder(FormulaBuilder):
+    """Builds the scores with their scales merged, and without masks that change nothing.
+
+    `factor` is the product of the scalars that q and k were multiplied by.
+    """
+
+    def __init__(
+        self, graph: Graph, group: Sequence[Node], domain: tuple[int, int], factor: float
+    ) -> None:
+        super().__init__(graph, group, domain)
+        self._factor = factor
+        self._scales: dict[int, float] = {}  # of the terms that are the product times a constant
+
+    def value(self, name: str, moves: Moves) -> Value:
+        node = self._nodes[name]
+        if (number := only_value(node)) is not None:
+            return constant(self._terms, number)
+        value = super().value(name, moves)
+        if node.kind is Kind.MATMUL and value.term.op == "product":
+            return self._scaled(self._factor)
+        if node.kind is not Kind.MAP:
+            return value
+        # Rounding makes a row that float16's least number masks as even as it is in float32.
+        is_rounded = node.op == value.term.op == "add" and node.dtype == "float16"
+        simpler = self._simplified(value)
+        return value.apply("round_to_float16") if is_rounded and simpler is value else simpler
+
+    def _scaled(self, factor: float) -> Value:
+        product = Value(self._terms, Term("product"))
+        value = product if factor == 1 else product * factor
+        self._scales[value.place] = factor
+        return value
+
+    def _simplified(self, value: Value) -> Value:
+        op, terms = value.term.op, [*self._terms]
+        if op not in ("add", "multiply", "divide"):
+            return value
+        a, b = value.term.arguments
+        for x, other in [(a, b)] if op == "divide" else [(a, b), (b, a)]:
+            number = terms[other].number
+            if terms[other].op != "constant":
+                continue
+            if op == "add" and number == 0:
+                return Value(self._terms, terms[x])
+            if op != "add" and x in self._scales and is_ordinary(number):
+                return self._scaled(self._scales[x] * (1 / number if op == "divide" else number))
+        return value
+
+
+def is_ordinary(factor: float) -> bool:
+    """Return whether a factor may change its place in a product with no risk of overflow."""
+    return 1e-3 < factor < 1e3
+
+
+def only_value(node: Node) -> float | None:
+    """Return the value of a constant whose elements are all the same."""
+    if node.kind is not Kind.CONSTANT:
+        return None
+    return node.numbers[0] if node.numbers else _only_value(node.file, node.dtype)
+
+
+@lru_cache(256)
+def _only_value(file: str, dtype: str) -> float | None:
+    values = np.memmap(file, numpy_dtype(dtype), "r")
+    return float(values[0]) if (values == values[0]).all() else None
+
+
+def hiding_diagonal(
+    graph: Graph, scores: Formula, reads: Sequence[Place], length: int
+) -> int | None:
+    """Return the least d for which constants leave query i no weight past key i + d.
+
+    That must hold for any product within `TAME`. If the scores aren't all constants, return None.
+    """
+    nodes = [graph.nodes[place.value] for place in reads]
+    if not nodes or any(node.kind is not Kind.CONSTANT for node in nodes):
+        return None
+    pairs = zip(nodes, reads, strict=True)
+    return _diagonal(scores, tuple((n.file, n.dtype, place.offset) for n, place in pairs), length)
+
+
+@lru_cache(64)
+def _diagonal(scores: Formula, constants: tuple[_Constant, ...], length: int) -> int | None:
+    rows, keys = map(np.arange, scores.operands[0].layout.shape)
+    layouts = [operand.layout for operand in scores.operands]
+    starts = [rows * 0 + address(layout.axes[0], rows) for layout in layouts]
+    columns = [keys * 0 + address(layout.axes[1], keys) for layout in layouts]
+    arrays = [np.memmap(file, numpy_dtype(dtype), "r")[at:] for file, dtype, at in constants]
+    distinct = np.unique([rows % length, *starts], axis=1)  # most masks are the same for all heads
+    blocks = min(distinct.shape[1], math.ceil(distinct.shape[1] * len(keys) / _BLOCK_SCORES))
+    diagonal = 0
+    for queries, *firsts in np.array_split(distinct, blocks, axis=1):
+        places = zip(arrays, firsts, columns, strict=True)
+        loads = [array[first[:, None] + at].astype("float32") for array, first, at in places]
+        with np.errstate(all="ignore"):
+            if (bounds := _bounds(scores, loads)) is None:
+                return None
+            low, high = (np.broadcast_to(each, loads[0].shape) for each in bounds)
+            floor = low.max(axis=1, keepdims=True)
+            is_hidden = (high < floor - _NO_WEIGHT) & np.isfinite(floor)
+        last_seen = len(keys) - 1 - is_hidden[:, ::-1].argmin(axis=1)
+        diagonal = max(diagonal, int((last_seen - queries).max()))
+    return diagonal
+
+
+def _bounds(scores: Formula, loads: Sequence[Array]) -> _Bounds | None:
+    """Return the least and the greatest scores that tame products give, if that can be told."""
+    found: list[_Bounds] = []
+    for op, arguments, number in scores.terms:
+        given = [found[place] for place in arguments]
+        if op == "product":
+            values = [np.array([sign * TAME], "float32") for sign in (-2, 2)]  # 2 for rounding
+        elif op in ("load", "constant"):
+            values = [loads[int(number)] if op == "load" else np.array([number], "float32")]
+        elif op == "where" and np.array_equal(*given[0]):
+            values = [np.where(given[0][0] > 0, a, b) for a, b in zip(*given[1:], strict=True)]
+        elif op == "divide" and np.array_equal(*given[1]) and given[1][0].all():
+            values = [each / given[1][0] for each in given[0]]
+        elif op in _MONOTONIC:
+            values = [_MONOTONIC[op](*corner) for corner in itertools.product(*given)]
+        else:
+            return None
+        stacked = np.array(np.broadcast_arrays(*values))
+        if np.isnan(stacked).any() or (op == "multiply" and np.isinf(stacked).any()):
+            return None  # zero times infinity may lie between the bounds
+        found.append((stacked.min(axis=0), stacked.max(axis=0)))
+    return found[-1]
