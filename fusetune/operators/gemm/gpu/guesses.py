@@ -16,6 +16,8 @@ from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
+BlockingOf = Callable[[Config], Blocking]
+
 _RASTERS = (1, 2, 4, 8, 16)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _GUESSES = 4
@@ -35,7 +37,7 @@ def modelled_space(
     gemm: Gemm,
     target: CudaTarget,
     choices: Mapping[str, tuple[Any, ...]],
-    blocking: Callable[[Config], Blocking],
+    blocking: BlockingOf,
     broken_rules: Callable[[Config], list[Problem]],
     signature: Callable[[Config], Any],
     likely: Mapping[str, Iterable[Any]],

@@ -20,9 +20,9 @@ SHARED_BYTES_PER_CYCLE = 128
 MAX_THREADS = 1024
 _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MAX_THREAD_REGISTERS = 4, 16384, 255
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
-_MAX_BLOCKS = 2**31 - 1
+MAX_BLOCKS = 2**31 - 1
 _MAX_WORKSPACE_BYTES = 2**28
-_LATENCY_CYCLES, _LAUNCH_CYCLES = 900, 4000
+LATENCY_CYCLES, LAUNCH_CYCLES = 900, 4000
 _L2_BYTES_PER_CYCLE_ALONE = 48  # what one multiprocessor gets when no other asks
 
 
@@ -42,6 +42,7 @@ class Blocking:
     steps_in_flight: int  # the steps whose loads are under way while one is multiplied
     cluster: tuple[int, int] = (1, 1)
     persistent: bool = False
+    a_share: float = 1  # the bytes in memory behind each byte of A, if A is gathered
 
     def tiles(self, gemm: Gemm) -> tuple[int, int]:
         """Return the number of tiles down and across C, rounded up to whole clusters."""
@@ -60,13 +61,17 @@ class Blocking:
         return ceil_div(self.blocks(gemm), max(1, usable))
 
     def resident(self, target: CudaTarget) -> int:
-        """Return the number of blocks that fit on a multiprocessor at once."""
-        warps = _REGISTERS_PER_SCHEDULER // (WARP_SIZE * round_up(self.registers, 8)) * _SCHEDULERS
-        threads = min(warps * WARP_SIZE, target.chip.resident_threads)
-        by_shared = (target.shared_bytes + _RESERVED_SHARED_BYTES) // (
-            self.shared_bytes + _RESERVED_SHARED_BYTES
-        )
-        return max(1, min(threads // self.threads, by_shared))
+        return resident_blocks(target, self.threads, self.registers, self.shared_bytes)
+
+
+def resident_blocks(target: CudaTarget, threads: int, registers: int, shared_bytes: int) -> int:
+    """Return the number of blocks with these needs that fit on a multiprocessor at once."""
+    warps = _REGISTERS_PER_SCHEDULER // (WARP_SIZE * round_up(registers, 8)) * _SCHEDULERS
+    by_threads = min(warps * WARP_SIZE, target.chip.resident_threads) // threads
+    by_shared = (target.shared_bytes + _RESERVED_SHARED_BYTES) // (
+        shared_bytes + _RESERVED_SHARED_BYTES
+    )
+    return max(1, min(by_threads, by_shared))
 
 
 def register_limit(threads: int) -> int:
@@ -111,7 +116,7 @@ def problems(
                 blocking.registers,
                 register_limit(threads),
             ),
-            (tile_knob, "blocks", blocking.blocks(gemm), _MAX_BLOCKS),
+            (tile_knob, "blocks", blocking.blocks(gemm), MAX_BLOCKS),
             (
                 "split_k",
                 "steps of K, one for each share",
@@ -154,7 +159,7 @@ def _step_bytes(gemm: Gemm, blocking: Blocking) -> float:
     return lines * blocking.depth * ITEM_BYTES[gemm.dtype]
 
 
-def _bottleneck(*cycles: float) -> float:
+def bottleneck(*cycles: float) -> float:
     """Return a smooth maximum of the times, since they never overlap perfectly."""
     return sum(each**6 for each in cycles) ** (1 / 6)
 
@@ -168,27 +173,23 @@ def estimated_ms(gemm: Gemm, target: CudaTarget, blocking: Blocking) -> float:
     l2_rate = min(_L2_BYTES_PER_CYCLE_ALONE, chip.l2_bytes_per_cycle / crowding)
 
     idle_schedulers = max(1, _SCHEDULERS * WARP_SIZE / (blocking.threads * together))
-    busy = _bottleneck(
-        blocking.step_cycles * idle_schedulers, _step_bytes(gemm, blocking) / l2_rate
-    )
+    busy = bottleneck(blocking.step_cycles * idle_schedulers, _step_bytes(gemm, blocking) / l2_rate)
     if blocking.steps_in_flight:
-        step = _bottleneck(busy, _LATENCY_CYCLES / (blocking.steps_in_flight * together))
+        step = bottleneck(busy, LATENCY_CYCLES / (blocking.steps_in_flight * together))
     else:
-        step = _bottleneck(busy, (_LATENCY_CYCLES + busy) / together)
+        step = bottleneck(busy, (LATENCY_CYCLES + busy) / together)
     step *= 1 + 0.02 * (math.prod(blocking.cluster) - 1) ** 2  # a cluster waits for its slowest
     steps = ceil_div(ceil_div(gemm.k, blocking.depth), blocking.split_k)
     stored_bytes = 4 if blocking.split_k > 1 else ITEM_BYTES[gemm.out_dtype]
     write_back = min(blocking.rows, gemm.m) * blocking.columns * stored_bytes / l2_rate
     fills = 1 if blocking.persistent else turns / together
-    cycles = turns * (steps * step + write_back / together) + fills * 2 * _LATENCY_CYCLES
+    cycles = turns * (steps * step + write_back / together) + fills * 2 * LATENCY_CYCLES
 
     memory_bytes = _memory_bytes(gemm, target, blocking, together)
-    cycles = _LAUNCH_CYCLES + _bottleneck(cycles, memory_bytes / chip.memory_bytes_per_cycle)
+    cycles = LAUNCH_CYCLES + bottleneck(cycles, memory_bytes / chip.memory_bytes_per_cycle)
     if blocking.split_k > 1:
         partial_bytes = 4 * blocking.split_k * gemm.output.size
-        cycles += _LAUNCH_CYCLES + partial_bytes / (
-            chip.l2_bytes_per_cycle * target.multiprocessors
-        )
+        cycles += LAUNCH_CYCLES + partial_bytes / (chip.l2_bytes_per_cycle * target.multiprocessors)
     return cycles / (chip.gigahertz * 1e6)
 
 
@@ -197,12 +198,14 @@ def _memory_bytes(gemm: Gemm, target: CudaTarget, blocking: Blocking, together: 
 
     Unless L2 holds A and B whole, each wave of blocks fetches its strips of them again.
     """
-    once = sum(each.nbytes for each in gemm.inputs)
+    a, *others = gemm.inputs
+    once = a.nbytes * blocking.a_share + sum(each.nbytes for each in others)
     if once > target.l2_bytes / 2:
         down, across = blocking.tiles(gemm)
         wave = min(down * across, together * target.multiprocessors)
         tall = min(down, max(blocking.raster * blocking.cluster[0], wave / across))
-        strips = min(gemm.m, tall * blocking.rows) + min(gemm.n, wave / tall * blocking.columns)
+        strips = min(gemm.m, tall * blocking.rows) * blocking.a_share
+        strips += min(gemm.n, wave / tall * blocking.columns)
         waves = gemm.batch * down * across / wave
         once = max(once, round(waves * strips * gemm.k * ITEM_BYTES[gemm.dtype]))
     return once + gemm.output.nbytes

@@ -14,7 +14,7 @@ from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.cuda.epilogue import aligned_run, epilogue_source
 from fusetune.spaces.cuda.formula import formula_source
 from fusetune.workloads.graph.formula import Formula, Operand
-from fusetune.workloads.graph.layout import Layout
+from fusetune.workloads.graph.layout import Layout, stride_of
 
 KERNEL = "multiply_tiles"
 PTX_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "s8", "int32": "s32"}
@@ -124,6 +124,7 @@ def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]
         "A_TRANSPOSED": gemm.a_transposed,
         "B_TRANSPOSED": gemm.b_transposed,
         "SIDE_BY_SIDE": implicit.side_by_side,
+        "IS_COLUMN_MAJOR": split_k == 1 and gemm.n > 1 and stride_of(implicit.output.axes[1]) != 1,
         "FINISH_THREADS": _FINISH_THREADS,
         **constants,
     }

@@ -140,10 +140,11 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* c, const
     __syncwarp();
 #pragma unroll 4
     for (unsigned turn = 0; turn < 16 * WIDTH / RUN / 32; ++turn) {
-      const unsigned at = (32 * turn + lane) * RUN, row = top + 16 * i + at / WIDTH, column = left + at % WIDTH;
+      const unsigned at = (32 * turn + lane) * RUN;  // neighbouring lanes write neighbouring memory
+      const unsigned down = IS_COLUMN_MAJOR ? at % 16 : at / WIDTH, along = IS_COLUMN_MAJOR ? at / 16 : at % WIDTH;
+      const unsigned row = top + 16 * i + down, column = left + along;
       if ((M % BLOCK_M == 0 || row < M) && (N % BLOCK_N == 0 || column < N))
-        *(Pack<Stored, RUN>*)(c + stored_offset(work, row, column)) =
-            *(const Pack<Stored, RUN>*)(staged + at / WIDTH * PITCH + at % WIDTH);
+        *(Pack<Stored, RUN>*)(c + stored_offset(work, row, column)) = *(const Pack<Stored, RUN>*)(staged + down * PITCH + along);
     }
     __syncwarp();
   }

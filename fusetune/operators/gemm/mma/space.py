@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from fusetune.devices.target import STATIC_SHARED_BYTES, CudaTarget, compute_cap
 from fusetune.errors import Problem
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu import guesses, model
+from fusetune.operators.gemm.gpu.guesses import BlockingOf
 from fusetune.operators.gemm.gpu.model import Blocking
 from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.mma import pipelined, plain
@@ -39,6 +40,29 @@ def is_plain(gemm: Gemm, config: Config) -> bool:
 
 
 def _space(gemm: Gemm, target: CudaTarget) -> Space:
+    """Return the pipelined kernel's space, in which some configs stand for the schedule."""
+    return _ruled_space(
+        gemm,
+        target,
+        partial(_blocking, gemm, target),
+        partial(_problems, gemm, target),
+        partial(_signature, gemm, target),
+    )
+
+
+def pipelined_space(gemm: Gemm, target: CudaTarget, blocking: BlockingOf) -> Space:
+    """Return the space of the pipelined kernel alone, for an operator that runs as this GEMM."""
+    problems = partial(_pipelined_problems, gemm, target, blocking)
+    return _ruled_space(gemm, target, blocking, problems, partial(_pipelined_signature, blocking))
+
+
+def _ruled_space(
+    gemm: Gemm,
+    target: CudaTarget,
+    blocking: BlockingOf,
+    problems: Callable[[Config], list[Problem]],
+    signature: Callable[[Config], Hashable],
+) -> Space:
     down, across, deep = (
         ceil_div(size, step) for _, size, step, _ in MmaShape.of(gemm).axes.values()
     )
@@ -67,9 +91,9 @@ def _space(gemm: Gemm, target: CudaTarget) -> Space:
         gemm,
         target,
         choices,
-        partial(_blocking, gemm, target),
-        partial(_problems, gemm, target),
-        partial(_signature, gemm, target),
+        blocking,
+        problems,
+        signature,
         likely={
             "k_factors": depths[:3][-1:],
             "shared_scope": ["shared.dyn"],
@@ -107,15 +131,24 @@ def _blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
 def _signature(gemm: Gemm, target: CudaTarget, config: Config) -> Hashable:
     if is_plain(gemm, config):
         return plain.signature(config)
-    return *pipelined.constants(config).values(), pipelined.blocking(gemm, target, config)
+    return _pipelined_signature(partial(pipelined.blocking, gemm, target), config)
+
+
+def _pipelined_signature(blocking: BlockingOf, config: Config) -> Hashable:
+    return *pipelined.constants(config).values(), blocking(config)
 
 
 def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
-    shape = MmaShape.of(gemm)
     if is_plain(gemm, config):
-        return factor_problems(shape, target.shared_bytes, config)
+        return factor_problems(MmaShape.of(gemm), target.shared_bytes, config)
+    return _pipelined_problems(gemm, target, partial(pipelined.blocking, gemm, target), config)
+
+
+def _pipelined_problems(
+    gemm: Gemm, target: CudaTarget, blocking: BlockingOf, config: Config
+) -> list[Problem]:
     found = []
-    for knob, (name, size, step, _) in shape.axes.items():
+    for knob, (name, size, step, _) in MmaShape.of(gemm).axes.items():
         outer = 1 if knob == "k_factors" else 2
         factors, extent = config[knob], ceil_div(size, step)
         # The last block may hang over the edge, but none may be missing or wholly outside.
@@ -133,9 +166,8 @@ def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
         ),
         ("k_factors", "unrolled mma steps (k1·k2)", sizes["MMA_STEPS"], _MAX_STEPS),
     ]
-    blocking = pipelined.blocking(gemm, target, config)
     return found or model.exceeded(limits) + model.problems(
-        gemm, blocking, limit, "i_factors", "k_factors"
+        gemm, blocking(config), limit, "i_factors", "k_factors"
     )
 
 

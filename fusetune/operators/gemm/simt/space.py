@@ -12,6 +12,7 @@ from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu import guesses, model, source
+from fusetune.operators.gemm.gpu.guesses import BlockingOf
 from fusetune.operators.gemm.gpu.model import Blocking
 from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.workload import Gemm
@@ -36,7 +37,12 @@ _SPARE_REGISTERS = 36
 _SECTOR_BYTES = 32
 
 
-def space(gemm: Gemm, target: CudaTarget) -> Space:
+def _space(gemm: Gemm, target: CudaTarget) -> Space:
+    return simt_space(gemm, target, partial(blocking, gemm, target))
+
+
+def simt_space(gemm: Gemm, target: CudaTarget, blocking_of: BlockingOf) -> Space:
+    """Return the space for a GEMM, or for an operator that runs as one."""
     heights = [rows for rows in (1, 2, 4, 8, 16) if rows < 2 * gemm.m]
     widths = [columns for columns in (1, 2, 4, 8) if columns < 2 * gemm.n]
     choices = {
@@ -50,15 +56,15 @@ def space(gemm: Gemm, target: CudaTarget) -> Space:
         gemm,
         target,
         choices,
-        partial(_blocking, gemm, target),
-        partial(_problems, gemm, target),
-        lambda config: (config["method"], config["thread_tile"], _blocking(gemm, target, config)),
+        blocking_of,
+        partial(_problems, gemm, target, blocking_of),
+        lambda config: (config["method"], config["thread_tile"], blocking_of(config)),
         likely={"depth": [8], "raster": [8]},
         refined=["raster", "depth", "split_k"],
     )
 
 
-def _blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
+def blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
     (rows, columns), (down, across) = config["thread_tile"], config["threads"]
     depth, threads, block_n = config["depth"], down * across, across * columns
     item_bytes, lanes = ITEM_BYTES[gemm.dtype], target.chip.products_per_cycle
@@ -95,16 +101,17 @@ def _blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
     )
 
 
-def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
+def _problems(
+    gemm: Gemm, target: CudaTarget, blocking_of: BlockingOf, config: Config
+) -> list[Problem]:
     down, across = config["threads"]
     if down * across % WARP_SIZE:
         return [Problem("threads", f"{down} × {across} threads aren't whole warps of 32.")]
     if config["method"] == "stream" and WARP_SIZE % across:
         return [Problem("threads", f"stream needs the threads across, {across}, to divide 32.")]
-    blocking = _blocking(gemm, target, config)
     return model.exceeded(
         [("depth", "unrolled steps", config["depth"], _MAX_DEPTH)]
-    ) + model.problems(gemm, blocking, target.shared_bytes, "thread_tile", "depth")
+    ) + model.problems(gemm, blocking_of(config), target.shared_bytes, "thread_tile", "depth")
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> DeviceProgram:
@@ -112,17 +119,17 @@ def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> Devi
 
 
 def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
-    blocking = _blocking(implicit.gemm, target, config)
-    arguments, grid = implicit.arrays(blocking.split_k), (blocking.blocks(implicit.gemm), 1)
-    launch = Launch(source.KERNEL, arguments, grid, (blocking.threads, 1), blocking.shared_bytes)
+    blocks = blocking(implicit.gemm, target, config)
+    arguments, grid = implicit.arrays(blocks.split_k), (blocks.blocks(implicit.gemm), 1)
+    launch = Launch(source.KERNEL, arguments, grid, (blocks.threads, 1), blocks.shared_bytes)
     constants = {
         **dict(zip(("ROWS", "COLUMNS"), config["thread_tile"], strict=True)),
         **dict(zip(("THREADS_DOWN", "THREADS_ACROSS"), config["threads"], strict=True)),
         "DEPTH": config["depth"],
     }
     return source.assemble(
-        implicit, blocking, launch, constants, source_beside(__file__, f"{config['method']}.cu")
+        implicit, blocks, launch, constants, source_beside(__file__, f"{config['method']}.cu")
     )
 
 
-SIMT = Family("simt", 1, "gemm", ("cuda",), space, _lower, in_models=True)
+SIMT = Family("simt", 1, "gemm", ("cuda",), _space, _lower, in_models=True)

@@ -139,7 +139,11 @@ def _multiply(gemm: Gemm, columns: int) -> str:
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> DeviceProgram:
-    implicit = ImplicitGemm.of(kernel)
+    return program(ImplicitGemm.of(kernel), target, config)
+
+
+def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    """Return the program for a config. TMA can't gather, so every matrix must be dense."""
     gemm = implicit.gemm
     blocking = _blocking(gemm, target, config)
     rows, columns, (down, across) = blocking.rows, blocking.columns, blocking.cluster
