@@ -13,7 +13,7 @@ from fusetune.analysis.selection import Selection, listed, matching
 from fusetune.analysis.summary import WorkloadSummary
 from fusetune.analysis.winners import workload_summaries
 from fusetune.errors import InputError
-from fusetune.operators.gemm.workload import OUT_DTYPES, Gemm, parse_epilogue
+from fusetune.operators.gemm.workload import OUT_DTYPES, Gemm, parse_epilogue, parse_scale
 from fusetune.parsing import choose, plain
 from fusetune.results.related import distance, without_sizes
 from fusetune.spaces.knob import is_size
@@ -48,9 +48,11 @@ def best(
     batch: int = 1,
     dtype: str | None = None,
     out_dtype: str | None = None,
+    a_transposed: bool = False,
     b_transposed: bool = False,
     b_constant: bool = False,
     epilogue: str | Sequence[str] = (),
+    scale: float = 1,
     workload: str | None = None,
     device: str | None = None,
 ) -> Winner:
@@ -66,9 +68,11 @@ def best(
         batch: The GEMM's batch size.
         dtype: The type of a and b. By default, any type matches.
         out_dtype: The type of c. By default, any type matches.
+        a_transposed: Whether a is stored with k rows and m columns.
         b_transposed: Whether b is stored with n rows and k columns.
         b_constant: Whether b is a weight, which may be packed once.
         epilogue: The steps that are applied to c, in order.
+        scale: The number that the epilogue's step `scale` multiplies by.
         workload: A workload's name, or words from it.
         device: Part of a device's name. It is needed if several devices have such results.
     """
@@ -86,6 +90,8 @@ def best(
         rows, columns, depth, count = _sizes(m=m, n=n, k=k, batch=batch)
         steps = _read("epilogue", parse_epilogue, epilogue)
         wanted = Gemm(rows, columns, depth, count, "", "", b_transposed, b_constant, steps)
+        factor = _read("scale", parse_scale, scale)
+        wanted = replace(wanted, a_transposed=a_transposed, scale=factor)
         distances = _by_shape(tuned, wanted, dtype, out_dtype)
     if len(devices := sorted({each.device for each, _ in distances})) > 1:
         raise InputError(f"Give device=, since several have such results:{listed(devices)}")

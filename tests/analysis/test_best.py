@@ -164,3 +164,11 @@ assert not [name for name in sys.modules if name.startswith("tvm")]
     assert (project.folder / "results/part-torn.parquet").exists()
     has_source = "kernel.tir" in (project.folder / "report.html").read_text()
     assert has_source == (sample != "results-1")
+
+
+def test_best_tells_gemms_apart_by_a_transposed_a_and_by_their_scale(tmp_path):
+    for tile, rest in enumerate(["scale(0.5)", "scale(2.0)", "a_transposed scale(2.0)"]):
+        store(tmp_path, confirmed(1.0, tile=tile), gemm(rest=f"float32->float32 {rest}"))
+    keys = {"m": 64, "n": 64, "k": 64, "epilogue": "scale", "scale": 2}
+    found = [ft.best(tmp_path, **keys, a_transposed=each) for each in (False, True)]
+    assert [(each.config["tile"], each.exact) for each in found] == [(1, True), (2, True)]

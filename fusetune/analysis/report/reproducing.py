@@ -71,7 +71,9 @@ def _script(summary: WorkloadSummary) -> str:
     keys = {"op": workload.op}
     for name, value in values.items():
         key = workload.keys[name]
-        if value is not None and key.default != ((value,) if key.each else value):
+        is_default = key.default == ((value,) if key.each else value)
+        # A dataclass holds each field's default. That of dtype is not every target's.
+        if not is_default and (name == "dtype" or value != getattr(type(workload), name, None)):
             keys[name] = value
     target = {"kind": device[1]} | ({"threads": device[2]} if device[2] else {})
     runner = {"cache": "cold" if summary.timing.startswith("cold") else "warm"}
