@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ import onnxruntime
 import zoo
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.transformers.optimizer import optimize_model
+from peers import bound_call, openvino_call
 
 import fusetune
 from fusetune.devices import host
@@ -87,36 +87,7 @@ def peer_files(model: Path, inputs: Arrays, folder: Path) -> dict[str, Path]:
     return files
 
 
-def bound_call(session: Any, inputs: Arrays) -> Callable[[], Any]:
-    """With its arrays bound, so that it allocates and copies none."""
-    binding, outputs = session.io_binding(), session.run(None, inputs)
-    for name, array in inputs.items():
-        binding.bind_cpu_input(name, array)
-    for each, array in zip(session.get_outputs(), outputs, strict=True):
-        binding.bind_output(each.name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-
-    def call() -> Any:
-        session.run_with_iobinding(binding)
-        return outputs[0]
-
-    return call
-
-
-def openvino_call(model: Path, inputs: Arrays, threads: int) -> Callable[[], Any]:
-    """At fixed sizes, for latency, in float32 and with shared arrays."""
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    core = openvino.Core()
-    graph = core.read_model(model)
-    graph.reshape({name: [*array.shape] for name, array in inputs.items()})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    settings |= {"INFERENCE_NUM_THREADS": str(threads), "ENABLE_HYPER_THREADING": "YES"}
-    request = core.compile_model(graph, "CPU", settings).create_infer_request()
-    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
-
-
-def peers(model: Path, inputs: Arrays, threads: int, folder: Path) -> Iterator[tuple[str, Any]]:
+def rivals_of(model: Path, inputs: Arrays, threads: int, folder: Path) -> Iterator[tuple[str, Any]]:
     for name, file in peer_files(model, inputs, folder).items():
         yield f"onnxruntime, {name}", bound_call(onnx_session(str(file), threads), inputs)
     yield "OpenVINO", openvino_call(model, inputs, threads)
@@ -139,7 +110,7 @@ def compare(model: Path, rows: int, threads: int, root: Path, options: Any) -> N
     error = np.abs(kernel(**inputs)[0] - expected).max()
     found = []
     # One rival at a time, since each holds its own copy of the weights in the cache.
-    for name, peer in peers(model, inputs, threads, folder):
+    for name, peer in rivals_of(model, inputs, threads, folder):
         if not np.allclose(peer(), expected, atol=1e-4 * np.abs(expected).max()):
             print(f"Other outputs come from {name}")
             continue

@@ -39,7 +39,7 @@ from fusetune.passes.naming import (
 )
 from fusetune.passes.normalising import normalise
 from fusetune.passes.padding import raise_pads
-from fusetune.passes.precision import narrow_matmuls
+from fusetune.passes.precision import narrow_convolutions, narrow_matmuls
 from fusetune.passes.recognising import recognise
 from fusetune.passes.rewriting import (
     Expr,
@@ -74,6 +74,7 @@ class _Prepared:
     inputs: tuple[str, ...]
     weights: Mapping[str, Stored]
     fused_by_tvm: frozenset[str]
+    narrow_dtype: str | None  # that of the matmuls and convolutions, if the spec narrows them
 
 
 def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
@@ -85,8 +86,8 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
     outputs = _arguments(outputs_of(module["main"]), _output_names(imported, inputs))
     used = {each.name for each in params}
     weights = {name: each for name, each in normal.weights.items() if name in used}
-    if source.dtype not in (None, "float32"):
-        module = narrow_matmuls(module, source.dtype)
+    if narrow_dtype := None if source.dtype == "float32" else source.dtype:
+        module = narrow_matmuls(module, narrow_dtype)
 
     origins = origins_of(module["main"], imported.origins)
     labels = labels_by_weights(module["main"], _weight_like_names(module, weights))
@@ -99,11 +100,13 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
 
     reference = store_cases(imported, inputs, outputs, folder)
     names = tuple(each.name for each in inputs)
-    prepared = _Prepared(tvm.ir.save_json(module), names, weights, fused_by_tvm)
+    prepared = _Prepared(tvm.ir.save_json(module), names, weights, fused_by_tvm, narrow_dtype)
     (folder / "prepared").write_bytes(pickle.dumps(prepared))
 
     described = [Argument(name, each.shape, each.dtype) for name, each in weights.items()]
     dtypes = {dtype_of(each) for each, _ in bindings(module["main"]) if is_tensor(each)}
+    if (convolves := _has_convolutions(module)) and narrow_dtype:
+        dtypes.add(narrow_dtype)
     model = Model(
         slug=re.sub(r"\W+", "_", imported.slug),
         digest=_model_digest(by_weights.script(), described, source.share_layers),
@@ -125,7 +128,6 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
         {v.name: op_of(call) for v, call in bindings(m["main"])} for m in (named, module)
     )
     # The passes for convolutions come later, and may take away any value.
-    convolves = _has_convolutions(module)
     rewritten = [name for name in knobs if convolves or before[name] != after.get(name)]
     return model, Outline(
         find_branches(module, _user_check(source), source.share_layers),
@@ -172,6 +174,8 @@ def graph_of(folder: Path, variant: Variant) -> Graph:
         if _has_convolutions(module):
             module = regular_convolutions(module, prepared.weights)
             module = keep_channels_last(module) if variant.layout == CHANNELS_LAST else module
+            if prepared.narrow_dtype:
+                module = narrow_convolutions(module, prepared.narrow_dtype, prepared.weights)
         module, constants = fold(module, prepared.weights, folder)
         graph = flatten(module, prepared.inputs, constants, prepared.fused_by_tvm, folder)
         (partial := folder / uuid.uuid4().hex).write_bytes(pickle.dumps(graph))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import tvm_ffi
@@ -10,6 +11,7 @@ from tvm import relax
 from tvm.relax import op as R
 
 from fusetune.passes.rewriting import (
+    Constant,
     Expr,
     Writer,
     dtype_of,
@@ -17,6 +19,7 @@ from fusetune.passes.rewriting import (
     op_of,
     rewrite,
     substitute,
+    tensors_in,
     with_attributes,
 )
 
@@ -25,6 +28,9 @@ _FOLLOWERS = ("gelu", "silu", "relu", "reshape", "permute_dims", "strided_slice"
 _SUMS = re.compile(
     r"sum|mean|variance|std|prod|cumsum|cumprod|matmul|einsum|(log_)?softmax|\w+_norm"
     r"|conv\dd\w*|\w*avg_pool\dd|resize\dd"
+)
+_BETWEEN_CONVOLUTIONS = re.compile(
+    "|".join([*_FOLLOWERS, r"add|multiply|maximum|minimum|clip|leakyrelu|concat|pad|\w+_pool\dd"])
 )
 _HALVES = ("float16", "bfloat16")
 
@@ -80,3 +86,32 @@ def narrow_matmuls(module: Any, dtype: str) -> Any:
         return wide
 
     return relax.transform.EliminateCommonSubexpr()(rewrite(module, rule))
+
+
+def narrow_convolutions(module: Any, dtype: str, weights: Collection[str]) -> Any:
+    """Compute float32 convolutions in `dtype`, with all that lies between them and is cheap.
+
+    Each narrow value takes the old name, since this pass follows the naming.
+    """
+    narrow: dict[Expr, Expr] = {}  # for a float32 value, the narrow one that it was widened from
+    constants = {each for each in module["main"].params if each.name in weights}
+
+    def rule(writer: Writer, variable: Any, value: Expr) -> Expr:
+        def narrowed(wide: Expr) -> Expr:
+            return narrow[wide] if wide in narrow else writer.emit(R.astype(wide, dtype))
+
+        op, operands = op_of(value), tensors_in(value)
+        varying = [e for e in operands if e not in constants and not isinstance(e, Constant)]
+        if operands and not varying:
+            constants.add(result := writer.emit(value, variable.name))
+            return result
+        follows = _BETWEEN_CONVOLUTIONS.fullmatch(op) and all(each in narrow for each in varying)
+        if not (follows or re.fullmatch(r"conv\dd", op)) or {*map(dtype_of, operands)} != {
+            "float32"
+        }:
+            return value
+        result = writer.emit(summing_in(dtype, substitute(value, narrowed)), variable.name)
+        narrow[wide := writer.emit(R.astype(result, "float32"), f"{variable.name}#wide")] = result
+        return wide
+
+    return rewrite(module, rule)

@@ -52,7 +52,7 @@ class Kernel:
         return None
 
     @property
-    def sizes(self) -> tuple[int, ...]:
+    def sizes(self) -> tuple[int | str, ...]:
         """The sizes that a model's report shows. If empty, the report shows the result's shape."""
         return ()
 

@@ -9,14 +9,14 @@ from fusetune.spec.plan import read_plan
 from tests.support import onnx_models
 from tests.support.graphs import failures
 
-SPEC = "workload: {op: graph, onnx: model.onnx}\ntarget: {kind: cpu, threads: 1}\n"
 AS_WRITTEN = {"layout.activations": "as_written"}
 
 
-def job_of(folder, fork_server, shape, body, weights, outputs="y", more=""):
-    signature = f"(float{list(shape)} x) => ({outputs})"
+def job_of(folder, fork_server, shape, body, weights, keys=""):
+    signature = f"(float{list(shape)} x) => (y)"
     onnx_models.write(folder / "model.onnx", signature, body, weights, opset=19)
-    (folder / "spec.yaml").write_text(SPEC + more)
+    workload = f"workload: {{op: graph, onnx: model.onnx{keys}}}"
+    (folder / "spec.yaml").write_text(workload + "\ntarget: {kind: cpu, threads: 1}")
     return read_plan(folder / "spec.yaml", fork_server=fork_server).jobs[0]
 
 
@@ -182,3 +182,13 @@ def test_a_network_changes_layout_only_at_its_ends(tmp_path, fork_server):
     assert [node.op for node in nodes].count("permute_dims") == 6
     (problem,) = job.decisions.space({"layout.activations": "nchw"})[1]
     assert "Use channels_last or as_written" in problem.message
+
+
+def test_dtype_narrows_convolutions_with_what_lies_between_them(tmp_path, fork_server):
+    body = "a = Conv(x, first, bias)  b = Relu(a)  c = Conv(b, second)  d = Add(c, b)  y = Relu(d)"
+    weights = {"first": (8, 3, 3, 3), "bias": (8,), "second": (8, 8, 1, 1)}
+    job = job_of(tmp_path, fork_server, (1, 3, 6, 6), body, weights, keys=", dtype: float16")
+    steps = job.decisions.program(job.space.default).steps
+    assert [step.kernel.op for step in steps] == ["rows", "conv2d", "conv2d", "rows"]
+    assert {step.kernel.conv.dtype for step in steps[1:3]} == {"float16"}
+    assert not failures(job, fork_server, [job.space.default])

@@ -58,6 +58,14 @@ class FusedConv(Kernel):
         return self.conv
 
     @property
-    def sizes(self) -> tuple[int, ...]:
+    def sizes(self) -> tuple[str]:
         conv = self.conv
-        return (*conv.out_size, conv.out_channels, *conv.kernel, conv.group_inputs)
+        x, y, window = (
+            "×".join(map(str, each))
+            for each in (
+                (*conv.size, conv.in_channels),
+                (*conv.out_size, conv.out_channels),
+                conv.kernel,
+            )
+        )
+        return (f"{x}→{y} by {window}" + (f" in {conv.groups} groups" if conv.groups > 1 else ""),)

@@ -41,30 +41,36 @@ def conv_space(conv: Conv, target: CpuTarget) -> Space:
     def estimate_ms(config: Config) -> float:
         return analysed(fit(config)).estimate_ms
 
-    knobs, guesses = [], []
-    for algorithm in _algorithms(conv, target.unit.lanes):
-        choices = _choices(conv, target, algorithm)
+    def ranked(algorithm: str) -> list[Config]:
+        """Return an algorithm's guesses, led by one that the estimate clearly prefers."""
         own = [
-            min(({**guess, "thread_split": n} for n in choices["thread_split"]), key=estimate_ms)
-            for guess in _guesses(conv, target, algorithm, choices)
+            min(({**guess, "thread_split": n} for n in _splits(target.threads)), key=estimate_ms)
+            for guess in _guesses(conv, target, algorithm)
         ]
         if estimate_ms(quickest := min(own, key=estimate_ms)) < 0.97 * estimate_ms(own[0]):
             own.insert(0, own.pop(own.index(quickest)))
-        when = (("algorithm", (algorithm,)),)
-        for name, values in choices.items():
-            knobs.append(Knob(name, values, Knob(name, values, 0).closest(own[0][name]), when))
-        guesses.append(own)
-    guesses.sort(key=lambda own: estimate_ms(own[0]))
-    best, names = guesses[0][0], tuple(own[0]["algorithm"] for own in guesses)
-    close = [own for own in guesses if estimate_ms(own[0]) <= _WORTH_A_TRIAL * estimate_ms(best)]
-    bare = Space((Knob("algorithm", tuple(sorted(names)), names[0]), *knobs))
+        return own
+
+    algorithms = _algorithms(conv, target.unit.lanes)
+    best, *others = sorted(map(ranked, algorithms), key=lambda own: estimate_ms(own[0]))
+    close = [e[0] for e in others if estimate_ms(e[0]) <= _WORTH_A_TRIAL * estimate_ms(best[0])]
+    guesses = [best[0], *close, *best[1:], *(own[0] for own in others if own[0] not in close)]
+
+    knobs = [Knob("algorithm", tuple(algorithms), best[0]["algorithm"])]
+    choices = {algorithm: _choices(conv, target, algorithm) for algorithm in algorithms}
+    for name in dict.fromkeys(name for own in choices.values() for name in own):
+        takers = tuple(algorithm for algorithm in algorithms if name in choices[algorithm])
+        values = tuple(sorted({value for each in takers for value in choices[each][name]}))
+        default = Knob(name, values, 0).closest(next(g[name] for g in guesses if name in g))
+        when = (("algorithm", takers),) if len(takers) < len(algorithms) else ()
+        knobs.append(Knob(name, values, default, when))
     return Space(
-        bare.knobs,
+        tuple(knobs),
         problems=partial(_problems, conv, target),
         features=lambda config: analysed(fit(config)).features,
         estimate_ms=estimate_ms,
         signature=fit,
-        guesses=tuple(map(bare.snap, [*(own[0] for own in close[1:]), *guesses[0][1:]])),
+        guesses=tuple(map(Space(tuple(knobs)).snap, guesses[1:])),
     )
 
 
@@ -84,11 +90,14 @@ def _algorithms(conv: Conv, lanes: int) -> list[str]:
     return [*found, *WINOGRAD] if is_plain and is_wide and max(conv.padding) <= 2 else found
 
 
+def _splits(threads: int) -> tuple[tuple[int, int], ...]:
+    """Return the ways to divide the pixels and the channels among all the threads, or fewer."""
+    counts = sorted({max(1, threads >> halvings) for halvings in range(threads.bit_length())})
+    return tuple((n, used // n) for used in counts for n in range(used, 0, -1) if used % n == 0)
+
+
 def _choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
-    counts = {max(1, target.threads >> halvings) for halvings in range(target.threads.bit_length())}
-    splits = tuple(
-        (n, count // n) for count in sorted(counts) for n in range(count, 0, -1) if count % n == 0
-    )
+    splits = _splits(target.threads)
     if algorithm == DEPTHWISE:
         width, most = conv.out_size[-1], min(_MOST_PIXELS, target.unit.registers - 2)
         pixels = {ceil_div(width, ceil_div(width, n)) for n in range(4, most + 1)}
@@ -109,8 +118,9 @@ def _choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
     }
 
 
-def _guesses(conv: Conv, target: CpuTarget, algorithm: str, choices: _Choices) -> list[Config]:
+def _guesses(conv: Conv, target: CpuTarget, algorithm: str) -> list[Config]:
     """Return a few configs for one algorithm, the likeliest first, with no choice of threads."""
+    choices = _choices(conv, target, algorithm)
     if algorithm == DEPTHWISE:
         room = target.unit.registers - conv.kernel[-1] - 2
         sizes = sorted(choices["pixels"], key=lambda n: (n > room, conv.out_size[-1] % n > 0, -n))
