@@ -22,3 +22,8 @@ def source_beside(module_file: str, name: str) -> str:
 def common_source() -> str:
     """Return the types, conversions and activations that start every generated kernel."""
     return source_beside(__file__, "common.cuh")
+
+
+def ampere_source() -> str:
+    """Return the functions for cp.async and ldmatrix, which need sm_80 or later."""
+    return source_beside(__file__, "ampere.cuh")
