@@ -24,6 +24,7 @@
 #define sinf __builtin_sinf
 #define atanf __builtin_atanf
 #define floorf __builtin_floorf
+#define isnan __builtin_isnan
 #define CUDART_INF_F __builtin_inff()
 
 struct Dim { unsigned x, y, z; };

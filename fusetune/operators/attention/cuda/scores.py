@@ -12,7 +12,6 @@ from fusetune.workloads.graph.layout import Runs
 
 # Wider operands would hold too many registers while the keys are multiplied.
 _MOST_EARLY_BYTES = 2
-_FOLDED_SCALES = 2**-30, 2**30  # within which a scale can't overflow or vanish in the exponent
 
 
 def aligned_run(dtype: str, last: Runs, *others: Runs) -> int:
@@ -34,7 +33,9 @@ def scores_source(kernel: FusedAttention) -> str:
       its `of` gives the score at one of those keys.
     - `EXPONENT_FACTOR`, which makes a difference of scores a power of two.
     """
-    formula, scale = _without_scale(kernel.scores)
+    # A scale with nothing else costs no instruction, since it joins the exponent's factor.
+    scale = kernel.plain_scale
+    formula = Formula((Term("product"),), kernel.scores.operands) if scale else kernel.scores
     operands = [(n, TYPES[each.dtype], each) for n, each in enumerate(formula.operands)]
     matrix_rows = kernel.attention.group * kernel.attention.length
     loads, alignments = [], []
@@ -52,7 +53,7 @@ def scores_source(kernel: FusedAttention) -> str:
     lines = "\n    ".join
     return f"""#define OPERAND_PARAMETERS {"".join(parameters)}
 #define OPERANDS {", ".join(f"operand{n}" for n, _, _ in operands)}
-#define EXPONENT_FACTOR {constant(scale * math.log2(math.e))}
+#define EXPONENT_FACTOR {constant((scale or 1) * math.log2(math.e))}
 
 struct Scores {{
   {" ".join(f"const {kind}* operand{n};" for n, kind, _ in operands)}
@@ -72,16 +73,6 @@ struct Scores {{
   }}
 }};
 """
-
-
-def _without_scale(formula: Formula) -> tuple[Formula, float]:
-    """Split off the scale of a formula that has nothing else, since the exponent takes it free."""
-    *given, last = formula.terms
-    if last.op == "multiply" and sorted(term.op for term in given) == ["constant", "product"]:
-        (scale,) = (term.number for term in given if term.op == "constant")
-        if _FOLDED_SCALES[0] <= scale <= _FOLDED_SCALES[1] and set(last.arguments) == {0, 1}:
-            return Formula((Term("product"),), formula.operands), scale
-    return formula, 1.0
 
 
 def _repeats_over(operand: Operand, count: int) -> bool:
