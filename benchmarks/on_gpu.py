@@ -11,7 +11,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -44,6 +44,7 @@ from fusetune.spaces.space import parse_config
 from fusetune.spaces.union import family_space
 from fusetune.tuning.bundles.run import OutOfTime, alarm_at
 from fusetune.tuning.tasks import Task, tune
+from fusetune.workloads.workload import Workload
 
 SHAPES = (
     *("1024x1024x1024", "4096x4096x4096", "4096x4096x4096+bias+gelu", "16x4096x4096"),
@@ -79,7 +80,7 @@ def parse_gemm(shape: str) -> Gemm:
 
 
 def identity_of(setup: Setup, prepared: Prepared) -> Identity:
-    versions = {family.name: family.version for family in families_for("gemm", "cuda")}
+    versions = {family.name: family.version for family in families_for(setup.workload.op, "cuda")}
     names = setup.workload.name, setup.target.name
     return Identity(*names, setup.timing, prepared.tvm_version, versions)
 
@@ -97,13 +98,15 @@ class Host:
         with self.report.open("a", encoding="utf-8") as file:
             print(line, file=file)
 
-    def setup(self, gemm: Gemm) -> Setup:
-        return Setup(gemm, self.gpu, "cold", graphs=True)
+    def setup(self, workload: Workload) -> Setup:
+        return Setup(workload, self.gpu, "cold", graphs=True)
 
-    def runner(self, gemm: Gemm) -> contextlib.closing[LocalRunner]:
-        recipe = Recipe("gpu_candidates:build", (self.prepared, gemm, self.gpu))
+    def runner(self, workload: Workload) -> contextlib.closing[LocalRunner]:
+        recipe = Recipe("gpu_candidates:build", (self.prepared, workload, self.gpu))
         builder = Builder(self.fork_server, recipe, _BUILD_S, local_width(self.gpu))
-        return contextlib.closing(LocalRunner(self.fork_server, builder, self.setup(gemm), _HANG_S))
+        return contextlib.closing(
+            LocalRunner(self.fork_server, builder, self.setup(workload), _HANG_S)
+        )
 
     @contextlib.contextmanager
     def attempt(self, deadline: float) -> Iterator[list[str]]:
@@ -159,7 +162,7 @@ def smoke_test(host: Host, store: Store, deadline: float) -> list[str]:
     ]
 
 
-class _Quiet:
+class Quiet:
     def starting(self, task: Task) -> None:
         say(f"tuning {task.identity.workload}")
 
@@ -182,7 +185,7 @@ def tune_shape(
         history = History(space, read_measurements(store.folder, identity))
         proposer = partial(start_proposer, history, host.prepared.configs(gemm))
         tune(
-            [Task(identity, history, proposer, partial(host.runner, gemm))], store, budget, _Quiet()
+            [Task(identity, history, proposer, partial(host.runner, gemm))], store, budget, Quiet()
         )
         if not history.winner():
             failures.append(history.commonest_failure())
@@ -271,12 +274,16 @@ def main() -> int:
     return host.failed
 
 
-if __name__ == "__main__":
+def exit_with(run: Callable[[], int]) -> None:
     try:
-        sys.exit(int(main()))
+        sys.exit(int(run()))
     except FusetuneError as error:
         say(error)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         say("Interrupted. What was measured is saved, and the same command resumes.")
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    exit_with(main)

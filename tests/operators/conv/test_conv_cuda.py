@@ -3,11 +3,15 @@
 import os
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
+from tvm.relax import op as R
 
 from fusetune.devices.cuda.compiler import compile_cubin
+from fusetune.devices.cuda.libraries import header_folder
 from fusetune.devices.target import CudaTarget
+from fusetune.operators.conv import reference
 from fusetune.operators.conv.cuda.depthwise import CONV_DEPTHWISE
 from fusetune.operators.conv.cuda.families import CUDA_FAMILIES
 from fusetune.operators.conv.cuda.implicit import CONV_WGMMA
@@ -16,7 +20,10 @@ from fusetune.operators.conv.workload import Conv
 from fusetune.operators.registry import FAMILIES
 from fusetune.spaces.union import family_space
 from tests.support.cases import random_config
+from tests.support.commands import ROOT
+from tests.support.graphs import Sketch
 
+BENCHMARK = [ROOT / "benchmarks/gpu_convolution.py"]
 SEEDS = range(*map(int, os.environ.get("CONV_SEEDS", "0 4").split()))
 
 
@@ -92,3 +99,43 @@ def test_the_first_guess_suits_the_convolution_and_compiles_cleanly(conv, arch, 
     assert config["family"] == family
     program = FAMILIES[family].lower(conv, target, config)
     assert compile_cubin(program.source, arch, tmp_path).local_bytes == 0
+
+
+@pytest.mark.slow
+def test_a_model_runs_its_convolutions_on_these_kernels(gpu_project):
+    s, last = Sketch(dtype="float16"), (0, 2, 3, 1)
+
+    def convolve(x, name, outputs, groups):
+        w = s.input(name, outputs, x.shape[1] // groups, 3, 3, scale=0.1, bound=True)
+        conv = Conv(
+            1, (9, 9), x.shape[1], outputs, (3, 3), (1, 1), (1,) * 4, (1, 1), groups, layout="nchw"
+        )
+        in_relax = partial(R.nn.conv2d, padding=1, groups=groups)
+        return s.apply(in_relax, lambda *inputs: reference.compute(conv, inputs), x, w)
+
+    y = s.relu(
+        s.add(
+            convolve(s.input("x", 1, 3, 9, 9), "stem", 16, 1), s.input("bias", 16, 1, 1, bound=True)
+        )
+    )
+    s.gives(s.permute(s.add(convolve(y, "depthwise", 16, 16), y), last))
+    s.write(gpu_project.folder, "space: {'fuse.*': true}", target="cuda")
+    (summary,) = gpu_project.json("run", "spec.yaml", "--trials", "1")
+    assert (summary["best"]["confirmed"], summary["failures"]) == (True, {})
+    kernels = [each["kernel"].split()[0] for each in summary["kernels"]]
+    assert sorted(kernels) == ["conv2d+add", "conv2d+add+relu", "copy"]
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_on_a_host_with_no_tvm(gpu_project, bare_python):
+    words = "--shapes", "1x6x8-8k3s2+bias+relu", "--trials", "1"
+    host = {"python": bare_python, "PYTHONPATH": "", "CUDA_HOME": str(header_folder().parent)}
+    out, err = gpu_project.finish(gpu_project.start(*words, program=BENCHMARK, **host))
+    assert "PyTorch is not installed" in err
+    assert "| not run |  | {family: conv_" in out
+
+
+def test_the_benchmark_says_when_there_is_no_gpu(project):
+    out, err = project.finish(project.start(program=BENCHMARK, CUDA_VISIBLE_DEVICES=""), status=2)
+    assert not out
+    assert err.startswith("There is no GPU, so nothing was measured")

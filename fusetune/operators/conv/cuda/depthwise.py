@@ -77,14 +77,18 @@ class _Plan:
 
     @property
     def registers(self) -> int:
-        """An estimate: the sums, the weights, and one line's loads, which are issued together."""
+        """An estimate: the sums, the weights, and the loads of up to two lines at once."""
         in_flight = (
             self.loads
             * self.vector
             // self.run
             * ceil_div(self.run * ITEM_BYTES[self.conv.dtype], 4)
         )
-        return (self.pixels + self.held + 1) * self.vector + in_flight + _SPARE_REGISTERS
+        return (
+            (self.pixels + self.held + 1) * self.vector
+            + min(self.unroll, 2) * in_flight
+            + _SPARE_REGISTERS
+        )
 
     def problems(self) -> list[Problem]:
         widest = _widest_vector(self.conv)
