@@ -9,8 +9,7 @@ from fusetune import formatting
 from fusetune.api.export import export_spec
 from fusetune.cli import hints
 from fusetune.errors import InputError, printable
-from fusetune.export.choosing import shortest_key
-from fusetune.export.manifest import Entry, read_manifest, titled
+from fusetune.export.manifest import Entry, read_manifest, shortest_key, titled
 from fusetune.spec.document import read_document
 from fusetune.tuning.job import Job
 

@@ -8,7 +8,7 @@ from typing import Any
 from fusetune.arrays import Argument
 from fusetune.errors import InputError, suggest
 from fusetune.export.arrays import check_type, has_type
-from fusetune.export.manifest import Entry
+from fusetune.export.manifest import shortest_key
 from fusetune.export.variant import Variant
 
 Offer = tuple[Variant, Mapping[str, Any]]
@@ -17,14 +17,9 @@ Offer = tuple[Variant, Mapping[str, Any]]
 _MOST_LISTED = 8
 
 
-def keys_of(entry: Entry) -> tuple[str, ...]:
-    """Return the keys that `kernel[key]` finds an entry by."""
-    return (*entry.names, entry.workload)
-
-
 def named(variants: Sequence[Variant], key: object) -> list[Variant]:
     """Return the variants that have this key, or raise an error that lists the keys."""
-    if found := [each for each in variants if key in keys_of(each.entry)]:
+    if found := [each for each in variants if key in each.entry.keys]:
         return found
     raise InputError(
         f"This export has no kernel {key!r}. {suggest(str(key), usual_keys(variants))}"
@@ -34,18 +29,6 @@ def named(variants: Sequence[Variant], key: object) -> list[Variant]:
 def usual_keys(variants: Sequence[Variant]) -> list[str]:
     """Return the spec's names for the variants, or the workload's name where it gave none."""
     return [*dict.fromkeys(k for v in variants for k in v.entry.names or [v.entry.workload])]
-
-
-def shortest_key(entry: Entry, entries: Sequence[Entry]) -> str:
-    """Return a key under which the entry's arrays choose it, or "" if they do so with no key."""
-
-    def takes(each: Entry) -> list[tuple[tuple[int, ...], str]]:
-        return [(argument.shape, argument.dtype) for argument in each.inputs]
-
-    rivals = [each for each in entries if each != entry and takes(each) == takes(entry)]
-    if not rivals and not entry.names:
-        return ""
-    return next(key for key in keys_of(entry) if not any(key in keys_of(r) for r in rivals))
 
 
 def given_inputs(offer: Offer) -> list[Argument]:

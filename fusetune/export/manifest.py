@@ -58,6 +58,11 @@ class Entry:
         return tuple(dict.fromkeys((*self.inputs, *self.outputs)))
 
     @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys that `kernel[key]` finds it by."""
+        return (*self.names, self.workload)
+
+    @property
     def packed_input(self) -> str | None:
         """The name of the input that `pack_b` packs, which is the second, if the kernel has one."""
         return self.inputs[1].name if self.packed_b else None
@@ -76,6 +81,18 @@ class Manifest:
     def write(self, folder: Path) -> None:
         content = {_VERSION_KEY: FORMAT_VERSION, **asdict(self)}
         (folder / FILE_NAME).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def shortest_key(entry: Entry, entries: Sequence[Entry]) -> str:
+    """Return a key under which the entry's arrays choose it, or "" if they do so with no key."""
+
+    def takes(each: Entry) -> list[tuple[tuple[int, ...], str]]:
+        return [(argument.shape, argument.dtype) for argument in each.inputs]
+
+    rivals = [each for each in entries if each != entry and takes(each) == takes(entry)]
+    if not rivals and not entry.names:
+        return ""
+    return next(key for key in entry.keys if not any(key in r.keys for r in rivals))
 
 
 def titled(names: Sequence[str], workload: str) -> str:
