@@ -1,7 +1,7 @@
 """ResNet-50's distinct convolutions against onnxruntime and OpenVINO. See docs/benchmarks.md.
 
-Each has a bias and a ReLU. A peer's time is that of its convolution node alone, by its own profiler,
-so its changes of layout and its call from Python cost it nothing. Ours is the whole call.
+Each has a bias and a ReLU. A peer's time is that of its convolution node alone, by its own
+profiler, so its changes of layout and its call from Python cost it nothing. Ours is the whole call.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
@@ -14,6 +14,8 @@ from tvm.script.ir_builder import tirx as T
 from fusetune.arrays import Argument, numpy_dtype
 
 Expr = Any  # an expression of TVM's, or a Python number
+
+_ANY_VALUE = 15  # TVM's number for the field of a TVMFFIAny that holds its value
 
 
 def index(value: Expr) -> Expr:
@@ -178,6 +180,17 @@ class Memory:
         buffer = T.alloc_buffer([index(size)], dtype, layout=None, annotations=on_stack)
         return cls(buffer, dtype, dtype, lanes)
 
+    @classmethod
+    def zeros(cls, size: int, lanes: int) -> Memory:
+        """Allocate float32 zeros for `either` to choose.
+
+        TVM tells LLVM that no two buffers overlap, so stores of our own would be dropped as dead.
+        """
+        memory, size_bytes = cls.scratch(size, "float32", lanes), index(4 * size)
+        filling = memory._address(0), tirx.const(0, "int8"), size_bytes, tirx.const(False, "bool")
+        T.evaluate(tirx.call_llvm_intrin("void", "llvm.memset", *filling))
+        return memory
+
     def scalar(self, at: Expr) -> Expr:
         return self._read(at, 1)
 
@@ -204,13 +217,27 @@ class Memory:
         held = _vector_type(str(self.buffer.dtype), count)
         T.buffer_store(self.buffer, value.astype(held), [_indices(at, count)])
 
+    def either(self, condition: Expr, at: Expr, other: Memory, size: int) -> Memory:
+        """View `size` elements: this array's from `at` if the condition holds, else the other's."""
+        # TVM's passes fail on a select between pointers, so both go in a table.
+        table = T.Bind(tirx.tvm_stack_alloca("tvm_ffi_any", 2))
+        for place, pointer in enumerate((other._address(0), self._address(at))):
+            T.evaluate(tirx.tvm_struct_set(table, place, _ANY_VALUE, pointer))
+        data = T.Bind(tirx.tvm_struct_get(table, condition.astype("int32"), _ANY_VALUE, pointer.ty))
+        view = T.decl_buffer([index(size)], self.dtype, data=data, align=4, layout=None)
+        return replace(self, buffer=view)
+
+    def _address(self, at: Expr) -> Expr:
+        return tirx.address_of(tirx.BufferLoad(self.buffer, [index(at)]))
+
     def prefetch(self, at: Expr, locality: int = 3) -> None:
         """Prefetch an element, to L1 at locality 3 or to L2 at locality 2.
 
         An address out of bounds is harmless.
         """
-        address = tirx.address_of(tirx.BufferLoad(self.buffer, [index(at)]))
-        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1))
+        T.evaluate(
+            tirx.call_llvm_intrin("void", "llvm.prefetch", self._address(at), 0, locality, 1)
+        )
 
     def _read(self, at: Expr, count: int) -> Expr:
         value = tirx.BufferLoad(self.buffer, [_indices(at, count)])

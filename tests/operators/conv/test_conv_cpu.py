@@ -9,6 +9,7 @@ from fusetune.devices import host
 from fusetune.devices.target import CpuTarget
 from fusetune.export import tensors
 from fusetune.operators.conv.cpu.space import CONV
+from fusetune.operators.conv.cpu.tiling import Tiling
 from fusetune.operators.conv.keys import EPILOGUES
 from fusetune.operators.conv.onnx_model import onnx_model
 from fusetune.operators.conv.workload import Conv
@@ -18,7 +19,7 @@ from fusetune.workloads.onnx_baseline import onnx_session
 from tests.operators.gemm.test_cpu import fenced
 
 HOST = host.host_cpu(1)
-KINDS = ("any", "3x3", "depthwise", "small groups")
+KINDS = ("any", "3x3", "depthwise", "small groups", "wide")
 
 
 def random_conv(rng, kind):
@@ -37,6 +38,8 @@ def random_conv(rng, kind):
     if kind == "3x3":
         window, groups = ((3, 3), (1, 1), each(0, 1, 2) + each(0, 1, 2), (1, 1)), 1
         inputs, outputs = 8 + channels(), 8 + channels()
+    elif kind == "wide":  # these read zeros in place of a padded copy
+        inputs, outputs = groups * rng.choice([32, 37, 64]), groups * rng.choice([50, 64])
     elif kind == "depthwise":
         groups = inputs = outputs = channels()
     elif kind == "small groups":
@@ -71,11 +74,11 @@ def complaint(conv, target, config):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 32))]
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 35))]
 )
 def test_any_config_is_right_and_stays_within_its_arrays(seed):
     rng = random.Random(seed)
-    conv, target = random_conv(rng, KINDS[seed % 4]), random_target(rng)
+    conv, target = random_conv(rng, KINDS[seed % len(KINDS)]), random_target(rng)
     assert not complaint(conv, target, CONV.space(conv, target).draw(rng))
 
 
@@ -85,6 +88,14 @@ def test_winograd_stays_within_the_tolerance_of_a_direct_sum(algorithm):
     space, _ = family_space([CONV], conv, HOST, {"algorithm": algorithm})
     assert space.default["algorithm"] == algorithm
     assert not complaint(conv, HOST, space.default)
+
+
+@pytest.mark.parametrize("in_block", [32, 64])
+def test_a_tap_in_the_padding_reads_zeros(in_block):
+    conv = Conv(2, (5, 6), 128, 100, (3, 2), (2, 1), (2, 1, 1, 3), (1, 2), 2, epilogue=("relu",))
+    config = {**CONV.space(conv, HOST).default, "register_tile": (5, 2), "in_block": in_block}
+    assert Tiling.fit(conv, HOST.unit.lanes, config).pads_by_pointer
+    assert not complaint(conv, HOST, config)
 
 
 def test_every_convolution_has_its_name_and_valid_first_guesses():

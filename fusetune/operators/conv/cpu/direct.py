@@ -5,12 +5,13 @@ A band of pixels and a block of weights stay in L2 while their tiles are summed.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from fusetune.arrays import round_up
 from fusetune.operators.conv.cpu.output import Output
-from fusetune.operators.conv.cpu.staging import Input
-from fusetune.operators.conv.cpu.tile import LINE, each_band, each_panel, own_blocks, sum_tile
+from fusetune.operators.conv.cpu.staging import Input, unravel
+from fusetune.operators.conv.cpu.tile import LINE, Sums, each_band, each_panel, own_blocks
 from fusetune.operators.conv.cpu.tiling import Tiling
 from fusetune.spaces.codegen.vector import Expr, Memory, branch, let, loop
 from fusetune.workloads.graph.layout import Runs, address, merged
@@ -19,7 +20,7 @@ _PREFETCH_DEPTH = 32  # in a shallower block, the tile is done before a prefetch
 
 
 def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Expr) -> None:
-    """Emit one thread's share of a convolution that has no padding left to do."""
+    """Emit one thread's share of the convolution."""
     conv, (image_stride, *strides, channel_stride) = source.conv, source.strides
 
     def along_axes(extents: tuple[int, ...], steps: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -28,12 +29,19 @@ def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Exp
     pixels = merged([(conv.batch, image_stride), *along_axes(conv.out_size, conv.stride)])
     steps = merged([*along_axes(conv.kernel, conv.dilation), (tiling.chunk, channel_stride)])
 
+    if any(conv.padding):
+        zeros = Memory.zeros(tiling.chunk, tiling.lanes)
+
     def row_of_tiles(block: Expr, in_block: Expr, turn: Expr, first: Expr, height: int) -> None:
         group, out_block = block // tiling.out_blocks, block % tiling.out_blocks
         if conv.groups == 1:
             group, out_block = 0, block
         channel = group * conv.group_inputs + in_block * tiling.chunk
-        rows = _row_starts(tiling, pixels, first, height, channel * channel_stride)
+        if any(conv.padding):
+            add = _padded_rows(tiling, source, zeros, first, height, channel)
+        else:
+            starts = _row_starts(tiling, pixels, first, height, channel * channel_stride)
+            add = partial(Sums.add, rows=[(source.x, start) for start in starts], steps=steps)
         first_panel = let((block * tiling.in_blocks + in_block) * tiling.block_panels)
 
         def tile(place: Expr, width: int) -> None:
@@ -41,9 +49,8 @@ def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Exp
             column = let(group * conv.group_outputs + panel * tiling.columns)
             if tiling.depth >= _PREFETCH_DEPTH:
                 output.prefetch(first, height, column, width, LINE)
-            start = let((first_panel + place) * (tiling.depth * tiling.columns))
-            sums = sum_tile(tiling, source.x, rows, steps, w, start, width, turn)
-            _write_back(tiling, output, in_block, sums, first, height, column, width)
+            add(sums := Sums(tiling, w, first_panel + place, height, width, turn))
+            _write_back(tiling, output, in_block, sums.registers, first, height, column, width)
 
         each_panel(tiling, out_block, tile)
 
@@ -53,6 +60,34 @@ def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Exp
         loop(0, tiling.in_blocks) as in_block,
     ):
         band.each_row_of_tiles(partial(row_of_tiles, block, in_block))
+
+
+def _padded_rows(
+    tiling: Tiling, source: Input, zeros: Memory, first: Expr, height: int, channel: Expr
+) -> Callable[[Sums], None]:
+    """Return a function that sums a tile, and points a row at `zeros` for a tap in the padding."""
+    conv, windows = source.conv, []
+    for row in range(height):
+        image, *places = unravel(let(first + row), (conv.batch, *conv.out_size))
+        corner = [
+            let(n * s - p) for n, s, p in zip(places, conv.stride, conv.padding, strict=False)
+        ]
+        windows.append((let(source.offset([image, *corner]) + channel), corner))
+
+    def add(sums: Sums) -> None:
+        with loop(0, conv.taps) as tap:
+            shifts = [
+                let(n * d) for n, d in zip(unravel(tap, conv.kernel), conv.dilation, strict=True)
+            ]
+            moved, rows = let(source.offset([0, *shifts])), []
+            for start, corner in windows:
+                inside = source.holds(
+                    [at + shift for at, shift in zip(corner, shifts, strict=True)]
+                )
+                rows.append((source.x.either(inside, start + moved, zeros, tiling.chunk), 0))
+            sums.add(rows, ((tiling.chunk, 1),), tap)
+
+    return add
 
 
 def _row_starts(tiling: Tiling, pixels: Runs, first: Expr, height: int, offset: Expr) -> list[Expr]:

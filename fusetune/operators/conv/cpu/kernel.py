@@ -52,7 +52,7 @@ def _readable(tiling: Tiling, source: Input) -> Input:
     """Return x as it is if the algorithm can read it well, or else emit a copy that it can."""
     conv, is_planar = source.conv, source.strides[-1] != 1
     if tiling.algorithm == DIRECT:  # it takes any strides, but many planes would thrash L1
-        pads = any(conv.padding)
+        pads = any(conv.padding) and (is_planar or not tiling.pads_by_pointer)
         copies = conv.dtype != "float32" or (is_planar and conv.in_channels >= tiling.lanes)
     else:
         pads, copies = max(conv.padding[conv.rank - 1 :: conv.rank]) > MOST_PADDING, is_planar

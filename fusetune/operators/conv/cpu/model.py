@@ -6,14 +6,13 @@ import math
 
 from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
-from fusetune.operators.conv.cpu.tiling import DEPTHWISE, WINOGRAD, Tiling
+from fusetune.operators.conv.cpu.tiling import DEPTHWISE, MOST_POINTERS, WINOGRAD, Tiling
 from fusetune.operators.gemm.cpu.model import Analysis, step_cycles
 
 _CYCLES_PER_MS = 3e6
 _BYTES_PER_CYCLE = 12  # from beyond L2, for one core
 _WAKING_CYCLES = 5_000  # of the other threads
 _TRANSFORM_CYCLES = 3  # for one vector at one of Winograd's points, on the way in or out
-_POINTERS = 8  # the rows whose addresses fit in general registers
 
 
 def analyse(tiling: Tiling, target: CpuTarget) -> Analysis:
@@ -66,7 +65,7 @@ def _gemm(tiling: Tiling, target: CpuTarget) -> _Parts:
     whole, rest = divmod(ceil_div(conv.group_outputs, lanes), width)
     step = whole * step_cycles(height, width) + (step_cycles(height, rest) if rest else 0)
     crosses_lines = tiling.points == 1 < conv.taps and conv.out_size[-1] % tiling.height
-    step *= 1.2 if crosses_lines and height > _POINTERS else 1
+    step *= 1.2 if crosses_lines and height > MOST_POINTERS else 1
     passes = row_tiles * groups * tiling.in_blocks * tiling.points
     overhead = passes * tiling.panels * (20 + height * width)
 

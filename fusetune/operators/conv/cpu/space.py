@@ -43,7 +43,7 @@ def conv_space(conv: Conv, target: CpuTarget) -> Space:
 
     def ranked(algorithm: str) -> list[Config]:
         """Return an algorithm's guesses, led by one that the estimate clearly prefers."""
-        own = [
+        own: list[Config] = [
             min(({**guess, "thread_split": n} for n in _splits(target.threads)), key=estimate_ms)
             for guess in _guesses(conv, target, algorithm)
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import and_
@@ -16,6 +16,7 @@ from fusetune.spaces.codegen.vector import (
     branch,
     each_run,
     each_thread,
+    index,
     let,
     loop,
     share,
@@ -33,6 +34,15 @@ class Input:
     strides: Shape  # of the batch, each axis and the channels
     conv: Conv
 
+    def offset(self, places: Sequence[Expr]) -> Expr:
+        """Return the offset of a place in the batch and along the first axes."""
+        return sum(at * stride for at, stride in zip(places, self.strides, strict=False))
+
+    def holds(self, places: Sequence[Expr]) -> Expr:
+        """Return whether a place along the first axes lies within x, and not in its padding."""
+        pairs = zip(map(index, places), self.conv.size, strict=False)
+        return reduce(and_, ((at >= 0) & (at < size) for at, size in pairs))
+
 
 def strides_of(layout: Layout) -> Shape:
     return tuple(stride_of(runs) or 0 for runs in layout.axes)
@@ -47,6 +57,11 @@ def unravel(number: Expr, shape: Shape) -> list[Expr]:
     return [number if shape[0] > 1 else 0, *reversed(places)]
 
 
+def _clear(memory: Memory, start: Expr, length: int) -> None:
+    zeros = splat(0, memory.dtype, memory.lanes)
+    each_run(length, memory.lanes, lambda at, valid: memory.store(start + at, zeros, valid))
+
+
 def stage(source: Input, threads: int, pads: bool) -> Input:
     """Emit a copy of x that is dense, float32 and channels last, with its zeros if `pads`."""
     conv, lanes = source.conv, source.x.lanes
@@ -55,28 +70,22 @@ def stage(source: Input, threads: int, pads: bool) -> Input:
     shape = (conv.batch, *size, conv.in_channels)
     copy, line_size = Memory.scratch(math.prod(shape), "float32", lanes), math.prod(shape[-2:])
 
-    def clear(start: Expr, length: int) -> None:
-        zeros = splat(0, "float32", lanes)
-        each_run(length, lanes, lambda at, valid: copy.store(start + at, zeros, valid))
-
     with (
         each_thread(threads) as thread,
         loop(*share(math.prod(shape[:-2]), threads, thread)) as line,
     ):
         image, *padded = unravel(line, shape[:-2])
         places = [at - zeros for at, zeros in zip(padded, before, strict=False)]
-        inside = [(at >= 0) & (at < n) for at, n in zip(places, conv.size, strict=False)]
         start = let(line * line_size)
 
         def copy_line() -> None:
             left, length = before[-1] * conv.in_channels, conv.size[-1] * conv.in_channels
-            origin = sum(at * n for at, n in zip([image, *places], source.strides, strict=False))
-            clear(start, left)
-            _copy_line(source, let(origin), copy, let(start + left))
-            clear(start + left + length, line_size - left - length)
+            _clear(copy, start, left)
+            _copy_line(source, let(source.offset([image, *places])), copy, let(start + left))
+            _clear(copy, start + left + length, line_size - left - length)
 
-        is_inside = size[:-1] == conv.size[:-1] or reduce(and_, inside)
-        branch(is_inside, copy_line, partial(clear, start, line_size))
+        is_inside = size[:-1] == conv.size[:-1] or source.holds(places)
+        branch(is_inside, copy_line, partial(_clear, copy, start, line_size))
     left_to_do = replace(conv, size=size, padding=(0, 0) * conv.rank) if pads else conv
     return Input(copy, strides_of(Layout.dense(shape)), left_to_do)
 

@@ -10,7 +10,7 @@ from functools import partial
 from tvm import tirx
 
 from fusetune.arrays import ceil_div
-from fusetune.operators.conv.cpu.tiling import Tiling
+from fusetune.operators.conv.cpu.tiling import Tiling, evenly
 from fusetune.spaces.codegen.registers import add_outer_product, zeroed
 from fusetune.spaces.codegen.vector import (
     Expr,
@@ -26,6 +26,8 @@ from fusetune.spaces.codegen.vector import (
 from fusetune.workloads.graph.layout import Runs
 
 LINE = 16  # the float32 values in a cache line
+
+Cursor = tuple[Memory, Expr]  # an array, and a place in it
 
 
 @dataclass(frozen=True)
@@ -77,43 +79,46 @@ def each_panel(tiling: Tiling, out_block: Expr, body: Callable[[Expr, int], None
         branch(left < tiling.block_panels, partial(body, left, rest))
 
 
-def sum_tile(
-    tiling: Tiling,
-    a: Memory,
-    rows: Sequence[Expr],
-    steps: Runs,
-    w: Memory,
-    panel_start: Expr,
-    width: int,
-    turn: Expr,
-) -> Memory:
-    """Emit one tile's sum of outer products, and return its registers.
+class Sums:
+    """One tile's sums in registers, which take a panel's steps in order.
 
-    Each of `rows` is where a row starts in `a`, and `steps` leads from there along the sum. With
-    lookahead, the tile also fetches its share of the next block's panel, by its `turn` in the band.
+    With lookahead, the tile also fetches its share of the next block's panel, by its `turn` in the
+    band.
     """
-    lanes, columns, turns = tiling.lanes, tiling.columns, tiling.band_tiles
-    sums = zeroed(len(rows) * ceil_div(width, lanes), "float32", lanes)
-    ahead = let(panel_start + tiling.block_size + turn * ceil_div(tiling.depth * columns, turns))
 
-    def unrolled(offset: Expr, stride: int, first_step: Expr, start: Expr, count: int) -> None:
-        a_at, step = let(offset + start * stride), let(first_step + start)
-        w_at = let(panel_start + step * columns)
-        if tiling.lookahead:
-            fetched = let(ahead + tirx.truncdiv(index(step * columns), index(turns)))
-            for at in range(0, ceil_div(count * columns, turns), LINE):
-                w.prefetch(fetched + at, locality=2)
-        for n in range(count):
-            vectors = [let(w.load(w_at + (n * columns + at))) for at in range(0, width, lanes)]
-            add_outer_product(sums, (a.scalar(row + a_at + n * stride) for row in rows), vectors)
+    def __init__(
+        self, tiling: Tiling, w: Memory, panel: Expr, height: int, width: int, turn: Expr
+    ) -> None:
+        self._tiling, self._w, self._width = tiling, w, width
+        size = tiling.depth * tiling.columns
+        self._start = let(panel * size)
+        self._ahead = let(
+            self._start + tiling.block_size + turn * ceil_div(size, tiling.band_tiles)
+        )
+        self.registers = zeroed(height * ceil_div(width, tiling.lanes), "float32", tiling.lanes)
 
-    def along(runs: Runs, offset: Expr, step: Expr) -> None:
-        (extent, stride), *inner = runs
-        if not inner:
-            each_run(extent, tiling.unroll, partial(unrolled, offset, stride, step * extent))
+    def add(self, rows: Sequence[Cursor], steps: Runs, done: Expr = 0, offset: Expr = 0) -> None:
+        """Emit the outer products for `steps`, which lead on from each row's cursor plus `offset`.
+
+        `done` counts the times that as many steps have been taken before.
+        """
+        (extent, stride), *inner = steps or ((1, 1),)
+        if inner:
+            with loop(0, extent) as place:
+                self.add(rows, tuple(inner), done * extent + place, offset + place * stride)
             return
-        with loop(0, extent) as place:
-            along(tuple(inner), offset + place * stride, step * extent + place)
 
-    along(steps or ((1, 1),), 0, 0)
-    return sums
+        def unrolled(first: Expr, count: int) -> None:
+            tiling, w, columns = self._tiling, self._w, self._tiling.columns
+            a_at, passed = let(offset + first * stride), let((done * extent + first) * columns)
+            if tiling.lookahead:
+                ahead = let(self._ahead + tirx.truncdiv(index(passed), index(tiling.band_tiles)))
+                for at in range(0, ceil_div(count * columns, tiling.band_tiles), LINE):
+                    w.prefetch(ahead + at, locality=2)
+            for n in range(count):
+                starts = range(n * columns, n * columns + self._width, tiling.lanes)
+                vectors = [let(w.load(self._start + passed + at)) for at in starts]
+                values = (a.scalar(at + a_at + n * stride) for a, at in rows)
+                add_outer_product(self.registers, values, vectors)
+
+        each_run(extent, evenly(extent, self._tiling.unroll), unrolled)

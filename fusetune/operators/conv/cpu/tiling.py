@@ -14,6 +14,8 @@ from fusetune.workloads.graph.layout import Shape
 
 DIRECT, DEPTHWISE = "direct", "depthwise"
 WINOGRAD = {"winograd2": 2, "winograd4": 4}  # with the side of the patch of y that each gives
+MOST_POINTERS = 8  # the rows whose addresses fit in general registers
+_LEAST_CHANNELS_IN_PLACE = 32
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ class Tiling:
         algorithm, (row_parts, channel_parts) = config["algorithm"], config["thread_split"]
         split = row_parts, channel_parts
         if algorithm == DEPTHWISE:
-            return cls(conv, lanes, algorithm, _even(conv.out_size[-1], config["pixels"]), split)
+            return cls(conv, lanes, algorithm, evenly(conv.out_size[-1], config["pixels"]), split)
         rows, (height, width) = gemm_rows(conv, algorithm), config["register_tile"]
-        height = _even(rows, height)
+        height = evenly(rows, height)
         columns = lanes * min(width, ceil_div(conv.group_outputs, lanes))
         panels = ceil_div(conv.group_outputs, columns)
         parts = channel_parts // math.gcd(channel_parts, conv.groups)
@@ -57,7 +59,9 @@ class Tiling:
             fitting = (n for n in range(min(chunk, config["in_block"]), 0, -1) if chunk % n == 0)
             chunk = next((n for n in fitting if 4 * n > config["in_block"]), chunk)
         thread_tiles = ceil_div(ceil_div(rows, height), row_parts)
-        band_tiles = _even(thread_tiles, ceil_div(config["pixel_block"], height * _area(algorithm)))
+        band_tiles = evenly(
+            thread_tiles, ceil_div(config["pixel_block"], height * _area(algorithm))
+        )
         blocking = columns, chunk, ceil_div(panels, blocks), band_tiles
         return cls(
             conv,
@@ -112,6 +116,16 @@ class Tiling:
         return self.chunk * (self.conv.taps if self.algorithm == DIRECT else 1)
 
     @property
+    def pads_by_pointer(self) -> bool:
+        """Whether a direct kernel reads zeros in place of x at the taps that lie in the padding.
+
+        With few channels, or narrow ones, it is cheaper to copy x with its padding.
+        """
+        is_long = self.chunk >= _LEAST_CHANNELS_IN_PLACE and self.height <= MOST_POINTERS
+        is_plain = self.algorithm == DIRECT and self.conv.dtype == "float32"
+        return is_plain and is_long and any(self.conv.padding)
+
+    @property
     def block_size(self) -> int:
         return self.block_panels * self.depth * self.columns
 
@@ -129,6 +143,6 @@ def _area(algorithm: str) -> int:
     return WINOGRAD.get(algorithm, 1) ** 2
 
 
-def _even(count: int, most: int) -> int:
+def evenly(count: int, most: int) -> int:
     """Return the least size that cuts `count` into as few parts as `most` does."""
     return ceil_div(count, ceil_div(count, most))

@@ -14,7 +14,7 @@ from operator import add
 from fusetune.arrays import round_up
 from fusetune.operators.conv.cpu.output import Output
 from fusetune.operators.conv.cpu.staging import Input, unravel
-from fusetune.operators.conv.cpu.tile import LINE, each_band, each_panel, own_blocks, sum_tile
+from fusetune.operators.conv.cpu.tile import LINE, Sums, each_band, each_panel, own_blocks
 from fusetune.operators.conv.cpu.tiling import WINOGRAD, Tiling, patches
 from fusetune.operators.conv.cpu.transforms import transforms
 from fusetune.spaces.codegen.vector import (
@@ -59,14 +59,14 @@ def winograd(tiling: Tiling, source: Input, w: Memory, output: Output, thread: E
 
     def row_of_tiles(block: Expr, point: Expr, turn: Expr, row: Expr, height: int) -> None:
         start = let(point * inputs.size + (row - first) * inputs.pitch)
-        rows, steps = [start + n * inputs.pitch for n in range(height)], ((conv.in_channels, 1),)
+        rows = [(inputs.memory, start + n * inputs.pitch) for n in range(height)]
 
         def tile(place: Expr, width: int) -> None:
             panel = (block * tiling.points + point) * tiling.block_panels + place
-            at = let(panel * (tiling.depth * tiling.columns))
-            sums = sum_tile(tiling, inputs.memory, rows, steps, w, at, width, turn)
-            column = let(point * products.size + place * tiling.columns)
-            written.write_tile(sums, row - first, height, column, round_up(width, tiling.lanes))
+            sums = Sums(tiling, w, panel, height, width, turn)
+            sums.add(rows, ((conv.in_channels, 1),))
+            column, whole = point * products.size + place * tiling.columns, round_up(width, w.lanes)
+            written.write_tile(sums.registers, row - first, height, let(column), whole)
 
         each_panel(tiling, block, tile)
 
