@@ -18,6 +18,11 @@ from fusetune.spaces.codegen.vector import Expr, hold, rounded_to_bfloat16, spla
 _EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(
     kind=np.polynomial.Polynomial
 )
+# The same for x from 0 to 1.
+_EXP2_OF_FRACTION = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (0, 1)).convert(
+    kind=np.polynomial.Polynomial
+)
+_ROUND_DOWN = 9  # as vreduceps encodes it, with no exception for an inexact result
 # ln 2 in two parts. The first is so short that its product with a whole number is exact.
 _LN2 = (355 / 512, math.log(2) - 355 / 512)
 _EXP_OVERFLOW = 89.0
@@ -152,6 +157,20 @@ class Functions:
     def exp2_nonpositive(self, x: Expr) -> Expr:
         """Compute 2^x, with zero in place of the subnormals."""
         return self._exp2(self.hold(self.at_least(x, self.constant(-127))))
+
+    def exp2_nonpositive_avx512(self, x: Expr) -> Expr:
+        """Do as `exp2_nonpositive` does, in fewer instructions, which only AVX-512 has."""
+
+        def instruction(name: str, *operands: Expr) -> Expr:
+            every_lane, usual_rounding = tirx.const(-1, "int16"), tirx.const(4, "int32")
+            name, rest = f"llvm.x86.avx512.mask.{name}.ps.512", (x, every_lane, usual_rounding)
+            return self.hold(tirx.call_llvm_pure_intrin(x.ty.dtype, name, *operands, *rest))
+
+        fraction = instruction("reduce", x, tirx.const(_ROUND_DOWN, "int32"))
+        power = instruction(
+            "scalef", self._polynomial(fraction, [1, *_EXP2_OF_FRACTION.coef[1:]]), x
+        )
+        return tirx.Select(x < self.constant(-126), self.constant(0), power)
 
     def across_lanes(self, join: Callable[[Expr, Expr], Expr], x: Expr) -> Expr:
         """Join all of a vector's lanes, and return the result in every lane."""

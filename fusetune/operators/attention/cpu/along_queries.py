@@ -15,12 +15,13 @@ from tvm import tirx
 
 from fusetune.arrays import ceil_div, round_up
 from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Rows, each_vector, vector_within
-from fusetune.operators.attention.cpu.blocking import Blocking
+from fusetune.operators.attention.cpu.blocking import LINE, Blocking
 from fusetune.operators.attention.cpu.softmax import LEAST, Softmax
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
+    branch,
     index,
     let,
     loop,
@@ -135,16 +136,20 @@ class Panel:
         self,
         sums: Memory,
         height: int,
+        origin: Expr,
         depth: Expr,
         scalar: Callable[[int, Expr], Expr],
         vectors: Memory,
         start: Expr,
     ) -> None:
-        """Add to a register tile the outer products of `scalar(row, step)` and rows of vectors."""
+        """Add to a register tile the outer products of `scalar(row, step)` and rows of vectors.
+
+        It takes `depth` steps, from step `origin`.
+        """
         unroll = self._blocking.unroll
 
         def steps(first: Expr, count: int) -> None:
-            for step in (first + each for each in range(count)):
+            for step in (origin + first + each for each in range(count)):
                 loaded = [let(vectors.load(start + step * self._pitch + n)) for n in self._columns]
                 for row in range(height):
                     value = let(splat(scalar(row, step), FLOAT, self._lanes))
@@ -160,7 +165,7 @@ class Panel:
 
     def _multiply_keys(self, first: Expr, count: Expr) -> None:
         """Compute a block's products of q and k."""
-        k, scratch, blocking = self._head.k, self._scratch, self._blocking
+        k, v, scratch, blocking = self._head.k, self._head.v, self._scratch, self._blocking
         tall, short = blocking.height, blocking.short_height
 
         def tile(key: Expr, height: int) -> None:
@@ -169,7 +174,17 @@ class Panel:
             def scalar(row: int, feature: Expr) -> Expr:
                 return k.memory.scalar(start + row * k.key_stride + feature * k.feature_stride)
 
-            self._tile(sums, height, self._attention.head_size, scalar, scratch.q, 0)
+            def line(feature: Expr, size: int) -> None:
+                """Take a cache line of each key, and prefetch the next tile's and the values'."""
+                for row in range(height):
+                    k.memory.prefetch(k.at(first + key + row + tall, feature))
+                    v.memory.prefetch(v.at(first + key + row, feature), locality=2)
+                self._tile(sums, height, feature, size, scalar, scratch.q, 0)
+
+            if blocking.prefetch:
+                each_vector(self._attention.head_size, LINE, line)
+            else:
+                self._tile(sums, height, 0, self._attention.head_size, scalar, scratch.q, 0)
             for at in range(0, height * self._pitch, self._lanes):
                 scratch.scores.store(self._score_at(key) + at, sums.load(at))
 
@@ -256,12 +271,14 @@ class Panel:
         v, scratch, size = self._head.v, self._scratch, self._attention.head_size
 
         def tile(feature: Expr, height: int) -> None:
+            if self._blocking.prefetch:
+                self._prefetch_ends(first, feature, height)
             sums, start = self._filled(0, height), let(v.at(first, feature))
 
             def scalar(row: int, key: Expr) -> Expr:
                 return v.memory.scalar(start + row * v.feature_stride + key * v.key_stride)
 
-            self._tile(sums, height, count, scalar, scratch.scores, self._score_at(0))
+            self._tile(sums, height, 0, count, scalar, scratch.scores, self._score_at(0))
             for column in self._columns:
                 rescale = let(self._rescale.load(column))
                 for at in range(column, height * self._pitch, self._pitch):
@@ -278,6 +295,23 @@ class Panel:
         if tall < tiles:
             with loop(tall, tiles) as number:
                 tile(number * (height - 1) + tall, height - 1)
+
+    def _prefetch_ends(self, first: Expr, feature: Expr, height: int) -> None:
+        """Prefetch a tile's share of this panel's rows of y, and of the next panel's rows of q."""
+        head, size, rows = self._head, self._attention.head_size, self._blocking.rows
+
+        def share() -> None:
+            with loop(*(n * self._pitch // size for n in (feature, feature + height))) as row:
+                y_start = head.y.start(head.row(self._first + row))
+                later = smaller(self._first + self._pitch, rows) + row
+                number = self._blocking.attention_row(head.number + later // rows, later % rows)
+                q_start = head.q.start(number)
+                for column in range(0, size, LINE):
+                    q_at = q_start + address(head.q.layout.axes[1], column)
+                    head.q.memory.prefetch(q_at, locality=2)
+                    head.y.memory.prefetch(y_start + column, locality=2)
+
+        branch(first < 1, share)
 
     def _flags(self, first: Expr) -> Expr:
         flags = Memory.stack(self._lanes, FLOAT, self._lanes)

@@ -15,7 +15,7 @@ from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
 from fusetune.spaces.space import Config
 
 QUERIES, FEATURES = "queries", "features"
-_LINE = 16  # float32 values in a cache line
+LINE = 16  # float32 values in a cache line
 _ROWS_SHARING_A_BLOCK = 16  # when vectors run along the features
 _PANEL_COST = 16  # of reading a panel's queries and writing its results, in keys
 
@@ -37,6 +37,7 @@ class Blocking:
     key_block: int
     unroll: int
     copy_kv: bool
+    prefetch: bool
     threads: int
 
     @classmethod
@@ -52,7 +53,7 @@ class Blocking:
         key_block = round_up(min(config["key_block"], attention.kv_length), lanes)
         threads = min(config["thread_count"], attention.batch * attention.kv_heads * panels)
         sizes = height, ceil_div(steps, panels), key_block, unroll
-        return cls(attention, lanes, along, *sizes, copy_kv, threads)
+        return cls(attention, lanes, along, *sizes, copy_kv, config["fetch_ahead"], threads)
 
     @property
     def heads(self) -> int:
@@ -85,7 +86,7 @@ class Blocking:
     @property
     def pitch(self) -> int:
         """The row stride of a copy of k or v: an odd number of lines, to use every set of L1."""
-        return (ceil_div(self.attention.head_size, _LINE) | 1) * _LINE
+        return (ceil_div(self.attention.head_size, LINE) | 1) * LINE
 
     def attention_row(self, head: Any, row: Any) -> Any:
         """Return where a head's row lies among all of (batch, head, query)."""

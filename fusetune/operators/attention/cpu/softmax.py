@@ -13,6 +13,7 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
+from fusetune.devices.target import VECTOR_UNITS
 from fusetune.operators.attention.cpu.arrays import FLOAT
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.spaces.codegen.functions import Functions
@@ -31,6 +32,9 @@ class Softmax:
 
     def __init__(self, kernel: FusedAttention, lanes: int) -> None:
         self.functions, self._guard = Functions(FLOAT, lanes), kernel.guard
+        self._exp2 = self.functions.exp2_nonpositive
+        if lanes == VECTOR_UNITS["avx512"].lanes:
+            self._exp2 = self.functions.exp2_nonpositive_avx512
         scale = kernel.plain_scale
         self.has_formula = scale is None
         self.q_factor = 1 if scale is None else scale * _LOG2_E
@@ -40,7 +44,7 @@ class Softmax:
         functions, exponent = self.functions, score - largest
         if self.has_formula:  # only now, since a masked score would overflow
             exponent = functions.hold(exponent) * functions.constant(_LOG2_E)
-        return functions.hold(functions.exp2_nonpositive(functions.hold(exponent)))
+        return functions.hold(self._exp2(functions.hold(exponent)))
 
     def for_values(self, weight: Expr) -> Expr:
         """Return a weight as v is multiplied by it. The row's sum takes it unchanged."""

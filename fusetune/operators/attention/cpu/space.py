@@ -30,6 +30,7 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
     choices: dict[str, tuple[object, ...]] = {
         "vectors_along": (QUERIES, FEATURES) if rows <= _FEW_ROWS else (QUERIES,),
         "key_block": blocks,
+        "fetch_ahead": (False, True),
         "thread_count": tuple(sorted(counts)),
     }
     for_tiles: dict[str, tuple[object, ...]] = {
@@ -43,7 +44,12 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
     def estimate_ms(config: Config) -> float:
         return analysed(fit(config)).estimate_ms
 
-    usual = {"key_block": min(96, blocks[-1]), "tile_unroll": 2, "copy_kv": rows > 128}
+    usual = {
+        "key_block": min(96, blocks[-1]),
+        "tile_unroll": 2,
+        "copy_kv": False,
+        "fetch_ahead": True,
+    }
     ranked = sorted(
         (
             {**usual, "vectors_along": along, "score_tile": tile, "thread_count": count}
