@@ -2,8 +2,10 @@
 
 import math
 import random
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,13 +16,16 @@ from fusetune.devices.target import CudaTarget
 from fusetune.operators.attention.cuda.mma import FLASH
 from fusetune.operators.attention.cuda.simt import FLASH_SIMT
 from fusetune.operators.attention.fused import FusedAttention
+from fusetune.operators.attention.reference import compute
 from fusetune.operators.attention.workload import Attention
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.operators.registry import families_for
+from fusetune.runners.workers import ForkServer
 from fusetune.spaces.union import family_space
 from fusetune.workloads.graph.formula import Formula, Operand, Term, Value
 from fusetune.workloads.graph.layout import Layout, address
 from fusetune.workloads.workload import Workload
+from tests.support import edges, onnx_models
 from tests.support.cases import random_config
 
 both_families = pytest.mark.parametrize("family", [FLASH, FLASH_SIMT], ids=lambda each: each.name)
@@ -153,6 +158,45 @@ def test_a_models_strides_offsets_formula_and_guard_are_followed(gpu, family, se
         random_config(rng, family.space(attention, gpu.target)),
     )
     assert gpu.failure(kernel, kernel.program(family, gpu.target, config)) is None, (kernel, config)
+
+
+# Four heads of q, and two each of k and v, lie side by side in x, after one unused feature.
+LAYER = """
+    cuts = Constant<value = int64[4] {1, 64, 32, 32}>()  unused, q0, k0, v0 = Split<axis = 2>(x, cuts)
+    heads = Constant<value = int64[4] {1, 37, 4, 16}>()
+    pairs = Constant<value = int64[5] {1, 37, 2, 1, 16}>()
+    twice = Constant<value = int64[5] {1, 37, 2, 2, 16}>()
+    scale = Constant<value = float16 {13312}>()  zero = Constant<value = float16 {0}>()
+    k1 = Reshape(k0, pairs)  k2 = Expand(k1, twice)  v1 = Reshape(v0, pairs)  v2 = Expand(v1, twice)
+    q3 = Reshape(q0, heads)  q = Transpose<perm = [0, 2, 1, 3]>(q3)
+    k3 = Reshape(k2, heads)  k = Transpose<perm = [0, 2, 3, 1]>(k3)
+    v3 = Reshape(v2, heads)  v = Transpose<perm = [0, 2, 1, 3]>(v3)
+    s = MatMul(q, k)  scaled = Mul(s, scale)  masked = Add(scaled, mask)  p = Softmax(masked)
+    void = IsNaN(p)  weights = Where(void, zero, p)
+    mixed = MatMul(weights, v)  y = Transpose<perm = [0, 2, 1, 3]>(mixed)
+"""
+
+
+def _layer_on_a_gpu():
+    signature = "(float16[1, 37, 129] x, float16[37, 37] mask) => (float16[1, 37, 4, 16] y)"
+    onnx_models.write("model.onnx", signature, LAYER)
+    rng = np.random.default_rng(0)
+    x, mask = (rng.standard_normal(each).astype("float16") for each in ((1, 37, 129), (37, 37)))
+    with closing(ForkServer()) as fork_server:
+        model = edges.exported(Path.cwd(), fork_server, {"x": x, "mask": mask}, "cuda")
+    mask[~np.tri(37, k=-2, dtype=bool)] = -np.inf  # which leaves two rows with no key
+    (y,) = model(x=x, mask=mask)
+    q, k, v = np.split(x[:, :, 1:].reshape(1, 37, 8, 16).swapaxes(1, 2), [4, 6], axis=1)
+    attention = Attention(1, 4, 2, 37, 37, 16, "float16", mask=("query", "key"))
+    sources = [each.read_text() for each in Path("out").rglob("*.cu")]
+    return abs(y.swapaxes(1, 2) - compute(attention, [q, k, v, mask])).max(), sources
+
+
+@pytest.mark.slow
+def test_a_models_attention_is_exported_as_one_kernel_on_tensor_cores(on_stand_in, tmp_path):
+    error, (source,) = on_stand_in(_layer_on_a_gpu, folder=tmp_path)
+    assert error < 4e-3
+    assert "heads=4 kv_heads=2" in source and "mma.sync" in source
 
 
 # Ragged at every edge, with more steps than stages.
