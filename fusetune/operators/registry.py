@@ -25,6 +25,7 @@ from fusetune.operators.gemm.tiled.space import TILED
 from fusetune.operators.gemm.wgmma.space import WGMMA
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.operators.pooling.kernel import POOL, match_pool
+from fusetune.operators.rows.concat import CONCAT, match_concat
 from fusetune.operators.rows.family import ROWS
 from fusetune.operators.rows.pattern import match_rows
 from fusetune.operators.tir.space import LOOPS
@@ -63,12 +64,20 @@ FAMILIES = _by(
     *ATTENTION_CUDA_FAMILIES,
     ELEMENTWISE,
     POOL,
+    CONCAT,
     ROWS,
     LOOPS,
 )
 # The first pattern that matches a group of a model's operators makes its kernel. `match_rows` takes
 # nearly any group of floats, so it stays last.
-PATTERNS: tuple[Pattern, ...] = (match_gemm, match_conv, match_pool, match_attention, match_rows)
+PATTERNS: tuple[Pattern, ...] = (
+    match_gemm,
+    match_conv,
+    match_pool,
+    match_attention,
+    match_concat,
+    match_rows,
+)
 # These find the groups that can't be reached by adding one node at a time.
 FINDERS: tuple[Finder, ...] = (find_attention,)
 

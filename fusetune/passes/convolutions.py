@@ -208,7 +208,7 @@ def _transposed(writer: Writer, conv: _Convolution, extra: Sequence[int], layout
         back = ceil_div(reach, s) - 1  # the furthest position of x that a phase looks back to
         places = np.arange(back, -1, -step) * s + np.arange(s)[:, None]
         taps = np.where((places % d == 0) & (places < reach), places // d, k)
-        w = emit(R.take(w, relax.const(taps, "int64"), 1 + 2 * axis))
+        w = emit(R.take(w, relax.const(taps, "int64"), 1 + 2 * axis, mode="clip"))
         padding[axis], padding[rank + axis] = (
             max(0, back - start // s),
             max(0, ceil_div(end, s) - n),

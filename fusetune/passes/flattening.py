@@ -261,7 +261,7 @@ def _classified(node: Node, call: Expr) -> Node:
     if {node.dtype, *dtypes} in ({each} for each in FLOATS) and (
         window := window_numbers(call, node.shape)
     ):
-        return replace(node, kind=Kind.CONVOLUTION, numbers=window)
+        return replace(node, numbers=window)
     # A cast's input and a where's condition may have any type.
     must_be_floats = dtypes[1:] if node.op in ("astype", "where") else dtypes
     in_floats = {node.dtype, *must_be_floats} <= set(FLOATS)

@@ -127,8 +127,9 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
     before, after = (
         {v.name: op_of(call) for v, call in bindings(m["main"])} for m in (named, module)
     )
-    # The passes for convolutions come later, and may take away any value.
-    rewritten = [name for name in knobs if convolves or before[name] != after.get(name)]
+    # The later passes and patterns for these operators may take away any edge that a release had.
+    is_recut = convolves or "concat" in before.values()
+    rewritten = [name for name in knobs if is_recut or before[name] != after.get(name)]
     return model, Outline(
         find_branches(module, _user_check(source), source.share_layers),
         knobs,

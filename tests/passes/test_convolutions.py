@@ -172,7 +172,7 @@ def test_a_network_changes_layout_only_at_its_ends(tmp_path, fork_server):
     job = job_of(tmp_path, fork_server, (1, 3, 12, 12), body, weights)
     program = job.decisions.program(job.space.default)
     own = [program.label(each).split()[0] for each in program.steps if each.kernel.op != "tir"]
-    assert own == ["conv2d+add+relu", "max_pool2d", "conv2d+add", "conv2d"]
+    assert own == ["conv2d+add+relu", "max_pool2d", "conv2d+add", "concat", "conv2d"]
     assert [node.op for node in program.graph.nodes.values()].count("permute_dims") == 2
     assert not failures(job, fork_server, [job.space.default])
 

@@ -10,15 +10,13 @@ from fusetune.operators.conv.workload import Conv
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, stride_of
 from fusetune.workloads.graph.nodes import Graph, Kind, Node
-from fusetune.workloads.graph.patterns import behind_views, channel_epilogue
+from fusetune.workloads.graph.patterns import behind_views, channel_epilogue, sole_anchor
 
 
 def match_conv(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
     """Match one convolution, with views before it, and an epilogue and a transpose after it."""
-    anchors = [node for node in group if node.kind not in (Kind.VIEW, Kind.MAP)]
-    if [node.kind for node in anchors] != [Kind.CONVOLUTION] or "conv" not in anchors[0].op:
+    if not (node := sole_anchor(group)) or not (node.op.startswith("conv") and node.numbers):
         return None
-    (node,) = anchors
     conv = _convolution(graph, node)
     (x_source, x), (w_source, w) = (behind_views(graph, group, name) for name in node.inputs)
     y, epilogue, reads = channel_epilogue(graph, group, node)

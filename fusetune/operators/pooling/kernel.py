@@ -14,8 +14,8 @@ from fusetune.spaces.space import Config
 from fusetune.workloads.graph.formula import Formula, Operand
 from fusetune.workloads.graph.kernels import Place, Step, flat_arguments
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Shape
-from fusetune.workloads.graph.nodes import Graph, Kind, Node
-from fusetune.workloads.graph.patterns import behind_views, channel_epilogue
+from fusetune.workloads.graph.nodes import Graph, Node
+from fusetune.workloads.graph.patterns import behind_views, channel_epilogue, sole_anchor
 from fusetune.workloads.workload import Kernel
 
 
@@ -45,10 +45,9 @@ class Pool(Kernel):
 
 def match_pool(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
     """Match one pooling operator, with elementwise operators after it."""
-    anchors = [node for node in group if node.kind not in (Kind.VIEW, Kind.MAP)]
-    if [node.kind for node in anchors] != [Kind.CONVOLUTION] or "pool" not in anchors[0].op:
+    if not (node := sole_anchor(group)) or not ("_pool" in node.op and node.numbers):
         return None
-    (node,), rank = anchors, len(anchors[0].shape) - 2
+    rank = len(node.shape) - 2
     source, x = behind_views(graph, group, node.inputs[0])
     y, epilogue, reads = channel_epilogue(graph, group, node)
     if not (x.is_dense and y.is_dense):

@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
-from tvm.script.ir_builder import tirx as T
 
 from fusetune.devices.target import CpuTarget
 from fusetune.operators.rows.kernel import RowKernel
 from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.functions import Functions
-from fusetune.spaces.codegen.vector import Expr, Memory, function, index, let, loop
+from fusetune.spaces.codegen.vector import Expr, Memory, each_thread, function, let, loop, share
 from fusetune.spaces.space import Config
 from fusetune.workloads.graph.layout import address, is_flat
 
@@ -25,23 +24,15 @@ _DTYPE = "float32"
 
 
 def row_function(kernel: RowKernel, target: CpuTarget, config: Config) -> Any:
-    """Build the kernel's PrimFunc, with its rows divided among threads."""
-    rows, threads = kernel.shape[0], config["threads"]
     with function(kernel.function) as builder:
-        arrays = Memory.parameters(kernel.arguments, _DTYPE, target.unit.lanes)
-        if threads == 1:
-            _rows(kernel, config, arrays, 0, rows)
-        else:
-            with T.parallel(index(0), index(threads)) as thread:
-                first, end = (let(each * rows // threads) for each in (thread, thread + 1))
-                _rows(kernel, config, arrays, first, end)
+        emit_rows(kernel, config, Memory.parameters(kernel.arguments, _DTYPE, target.unit.lanes))
     return builder.get()
 
 
-def _rows(
-    kernel: RowKernel, config: Config, arrays: Sequence[Memory], first: Expr, end: Expr
-) -> None:
-    with loop(first, end) as row:
+def emit_rows(kernel: RowKernel, config: Config, arrays: Sequence[Memory]) -> None:
+    """Emit the kernel's loop, with its rows divided among threads."""
+    threads = config["threads"]
+    with each_thread(threads) as thread, loop(*share(kernel.shape[0], threads, thread)) as row:
         passes = _Passes(kernel, config, arrays, let(row))
         for place in kernel.formula.reductions():
             passes.reduce(place)
@@ -60,7 +51,7 @@ class _Passes:
         self._lanes = lanes = self._output.lanes
         self._functions = Functions(_DTYPE, lanes)
         self._row = Row(kernel.formula, operands, row, _DTYPE, lanes)
-        self._start = let(address(kernel.output.layout.axes[0], row))
+        self._start = let(kernel.output.layout.offset + address(kernel.output.layout.axes[0], row))
         self._writes_one = is_flat(kernel.output.layout.axes[1])
         self._fixed: dict[int, Expr] = {}  # terms that are constant along the row
         keep = kernel.formula.reused() if config.get("keep") else set()

@@ -16,7 +16,7 @@ _MOST_KEPT_BYTES = 64 * 1024
 _ELEMENTS_PER_THREAD = 4096  # with fewer, waking a thread costs more than it saves
 
 
-def _cpu_knobs(kernel: RowKernel, target: CpuTarget) -> list[Knob]:
+def cpu_knobs(kernel: RowKernel, target: CpuTarget) -> list[Knob]:
     (rows, columns), formula = kernel.shape, kernel.formula
     vectors = columns // target.unit.lanes
     counts = tuple(n for n in (1, 2, 4, 8) if n <= max(1, vectors))
@@ -40,7 +40,7 @@ def _cuda_knobs(kernel: RowKernel) -> list[Knob]:
 
 
 def _space(kernel: RowKernel, target: Target) -> Space:
-    knobs = _cpu_knobs(kernel, target) if isinstance(target, CpuTarget) else _cuda_knobs(kernel)
+    knobs = cpu_knobs(kernel, target) if isinstance(target, CpuTarget) else _cuda_knobs(kernel)
 
     size = "{} rows of {}".format(*kernel.shape)
 

@@ -23,8 +23,7 @@ class Kind(Enum):
     MAP = auto()  # element by element, with broadcasting
     ROW = auto()  # needs the whole of its input's last axis
     MATMUL = auto()
-    CONVOLUTION = auto()  # channels last; its numbers are groups, strides, dilations and padding
-    OTHER = auto()  # computed by TVM's own definition
+    OTHER = auto()  # computed by a pattern that knows its `op`, or else by TVM's own definition
 
 
 @dataclass(frozen=True)

@@ -55,19 +55,26 @@ def step_of(
 ) -> Step | None:
     """Return one kernel call that computes `members` and writes the last of them, or None.
 
-    The first pattern that matches makes it. Failing that, a group that FuseOps would fuse and that
-    has no matmul or convolution is computed by TVM's own definitions.
+    The first pattern that matches makes it. Failing that, a group that FuseOps would fuse is
+    computed by TVM's own definitions, unless it holds a matmul, a convolution or the like, which is
+    far faster in a kernel of its own.
     """
     if len(members) > _MOST_MEMBERS:
         return None
     group = [graph.nodes[name] for name in sorted(members, key=graph.places.__getitem__)]
-    for match in patterns:
-        with contextlib.suppress(Inexpressible):
-            if step := match(graph, group, on_gpu):
-                return step
-    kinds = [node.kind for node in group]
-    has_own_kernel = Kind.MATMUL in kinds or (Kind.CONVOLUTION in kinds and len(group) > 1)
-    if has_own_kernel or len({node.tvm_group for node in group}) > 1:
+
+    def matched(nodes: Sequence[Node]) -> Step | None:
+        for match in patterns:
+            with contextlib.suppress(Inexpressible):
+                if step := match(graph, nodes, on_gpu):
+                    return step
+        return None
+
+    if step := matched(group):
+        return step
+    if len({node.tvm_group for node in group}) > 1 or any(
+        node.kind is Kind.MATMUL or (node.kind is Kind.OTHER and matched([node])) for node in group
+    ):
         return None
     # Within a kernel TVM holds bfloat16 as float32, and so would skip the rounding.
     if len(group) > 1 and any(n.op == "astype" and n.dtype == "bfloat16" for n in group):
@@ -128,6 +135,12 @@ class FormulaBuilder:
         renumbered = (t._replace(arguments=tuple(places[n] for n in t.arguments)) for t in terms)
         formula = Formula(tuple(renumbered), tuple(operand for _, operand in self._loads))
         return formula, tuple(place for place, _ in self._loads)
+
+
+def sole_anchor(group: Sequence[Node]) -> Node | None:
+    """Return the group's one node that is neither a view nor elementwise, if there is just one."""
+    anchors = [node for node in group if node.kind not in (Kind.VIEW, Kind.MAP)]
+    return anchors[0] if len(anchors) == 1 else None
 
 
 def behind_views(graph: Graph, group: Sequence[Node], name: str) -> tuple[Node, Layout]:
