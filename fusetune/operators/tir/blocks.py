@@ -106,7 +106,7 @@ def _keeps_to_itself(block: Any) -> bool:
     pairs = [(r, w) for r in block.reads for w in block.writes if r.source.same_as(w.source)]
     return all(
         any(
-            all(each.min.same_as(axis) and _is_one(each.extent) for each in ranges)
+            all(each.min.same_as(axis) and is_one(each.extent) for each in ranges)
             for ranges in zip(read.region, write.region, strict=True)
         )
         for read, write in pairs
@@ -114,7 +114,7 @@ def _keeps_to_itself(block: Any) -> bool:
     )
 
 
-def _is_one(extent: Any) -> bool:
+def is_one(extent: Any) -> bool:
     return isinstance(extent, tirx.IntImm) and int(extent) == 1
 
 

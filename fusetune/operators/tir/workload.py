@@ -39,7 +39,7 @@ class Nest:
 class Tir(Workload):
     """A PrimFunc, whose right answers are its own with no schedule.
 
-    `nest` is None if the schedule primitives can't rearrange it, as with a scan or a scatter.
+    `nest` is None if the schedule primitives can't rearrange it, as with a scatter.
     """
 
     op: ClassVar[str] = "tir"

@@ -1,1 +1,1 @@
-"""Tune a whole model: its matmuls, its decisions, and the one library that runs it."""
+"""Tune a whole model: its kernels, its decisions, and the one library that runs it."""

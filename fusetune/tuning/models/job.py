@@ -111,14 +111,14 @@ class ModelJob(Job):
         tune_model(self, task, session, fork_server, whole, watch)
 
     def predict(self, stored: Any, options: SearchOptions) -> Ranking:
-        """Give one config: the starting decisions, with each matmul's best-ranked config."""
+        """Give one config: the starting decisions, with each main kernel's best-ranked config."""
         from fusetune.tuning.predicting import Ranking  # which loads XGBoost
 
         start = self.space.default
         matmuls = dict.fromkeys(self.decisions.program(start).matmuls())
         ranked = {each.name: self.kernel_job(each).predict(stored, options) for each in matmuls}
         kernels = {name: each.configs[0][0] for name, each in ranked.items() if each.configs}
-        bases = [f"for matmuls {each.basis}" for each in ranked.values()]
+        bases = [f"for kernels {each.basis}" for each in ranked.values()]
         basis = ", and ".join(["the starting decisions", *bases[:1]])
         return Ranking([(self.with_kernels(start, kernels), None)], basis)
 

@@ -22,14 +22,14 @@ def check_rows(report: dict[str, Any]) -> Rows:
         more = f" and {len(choices) - _CHOICES} more" if choices[_CHOICES:] else ""
         return f"{name}: {', '.join(map(show, choices[:_CHOICES]))}{more} (TVM: {show(default)})"
 
-    matmuls = (f"{name}, by {config['family']}" for name, config in report["products"].items())
+    tuned = [f"{name}, by {config['family']}" for name, config in report["products"].items()]
     return [
         *_listed("inputs", report["inputs"]),
         *_listed("outputs", report["outputs"]),
         *_listed(
             "kernels", [f"{each['calls']:>3} × {_titled(each)}" for each in report["kernels"]]
         ),
-        *_listed("matmuls", [*matmuls]),
+        *_listed("tuned as", tuned),
         *_listed("decisions", [decision(*knob) for knob in report["knobs"][GRAPH].items()]),
     ]
 
