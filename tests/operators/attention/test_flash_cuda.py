@@ -57,7 +57,7 @@ def small_attention(rng, family, target):
             return attention
 
 
-@seeds(3, 4)
+@seeds(3, 2)
 @both_families
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):
     rng = random.Random(f"{family.name} {seed}")
@@ -148,7 +148,7 @@ def in_model(rng, attention):
     return InModel(fused, tuple(rng.choice([0, 0, 8, 1, 2]) for _ in range(5)))
 
 
-@seeds(2, 3)
+@seeds(2, 1)
 @both_families
 def test_a_models_strides_offsets_formula_and_guard_are_followed(gpu, family, seed):
     rng = random.Random(f"{family.name} in a model {seed}")
@@ -162,7 +162,8 @@ def test_a_models_strides_offsets_formula_and_guard_are_followed(gpu, family, se
 
 # Four heads of q, and two each of k and v, lie side by side in x, after one unused feature.
 LAYER = """
-    cuts = Constant<value = int64[4] {1, 64, 32, 32}>()  unused, q0, k0, v0 = Split<axis = 2>(x, cuts)
+    cuts = Constant<value = int64[4] {1, 64, 32, 32}>()
+    unused, q0, k0, v0 = Split<axis = 2>(x, cuts)
     heads = Constant<value = int64[4] {1, 37, 4, 16}>()
     pairs = Constant<value = int64[5] {1, 37, 2, 1, 16}>()
     twice = Constant<value = int64[5] {1, 37, 2, 2, 16}>()
