@@ -80,16 +80,18 @@ class Cpu:
         return lambda tolerance: mismatch(actual, expected, *tolerance, name)
 
     def bind(self, kernel: Library, buffers: Mapping[str, Buffer]) -> Call:
-        def bound(b: Buffer) -> Call:
-            call = _bind_library(kernel, kernel.function, *{**buffers, "b": b}.values())
-            return lambda _keep_alive=b: call()
-
         if not kernel.packed_b and not self._streams_b:
             return _bind_library(kernel, kernel.function, *buffers.values())
-        b = buffers["b"]
+        first, given, *others = buffers.values()
+
+        def bound(b: Buffer) -> Call:
+            call = _bind_library(kernel, kernel.function, first, b, *others)
+            return lambda _keep_alive=b: call()
+
+        b = given
         if kernel.packed_b:
             b = self.allocate(kernel.packed_b, 0, aligned=True)
-            _bind_library(kernel, "pack_b", buffers["b"], b)()
+            _bind_library(kernel, "pack_b", given, b)()
         if not self._streams_b:
             return bound(b)
         calls = itertools.cycle([*map(bound, self._copies(b))])

@@ -10,7 +10,7 @@ from fusetune.operators.attention.cpu.space import ATTENTION_CPU
 from fusetune.operators.attention.cuda.families import ATTENTION_CUDA_FAMILIES
 from fusetune.operators.attention.pattern import find_attention, match_attention
 from fusetune.operators.attention.workload import Attention
-from fusetune.operators.conv.cpu.space import CPU_FAMILIES
+from fusetune.operators.conv.cpu.space import CONV
 from fusetune.operators.conv.cuda.families import CUDA_FAMILIES
 from fusetune.operators.conv.pattern import match_conv
 from fusetune.operators.conv.workload import Conv
@@ -58,7 +58,7 @@ FAMILIES = _by(
     MMA_SCHEDULE,
     SIMT,
     TILED,
-    *CPU_FAMILIES,
+    CONV,
     *CUDA_FAMILIES,
     ATTENTION_CPU,
     *ATTENTION_CUDA_FAMILIES,

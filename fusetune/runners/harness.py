@@ -118,10 +118,6 @@ class Harness:
 
     def _arguments(self, kernel: Library) -> dict[str, Buffer]:
         """Return the buffers that a kernel takes. A model also takes weights and a workspace."""
-        if kernel.packed_b or self._setup.cache == "streamed":
-            # A device packs or streams the buffer that is keyed "b". That is the second argument.
-            keys = ("b" if place == 1 else str(place) for place in range(len(self.buffers)))
-            return dict(zip(keys, self.buffers.values(), strict=True))
         if not (parts := kernel.model):
             return self.buffers
         if parts.weights_digest not in self._weights:

@@ -16,6 +16,7 @@ from fusetune.devices.requirements import require_onnx
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import InputError, Problem
 from fusetune.formatting import show
+from fusetune.operators.gemm.workload import Gemm
 from fusetune.operators.registry import (
     FAMILIES,
     WORKLOADS,
@@ -28,6 +29,7 @@ from fusetune.passes.decisions import Decisions
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.workers import ForkServer
 from fusetune.spaces.family import FAMILY, Family
+from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 from fusetune.spaces.union import family_space
 from fusetune.spec.document import Document
@@ -42,13 +44,10 @@ from fusetune.workloads.graph.kernels import Fallback
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.workload import Kernel, Workload
 
-_DECISIONS = (
-    "combine",
-    "layout",
-    "fuse",
-    "recompute",
-    "*",
-)  # prefixes of the pins on graph decisions
+# The prefixes of the pins on graph decisions.
+_DECISIONS = ("combine", "layout", "fuse", "recompute", "*")
+# A matmul's knobs can be pinned in any model, since a decision may make or remove its matmuls.
+_ANY_MATMUL = Gemm(64, 64, 64, dtype="float16")
 _KERNEL = "kernel."  # the prefix of a pin that holds one kernel's knobs
 _RUN_LIMIT_S = 120
 _BUILDS = 5  # a model's first build compiles every kernel, so it gets this many times the limit
@@ -115,22 +114,23 @@ def graph_jobs(
         return []
     for problem in problems:
         document.report(["space", problem.key], problem.message)
-    matmuls = cast(list[Workload], starting.matmuls())
-    one_of_each = {workload.op: workload for workload in matmuls}
-    knobs = cache(lambda op: _knob_names(one_of_each[op], target))
+    main_kernels = cast(list[Workload], [*dict.fromkeys(starting.main_kernels())])
+    knobs_of = cache(lambda workload: _knobs(workload, target))
 
     def pins_for(workload: Workload) -> dict[str, Any]:
-        """Return the pins without those that are knobs of the model's other operators only."""
-        one_of_each.setdefault(workload.op, workload)
-        others = [knobs(op) for op in one_of_each if op != workload.op]
-        foreign = set().union(*others) - knobs(workload.op) if others else set()
-        return {name: value for name, value in pins.items() if name not in foreign}
+        """Return the pins, less those that are meant for the model's other kernels."""
+        others = [k for each in (*main_kernels, _ANY_MATMUL) if pins for k in knobs_of(each)]
+        return {
+            name: value
+            for name, value in pins.items()
+            if _fit(knobs_of(workload), name, value) >= _fit(others, name, value)
+        }
 
-    for gemm in dict.fromkeys(matmuls) if pins or len(families) == 1 else ():
-        allowed = _allowed_families(families, gemm, target)
-        _, problems = family_space(allowed, gemm, target, pins_for(gemm))
+    for workload in main_kernels if pins or len(families) == 1 else ():
+        allowed = _allowed_families(families, workload, target)
+        _, problems = family_space(allowed, workload, target, pins_for(workload))
         for problem in problems:
-            document.report(["space", problem.key], f"{problem.message} (In {gemm.name}.)")
+            document.report(["space", problem.key], f"{problem.message} (In {workload.name}.)")
 
     # Weights that outgrow the cache come from memory on every run, so they are tuned that way.
     streams = False
@@ -168,7 +168,7 @@ def graph_jobs(
         streamed = replace(job, setup=replace(job.setup, cache="streamed"))
         return streamed if streams and workload.has_constant_b else job
 
-    by_name = {each.name: each for each in (*matmuls, *kernel_pins)}
+    by_name = {each.name: each for each in (*main_kernels, *kernel_pins)}
 
     def admits(config: Config) -> bool:
         """Return whether the pins allow every kernel's config within a model's config."""
@@ -235,10 +235,18 @@ def _in_models(target: Target) -> list[Family]:
     return [each for each in model_families(target.kind) if each.operator in WORKLOADS]
 
 
-def _knob_names(workload: Workload, target: Target) -> set[str]:
+def _knobs(workload: Workload, target: Target) -> list[Knob]:
     families = families_for(workload.op, target.kind)
     taking = (family for family in families if not family.declines(workload, target))
-    return {knob.name for family in taking for knob in family.space(workload, target).knobs}
+    return [knob for family in taking for knob in family.space(workload, target).knobs]
+
+
+def _fit(knobs: Sequence[Knob], name: str, value: Any) -> tuple[bool, bool]:
+    """Return whether a pin names one of the knobs, and whether that has the pin's words."""
+    named = [knob for knob in knobs if knob.name == name]
+    words = {usual_name(each) for each in (value if isinstance(value, list) else [value])}
+    has_words = (not isinstance(k.default, str) or words <= {*k.choices} for k in named)
+    return bool(named), any(has_words)
 
 
 def _allowed_families(

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from fusetune.errors import InputError
 from fusetune.spec.plan import read_plan
 from tests.support import onnx_models
 from tests.support.graphs import failures
@@ -12,11 +13,13 @@ from tests.support.graphs import failures
 AS_WRITTEN = {"layout.activations": "as_written"}
 
 
-def job_of(folder, fork_server, shape, body, weights, keys=""):
+def job_of(folder, fork_server, shape, body, weights, keys="", space=""):
     signature = f"(float{list(shape)} x) => (y)"
     onnx_models.write(folder / "model.onnx", signature, body, weights, opset=19)
     workload = f"workload: {{op: graph, onnx: model.onnx{keys}}}"
-    (folder / "spec.yaml").write_text(workload + "\ntarget: {kind: cpu, threads: 1}")
+    (folder / "spec.yaml").write_text(
+        f"{workload}\ntarget: {{kind: cpu, threads: 1}}\nspace: {{{space}}}"
+    )
     return read_plan(folder / "spec.yaml", fork_server=fork_server).jobs[0]
 
 
@@ -192,3 +195,19 @@ def test_dtype_narrows_convolutions_with_what_lies_between_them(tmp_path, fork_s
     assert [step.kernel.op for step in steps] == ["rows", "conv2d", "conv2d", "rows"]
     assert {step.kernel.conv.dtype for step in steps[1:3]} == {"float16"}
     assert not failures(job, fork_server, [job.space.default])
+
+
+def test_a_pin_holds_for_the_kernels_that_have_its_knob_and_its_word(tmp_path, fork_server):
+    body = "a = Conv(x, first)  y = Conv<group = 16>(a, depthwise)"
+    weights = {"first": (16, 16, 3, 3), "depthwise": (16, 1, 3, 3)}
+
+    def pinned(pins):
+        return job_of(tmp_path, fork_server, (1, 16, 20, 20), body, weights, space=pins)
+
+    job = pinned("algorithm: direct, pixels: 4, unroll: 2")  # the last is a matmul's
+    first, second = job.with_kernels(job.space.default)["kernels"].values()
+    assert (first["algorithm"], second["algorithm"], second["pixels"]) == ("direct", "depthwise", 4)
+    with pytest.raises(InputError, match="algorithm can't be fft"):
+        pinned("algorithm: fft")
+    with pytest.raises(InputError, match="Did you mean 'algorithm'"):
+        pinned("algoritm: direct")

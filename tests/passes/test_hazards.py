@@ -61,7 +61,7 @@ def knobs(job):
 
 
 def products(job, config):
-    return len(job.decisions.program(config).matmuls())
+    return len(job.decisions.program(config).main_kernels())
 
 
 @pytest.mark.parametrize("hazards", [combined_by_tvm, skipped_by_tvm, mangled_by_tvm])

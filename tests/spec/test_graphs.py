@@ -97,7 +97,7 @@ def test_bad_input_names_the_thing_and_the_remedy(plan, workload, message):
 def test_sizes_come_from_weights_and_an_unbound_one_stays_an_input(plan, fork_server):
     job = plan(f"{BOUND}, unbound: [c]", "{combine.x: all}")
     assert [(a.name, a.shape) for a in job.setup.workload.inputs] == [("x", (3, 6)), ("c", (6, 8))]
-    assert [g.n for g in job.decisions.program(job.space.default).matmuls()] == [21]
+    assert [g.n for g in job.decisions.program(job.space.default).main_kernels()] == [21]
     assert not failures(job, fork_server, [job.space.default])
 
 

@@ -240,11 +240,6 @@ class Conv(Workload):
     def is_packed_as_source(self, target: Target) -> bool:
         return target.kind == "cuda"
 
-    def usage(self) -> str:
-        return (
-            f"y = {{kernel}}.bind(w=w)({', '.join(a.name for a in self.inputs if a.name != 'w')})"
-        )
-
 
 def _by(sizes: Sequence[int]) -> str:
     return "x".join(map(str, sizes))

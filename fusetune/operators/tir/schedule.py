@@ -14,7 +14,13 @@ import tvm_ffi
 from tvm import tirx
 
 from fusetune.devices.target import CpuTarget, Target
-from fusetune.operators.tir.blocks import Block, Blocks, is_one, succeeds, with_unit_reductions_initialised
+from fusetune.operators.tir.blocks import (
+    Block,
+    Blocks,
+    is_one,
+    succeeds,
+    with_unit_reductions_initialised,
+)
 from fusetune.operators.tir.space import LONGEST_UNROLLED, tiles_of, width_of
 from fusetune.operators.tir.threads import CPU_THREADS, finish_sharing, on_a_gpu, share
 from fusetune.operators.tir.workload import Nest, Tir
@@ -160,7 +166,9 @@ class _Scheduler:
         node, written = self._schedule.get(consumer), self._schedule.get(producer).writes[0].source
         reads = [each for each in node.reads if each.source.same_as(written)]
         ranges = [each for read in reads for each in read.region]
-        is_plain = all(isinstance(e.min, tirx.Var | tirx.IntImm) and is_one(e.extent) for e in ranges)
+        is_plain = all(
+            isinstance(e.min, tirx.Var | tirx.IntImm) and is_one(e.extent) for e in ranges
+        )
         same_size = self._blocks.steps(consumer) == math.prod(map(int, written.shape))
         return len(reads) == 1 and is_plain and same_size
 

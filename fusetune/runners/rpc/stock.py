@@ -152,8 +152,9 @@ class _Device:
         module = load(kernel.path)
         if kernel.packed_b:
             packed = self.allocate(kernel.packed_b, 0, aligned=True)
-            self._bound(module, "pack_b", [buffers["b"], packed])()
-            buffers = {**buffers, "b": packed}
+            second = [*buffers][1]
+            self._bound(module, "pack_b", [buffers[second], packed])()
+            buffers = {**buffers, second: packed}
         return self._bound(module, kernel.function, [*buffers.values()])
 
     def _bound(self, module: Any, name: str, buffers: list[Buffer]) -> Call:

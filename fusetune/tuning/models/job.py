@@ -115,8 +115,8 @@ class ModelJob(Job):
         from fusetune.tuning.predicting import Ranking  # which loads XGBoost
 
         start = self.space.default
-        matmuls = dict.fromkeys(self.decisions.program(start).matmuls())
-        ranked = {each.name: self.kernel_job(each).predict(stored, options) for each in matmuls}
+        main = dict.fromkeys(self.decisions.program(start).main_kernels())
+        ranked = {each.name: self.kernel_job(each).predict(stored, options) for each in main}
         kernels = {name: each.configs[0][0] for name, each in ranked.items() if each.configs}
         bases = [f"for kernels {each.basis}" for each in ranked.values()]
         basis = ", and ".join(["the starting decisions", *bases[:1]])
@@ -146,7 +146,7 @@ class ModelJob(Job):
             "outputs": [*map(str, model.outputs)],
             "tvm_default": self.decisions.tvm_default,
             "kernels": [{"kernel": k, "calls": n, "name": names[k]} for k, n in calls.items()],
-            "products": {each.name: config[KERNELS][each.name] for each in program.matmuls()},
+            "products": {each.name: config[KERNELS][each.name] for each in program.main_kernels()},
         }
 
     def explain(self, history: History, winner: Measurement) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class KernelTasks:
             if time.monotonic() > deadline:
                 break
             self.resume(variant)
-            for kernel, count in Counter(job.decisions.program(variant).matmuls()).items():
+            for kernel, count in Counter(job.decisions.program(variant).main_kernels()).items():
                 calls.setdefault(kernel, count * _UNLIKELY)
                 shares.setdefault(
                     kernel, calls[kernel] * self._workload(kernel).flops * share_per_flop

@@ -49,8 +49,8 @@ class DecisionRanking:
         self._ratios = {
             change: min(ratio, _FAILED_RATIO) for change, ratio in ratios.items() if ratio > 0
         }
-        matmuls = self._decisions.program(self._start).matmuls()
-        tuned = (job.histories[each].ranked() for each in matmuls if each in job.histories)
+        main = self._decisions.program(self._start).main_kernels()
+        tuned = (job.histories[each].ranked() for each in main if each in job.histories)
         self._start_ms = sum(rows[0].time_ms or 0 for rows in tuned if rows) or 1.0
         rate = _BYTES_PER_MS[job.setup.target.kind]
         self._moved_ms = {k: self._decisions.bytes_behind(k) / rate for k in self._decisions.values}

@@ -36,7 +36,7 @@ class FusedGraph:
         """Return the kernel that is tuned for each call that has one."""
         return [each for step in self.steps if (each := step.kernel.tuned_as)]
 
-    def matmuls(self) -> list[Kernel]:
+    def main_kernels(self) -> list[Kernel]:
         """Return those of `tunable` that can't be built without a config."""
         return [each for each in self.tunable() if each.always_tuned]
 

@@ -184,4 +184,3 @@ def _lower(kernel: Conv | FusedConv, target: CpuTarget, config: Config) -> Progr
 
 
 CONV = Family("conv", 1, Conv.op, ("cpu",), conv_space, _lower, in_models=True)
-CPU_FAMILIES = (CONV,)
