@@ -52,7 +52,7 @@ def confidence(summary: WorkloadSummary, finalists: Sequence[Measurement]) -> Fi
         return Finding(
             "The winner is not confirmed.",
             "This is the fastest trial's own time, and the best of many noisy times flatters. "
-            "A run confirms as it ends, but not a model's matmuls, nor ft.tune with no repeats.",
+            "A run confirms as it ends, but not a model's kernels, nor ft.tune with no repeats.",
         )
     time = formatting.milliseconds(winner.time_ms)
     answer = f"The winner takes {time}, give or take {_uncertainty(winner):.1%}."
