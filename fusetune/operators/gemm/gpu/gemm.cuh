@@ -7,11 +7,14 @@
 struct Work { unsigned plane, batch, row, column, first_k, steps; };
 
 // The batch's entries lie one below another in the result, or side by side as a convolution's groups do.
-// A row beyond the edge reads the last one's operands: a test for each load would spill registers.
 DEVICE Place place_of(unsigned batch, unsigned row, unsigned column) {
-  if (OVERHANGS_DOWN) row = smaller(row, M - 1);
   const int columns_left = OVERHANGS_ACROSS ? N - column : 0x7fffffff;
   return {SIDE_BY_SIDE ? row : (Size)batch * M + row, SIDE_BY_SIDE ? batch * N + column : column, columns_left};
+}
+
+// A row beyond the edge reads the last one's operands: a test for each load would spill registers.
+DEVICE Place operands_at(unsigned batch, unsigned row, unsigned column) {
+  return place_of(batch, OVERHANGS_DOWN ? smaller(row, M - 1) : row, column);
 }
 
 constexpr unsigned STORED_RUN = SPLIT_K > 1 ? aligned_run<Stored>(N) : OUTPUT_RUN;
@@ -28,7 +31,7 @@ DEVICE void prefetch_operands(const Epilogue& epilogue, unsigned batch, unsigned
   if constexpr (Epilogue::PREFETCHES && SPLIT_K == 1) {
 #pragma unroll 1
     for (unsigned at = threadIdx.x % 32; at < (Epilogue::READS_EACH_ROW ? HEIGHT : 1) * SECTORS; at += 32) {
-      const Place place = place_of(batch, top + at / SECTORS, left + at % SECTORS * SECTOR);
+      const Place place = operands_at(batch, top + at / SECTORS, left + at % SECTORS * SECTOR);
       if (place.columns_left > 0) epilogue.prefetch(place, at < SECTORS);
     }
   }
@@ -50,7 +53,7 @@ DEVICE void store_run(Stored* c, const Sum* sums, const Epilogue& epilogue, cons
     Pack<Stored, RUN> run;
 #pragma unroll
     for (unsigned i = 0; i < RUN; ++i) values[i] = sums[start + i];
-    if constexpr (SPLIT_K == 1) epilogue.apply(values, place_of(work.batch, row, column + start));
+    if constexpr (SPLIT_K == 1) epilogue.apply(values, operands_at(work.batch, row, column + start));
 #pragma unroll
     for (unsigned i = 0; i < RUN; ++i) narrow(run.at[i], values[i]);
     if (row < M && column + start < N) *(Pack<Stored, RUN>*)(c + stored_offset(work, row, column + start)) = run;

@@ -135,7 +135,7 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* c, const
       const unsigned column = 16 * j + (COLUMNS_INTERLEAVE ? lane % 4 * 4 + side * 2 : lane % 4 * 2 + side * 8);
       const Sum x = COLUMNS_INTERLEAVE ? sums[i][j][0][2 * lower + side] : sums[i][j][side][2 * lower];
       const Sum y = COLUMNS_INTERLEAVE ? sums[i][j][1][2 * lower + side] : sums[i][j][side][2 * lower + 1];
-      stage_pair(staged + row * PITCH + column, x, y, epilogue, place_of(work.batch, top + 16 * i + row, left + column));
+      stage_pair(staged + row * PITCH + column, x, y, epilogue, operands_at(work.batch, top + 16 * i + row, left + column));
     }
     __syncwarp();
 #pragma unroll 4

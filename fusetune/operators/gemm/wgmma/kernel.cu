@@ -131,7 +131,7 @@ DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, c
         if (Epilogue::READS_EACH_ROW && pair == 8) __syncwarp();
         const unsigned at = left / 2 + 2 * pair, column = work.column + left + along;
         stage_pair((Stored*)(box + row * ROW_BYTES + ((unsigned)(along * sizeof(Stored)) ^ lane / 4 * 16)),
-                   sums[slab][at], sums[slab][at + 1], epilogue, place_of(work.batch, work.row + top + 64 * slab + row, column));
+                   sums[slab][at], sums[slab][at + 1], epilogue, operands_at(work.batch, work.row + top + 64 * slab + row, column));
       }
       publish_shared();
       __syncwarp();
