@@ -7,6 +7,7 @@ what a new process gains at its peak by loading a rival and calling it, beyond t
 from __future__ import annotations
 
 import argparse
+import importlib
 import itertools
 import multiprocessing
 import re
@@ -30,8 +31,7 @@ from fusetune.operators.attention.workload import Attention
 from fusetune.workloads.onnx_baseline import onnx_session
 
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-import openvino
-from openvino import opset13
+openvino, opset13 = map(importlib.import_module, ("openvino", "openvino.opset13"))
 
 OURS, OPENVINO = "fusetune", "OpenVINO"
 QUERIES = 4096  # over all the heads, so that a short call is still much longer than its overhead

@@ -141,6 +141,27 @@ class Decisions:
             for name, step, is_alone in zip(names, program.steps, alone, strict=True)
         ]
 
+    def separating(self, patterns: Collection[str]) -> Config:
+        """Return the pins that take apart each cluster with a separate kernel that a pattern names.
+
+        A spec that pins the knobs of attention's softmax, say, needs that kernel to exist.
+        """
+        if not (patterns and self.clusters):
+            return {}
+        apart = {**self.space({})[0].default, **dict.fromkeys(self.clusters, False)}
+        steps = zip(self.program(apart).steps, self.step_names(apart), strict=True)
+        named = {
+            member
+            for step, name in steps
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+            for member in step.members
+        }
+        return {
+            knob: False
+            for knob, clusters in self.clusters.items()
+            if any(named & each.members for each in clusters)
+        }
+
     def uncombined(self, config: Config) -> Config:
         """Return the config with no matmuls combined."""
         return {**config, **{each.knob: NONE for each in self.outline.branches}}

@@ -50,6 +50,8 @@ def test_it_is_right_with_readable_decisions_and_fused_patterns(name, tmp_path, 
         if step.kernel.op == "tir"
     }
     assert not unmatched & {"softmax", "isnan", "layer_norm", "rms_norm", "erf", "tanh", "sigmoid"}
+    softmaxes = [node for node in program.graph.nodes.values() if node.op == "softmax"]
+    assert [step.kernel.op for step in program.steps].count("attention") == len(softmaxes)
 
 
 def test_a_decoder_decides_once_for_all_its_layers(tmp_path, fork_server):

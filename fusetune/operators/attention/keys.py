@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any
 
-from fusetune.parsing import choose, switch
+from fusetune.parsing import choose, same_but_for_case, switch
 from fusetune.workloads.graph.nodes import FLOATS
 from fusetune.workloads.keys import Key, Read, Sizes, one_or_list, one_or_more_of
 
@@ -21,7 +21,7 @@ _SCALES = 1e-6, 1e6
 def _causal(value: Any) -> str:
     if (is_on := switch(value)) is not None:
         return UNALIGNED if is_on else ""
-    return choose(value, (*ALIGNMENTS, "true", "false"))
+    return choose(same_but_for_case(str(value), ALIGNMENTS), (*ALIGNMENTS, "true", "false"))
 
 
 def _mask(value: Any) -> tuple[str, ...]:

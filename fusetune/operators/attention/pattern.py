@@ -197,10 +197,12 @@ def _guard(
     """
     node, guards = graph.nodes[second.inputs[0]], list[tuple[Guard, Value | None]]()
     while node is not softmax:
-        only_reshapes = node.kind is Kind.VIEW and {move[0] for move in node.moves} <= {"reshape"}
-        only_rounds = node.op == "astype" and node.dtype in ("float32", second.dtype)
         if node.name not in members or node.size != softmax.size:
             raise Inexpressible
+        source = graph.nodes[node.inputs[-1]]
+        viewed = Layout.dense(source.shape).after(node.moves)
+        only_reshapes = node.kind is Kind.VIEW and viewed.is_dense and source.size == node.size
+        only_rounds = node.op == "astype" and node.dtype in ("float32", second.dtype)
         if node.op == "where" and only_value(graph.nodes[node.inputs[1]]) == 0:
             test = graph.nodes[node.inputs[0]]
             if test.op == "isnan" and test.inputs == node.inputs[2:]:
@@ -210,7 +212,7 @@ def _guard(
                 guards.append(("flagged", builder.value(test.name, moves)))
         elif not (only_reshapes or only_rounds):
             raise Inexpressible
-        node = graph.nodes[node.inputs[-1]]
+        node = source
     if guards[1:]:
         raise Inexpressible
     return guards[0] if guards else ("none", None)

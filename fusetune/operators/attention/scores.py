@@ -52,12 +52,7 @@ class ScoresBuilder(FormulaBuilder):
         value = super().value(name, moves)
         if node.kind is Kind.MATMUL and value.term.op == "product":
             return self._scaled(self._factor)
-        if node.kind is not Kind.MAP:
-            return value
-        # Rounding makes a row that float16's least number masks as even as it is in float32.
-        is_rounded = node.op == value.term.op == "add" and node.dtype == "float16"
-        simpler = self._simplified(value)
-        return value.apply("round_to_float16") if is_rounded and simpler is value else simpler
+        return self._simplified(value) if node.kind is Kind.MAP else value
 
     def _scaled(self, factor: float) -> Value:
         product = Value(self._terms, Term("product"))

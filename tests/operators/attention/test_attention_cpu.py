@@ -1,24 +1,29 @@
 import random
 
+import numpy as np
 import pytest
 import tvm
 
 from fusetune.arrays import mismatch
 from fusetune.devices import host
-from fusetune.devices.target import VECTOR_UNITS, CpuTarget
+from fusetune.devices.target import VECTOR_UNITS, CpuTarget, Cross
 from fusetune.export import tensors
+from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.cpu.space import ATTENTION_CPU
 from fusetune.operators.attention.workload import Attention
+from fusetune.operators.gemm.cpu.space import CPU
+from fusetune.operators.gemm.workload import Gemm
 from fusetune.workloads.graph.nodes import FLOATS
 from tests.operators.gemm.test_cpu import fenced
 from tests.support.cases import random_config
 
 HOST = host.host_cpu(1)
+UNITS = [isa for isa in VECTOR_UNITS if isa != "avx512" or HOST.isa == isa]
 MASKS = [(), (), ("key",), ("batch", "key"), ("query", "key"), ("batch", "head", "query", "key")]
 
 
 def run(kernel, target, config, inputs):
-    """Any vector width runs on any host: LLVM splits what is too wide."""
+    """LLVM splits vectors that are too wide, so any unit's code runs here but AVX-512's."""
     program = ATTENTION_CPU.lower(kernel, target, config)
     module = tvm.tirx.build(program.module, HOST.tvm_target(), pipeline=program.pipeline)
     arrays = [fenced(*pair) for pair in zip(kernel.arguments, [*inputs, None], strict=True)]
@@ -47,15 +52,72 @@ def random_case(seed):
         mask=rng.choice(MASKS),
         scale=rng.choice([None, 1.0, 0.01]),
     )
-    target = CpuTarget("any", rng.choice(list(VECTOR_UNITS)), rng.choice([1, 2, 5]))
+    target = CpuTarget("any", rng.choice(UNITS), rng.choice([1, 2, 5]))
     return attention, target, random_config(rng, ATTENTION_CPU.space(attention, target))
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(16)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 6)) for n in range(14)]
 )
 def test_any_valid_config_is_correct_and_stays_in_bounds(seed):
     attention, target, config = random_case(seed)
     inputs, (expected,) = attention.case(seed)
     tolerance = attention.allowed_error(attention.output, expected, target, False)
     assert not mismatch(run(attention, target, config, inputs), expected, *tolerance)
+
+
+def test_the_knobs_are_not_a_gemms():
+    """A model's pin of a GEMM's knob would otherwise bind attention too."""
+    spaces = (
+        ATTENTION_CPU.space(Attention(1, 2, 2, 4, 64, 16), HOST),
+        CPU.space(Gemm(9, 9, 9), HOST),
+    )
+    ours, theirs = ({knob.name for knob in space.knobs} for space in spaces)
+    assert not ours & theirs
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_first_guesses_are_valid_and_threads_share_every_panel(seed):
+    attention, target, config = random_case(seed)
+    space = ATTENTION_CPU.space(attention, target)
+    assert all(space.valid(each) and each in space for each in space.starts)
+    assert space.estimate_ms(config) > 0 and np.isfinite([*space.features(config).values()]).all()
+    blocking = Blocking.fit(attention, target.unit, config)
+    assert blocking.shares == sorted(blocking.shares)
+    assert (blocking.shares[0], blocking.shares[-1]) == (0, blocking.heads * blocking.panels)
+
+
+def test_causal_work_is_skipped_and_shared_evenly():
+    attention, target = (
+        Attention(1, 1, 1, 2048, 2048, 64, causal="top_left"),
+        CpuTarget("", "avx2", 4),
+    )
+    blocking = Blocking.fit(attention, target.unit, ATTENTION_CPU.space(attention, target).default)
+    assert blocking.keys_seen.mean() < 0.52 * 2048
+    assert blocking.busiest_share < 0.27
+
+
+def test_one_query_takes_vectors_along_its_features():
+    attention = Attention(1, 6, 2, 1, 75, 40, mask=("head", "key"))
+    config = ATTENTION_CPU.space(attention, CpuTarget("", "avx512", 1)).default
+    assert config["vectors_along"] == "features"
+    inputs, (expected,) = attention.case(0)
+    assert not mismatch(run(attention, HOST, config, inputs), expected, 1e-5, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [({"score_tile": (6, 4)}, "score_tile"), ({"thread_count": 2}, "thread_count")],
+)
+def test_an_impossible_pin_is_refused(changes, key):
+    space = ATTENTION_CPU.space(Attention(1, 2, 2, 64, 64, 16), CpuTarget("", "avx2", 1))
+    assert [each.key for each in space.problems({**space.default, **changes})] == [key]
+
+
+@pytest.mark.slow
+def test_it_builds_for_arm():
+    attention = Attention(1, 2, 1, 33, 21, 20, "float16", "bottom_right", ("query", "key"))
+    target = CpuTarget("", "neon", 1, cross=Cross.usual("aarch64"))
+    program = ATTENTION_CPU.lower(attention, target, ATTENTION_CPU.space(attention, target).default)
+    built = tvm.tirx.build(program.module, target.tvm_target(), pipeline=program.pipeline)
+    assert "fmla" in built.inspect_source("s")

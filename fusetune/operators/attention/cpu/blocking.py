@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from fusetune.arrays import Array, ceil_div, round_up
+from fusetune.devices.target import VectorUnit
 from fusetune.operators.attention.workload import Attention
 from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
 from fusetune.spaces.space import Config
 
 QUERIES, FEATURES = "queries", "features"
 LINE = 16  # float32 values in a cache line
-_ROWS_SHARING_A_BLOCK = 16  # when vectors run along the features
+_ROWS_AT_ONCE = 4  # when vectors run along the features
 _PANEL_COST = 16  # of reading a panel's queries and writing its results, in keys
 
 
@@ -32,7 +33,7 @@ class Blocking:
     attention: Attention
     lanes: int
     along: str
-    height: int  # of a register tile, in keys or features
+    height: int  # of a register tile, in keys, features or vectors of features
     width: int  # of a wide panel, in steps
     key_block: int
     unroll: int
@@ -41,19 +42,20 @@ class Blocking:
     threads: int
 
     @classmethod
-    def fit(cls, attention: Attention, lanes: int, config: Config) -> Blocking:
+    def fit(cls, attention: Attention, unit: VectorUnit, config: Config) -> Blocking:
         along, rows = config["vectors_along"], attention.group * attention.length
         if along == QUERIES:
-            (height, width), steps = config["score_tile"], ceil_div(rows, lanes)
+            (height, width), steps = config["score_tile"], ceil_div(rows, unit.lanes)
             unroll, copy_kv = config["tile_unroll"], config["copy_kv"]
             copy_kv |= attention.dtype != "float32"  # or each value would be widened many times
         else:
-            height, width, steps, unroll, copy_kv = 1, _ROWS_SHARING_A_BLOCK, rows, 1, False
+            width, steps, unroll, copy_kv = min(rows, _ROWS_AT_ONCE), rows, 1, False
+            height = min(SUMS_IN_FLIGHT, unit.registers // 2 // width)
         panels = ceil_div(steps, width)
-        key_block = round_up(min(config["key_block"], attention.kv_length), lanes)
+        key_block = round_up(min(config["key_block"], attention.kv_length), unit.lanes)
         threads = min(config["thread_count"], attention.batch * attention.kv_heads * panels)
         sizes = height, ceil_div(steps, panels), key_block, unroll
-        return cls(attention, lanes, along, *sizes, copy_kv, config["fetch_ahead"], threads)
+        return cls(attention, unit.lanes, along, *sizes, copy_kv, config["fetch_ahead"], threads)
 
     @property
     def heads(self) -> int:

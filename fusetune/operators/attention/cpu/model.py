@@ -14,8 +14,10 @@ from fusetune.operators.gemm.cpu.model import Analysis, step_cycles
 _CYCLES_PER_MS = 3e6
 _WAKING_CYCLES = 10_000  # of the other threads
 _BYTES_PER_CYCLE = 12  # from beyond L2, for one core
+_LEFT_BY_PREFETCH = 0.5  # the share of the waiting for memory
 _SOFTMAX_CYCLES, _TRANSPOSE_CYCLES = 5, 3  # for each vector
 _TILE_END_CYCLES = 20
+_CROWDED = 29  # of 32 registers; LLVM loads a few values early, and then spills
 
 
 def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
@@ -29,22 +31,26 @@ def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
         height, tiles = blocking.height, ceil_div(size, blocking.height)
         step = step_cycles(height, width) / height + step_cycles(size / tiles, width) * tiles / size
         multiplying = keys * size * step * (1 + 0.04 / blocking.unroll)
+        if (height + 1) * blocking.width >= _CROWDED:
+            multiplying *= 1.02
         weighing = steps * (_SOFTMAX_CYCLES + _TRANSPOSE_CYCLES * ("query" in attention.mask))
         ends = (keys / height + blocks * tiles) * (_TILE_END_CYCLES + height * width)
         copying = 2 * _TRANSPOSE_CYCLES * size * blocking.widths.sum()
         in_l1 = 4 * lanes * blocking.width * (size + blocking.key_block)
     else:
-        multiplying = 2 * steps * max(vectors, 3)
+        multiplying = vectors * (steps + 2 * keys)
         weighing = steps * (2 + _SOFTMAX_CYCLES / lanes)
         ends = blocks * width * (4 * _TILE_END_CYCLES + vectors)
         copying = 2 * vectors * blocking.rows
-        in_l1 = 4 * blocking.key_block * (lanes + 2 * size * (blocking.width > 1))
+        in_l1 = 4 * blocking.key_block * (lanes * blocking.width + size)
     if blocking.copy_kv:
         copying += 3 * attention.kv_length * vectors
     over_l1, kv_bytes = in_l1 / target.l1_bytes, 8 * attention.kv_length * size
     multiplying *= 1 + 0.02 * min(2, max(0, over_l1 - 0.75))
-    moved_bytes = 8 * size * (blocking.rows + (keys if kv_bytes > target.l2_bytes else 0))
-    moving = (moved_bytes + kv_bytes) / _BYTES_PER_CYCLE
+    keys_moved = keys if kv_bytes > target.l2_bytes else attention.kv_length
+    moving = 8 * size * (blocking.rows + keys_moved) / _BYTES_PER_CYCLE
+    if blocking.prefetch and blocking.along == QUERIES:
+        moving *= _LEFT_BY_PREFETCH
     per_head = math.hypot(multiplying + weighing + ends + copying, moving)
     cycles = blocking.busiest_share * per_head + _WAKING_CYCLES * (blocking.threads > 1)
     ideal = max(1, attention.flops) / (4 * lanes * blocking.heads)

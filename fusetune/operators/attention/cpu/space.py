@@ -16,9 +16,10 @@ from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
 _KEY_BLOCKS = (32, 48, 64, 96, 128, 192, 256, 384, 512)
+_USUAL_KEY_BLOCK = {QUERIES: 96, FEATURES: 32}
 _MOST_KEY_BLOCK, _MOST_UNROLL = 4096, 16
 _HEIGHTS, _MOST_WIDTH = (4, 5, 6, 8, 12), 5
-_FEW_ROWS = 32  # with more queries for each head of k, vectors along the features never win
+_FEW_ROWS = 16  # with more queries for each head of k, vectors along the features never win
 _CACHE_SIZE = 4096
 
 
@@ -27,45 +28,40 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
     rows, length = attention.group * attention.length, attention.kv_length
     counts = {max(1, target.threads >> halvings) for halvings in range(target.threads.bit_length())}
     blocks = _KEY_BLOCKS[: sum(size < length for size in _KEY_BLOCKS) + 1]
+    directions = (QUERIES, FEATURES) if rows <= _FEW_ROWS else (QUERIES,)
+    tiles = _tiles(rows, target)
     choices: dict[str, tuple[object, ...]] = {
-        "vectors_along": (QUERIES, FEATURES) if rows <= _FEW_ROWS else (QUERIES,),
+        "vectors_along": directions,
         "key_block": blocks,
         "fetch_ahead": (False, True),
         "thread_count": tuple(sorted(counts)),
     }
     for_tiles: dict[str, tuple[object, ...]] = {
-        "score_tile": _tiles(rows, target),
+        "score_tile": tiles,
         "tile_unroll": (1, 2, 4),
         "copy_kv": (False, True) if attention.dtype == "float32" else (True,),
     }
-    fit = partial(Blocking.fit, attention, target.unit.lanes)
+    fit = partial(Blocking.fit, attention, target.unit)
     analysed = lru_cache(_CACHE_SIZE)(partial(analyse, target=target))
 
     def estimate_ms(config: Config) -> float:
         return analysed(fit(config)).estimate_ms
 
-    usual = {
-        "key_block": min(96, blocks[-1]),
-        "tile_unroll": 2,
-        "copy_kv": False,
-        "fetch_ahead": True,
-    }
-    ranked = sorted(
-        (
-            {**usual, "vectors_along": along, "score_tile": tile, "thread_count": count}
-            for along in choices["vectors_along"]
-            for tile in for_tiles["score_tile"][: None if along == QUERIES else 1]
-            for count in counts
-        ),
-        key=estimate_ms,
+    usual = {"tile_unroll": 2, "copy_kv": False, "fetch_ahead": True}
+    likely = (
+        {"vectors_along": along, "key_block": _USUAL_KEY_BLOCK[along], "score_tile": tile}
+        for along in directions
+        for tile in tiles[: None if along == QUERIES else 1]
     )
+    starts = ({**usual, **each, "thread_count": count} for each in likely for count in counts)
+    ranked = sorted(starts, key=estimate_ms)
     best, when = ranked[0], (("vectors_along", (QUERIES,)),)
     knobs = tuple(
         Knob(name, values, Knob(name, values, values[0]).closest(best[name]), when)
         for group, when in ((choices, ()), (for_tiles, when))
         for name, values in group.items()
     )
-    changes = {"copy_kv": not best["copy_kv"]}, {"key_block": 192}, {"key_block": 48}
+    changes: list[Config] = [{"key_block": 48}, {"fetch_ahead": False}, {"key_block": 192}]
     guesses = [*ranked[1:3], *({**best, **change} for change in changes)]
     return Space(
         knobs,
@@ -118,7 +114,7 @@ def _problems(target: CpuTarget, config: Config) -> list[Problem]:
 def _lower(kernel: Attention | FusedAttention, target: CpuTarget, config: Config) -> Program:
     from fusetune.operators.attention.cpu.kernel import attention_module
 
-    blocking = Blocking.fit(kernel.tuned_as, target.unit.lanes, config)
+    blocking = Blocking.fit(kernel.tuned_as, target.unit, config)
     return Program(attention_module(FusedAttention.of(kernel), kernel.arguments, blocking), "tirx")
 
 
