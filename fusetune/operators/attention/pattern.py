@@ -9,10 +9,10 @@ from dataclasses import replace
 from fusetune.devices.target import ARCHS, CudaTarget
 from fusetune.operators.attention.cuda.families import ATTENTION_CUDA_FAMILIES
 from fusetune.operators.attention.fused import FusedAttention, Guard
-from fusetune.operators.attention.keys import AXES, BOTTOM_RIGHT, TOP_LEFT
+from fusetune.operators.attention.keys import AXES
 from fusetune.operators.attention.scores import (
     ScoresBuilder,
-    hiding_diagonal,
+    hiding_alignment,
     is_ordinary,
     only_value,
 )
@@ -45,7 +45,7 @@ def find_attention(graph: Graph) -> Iterator[Cluster]:
 def _flow(graph: Graph, start: Node) -> Iterator[Node]:
     """Yield in order the nodes that depend on `start`, up to one that isn't elementwise or a view.
 
-    That one is yielded only if nothing else that leaves them is needed.
+    That last one is yielded only if no other node reads any of the earlier ones.
     """
     node, waiting = start, set[str]()
     for _ in range(_MOST_STEPS):
@@ -124,7 +124,7 @@ def match_attention(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step |
         raise Inexpressible
 
     attention = Attention(batch, heads, k.shape[1], length, kv_length, size, dtype)
-    causal = "" if on_gpu else _alignment(attention, graph, scores, reads)
+    causal = "" if on_gpu else hiding_alignment(attention, graph, scores, reads)
     attention = replace(attention, causal=causal, mask=_mask_axes(attention, scores))
     declines = (family.declines(attention, _ANY_GPU) for family in ATTENTION_CUDA_FAMILIES)
     if attention.problems() or (on_gpu and all(declines)):
@@ -216,16 +216,6 @@ def _guard(
     if guards[1:]:
         raise Inexpressible
     return guards[0] if guards else ("none", None)
-
-
-def _alignment(attention: Attention, graph: Graph, scores: Formula, reads: Sequence[Place]) -> str:
-    """Return the alignment of a causal mask that hides only keys which the scores hide anyway."""
-    if attention.length == 1:
-        return ""
-    diagonal = hiding_diagonal(graph, scores, reads, attention.length)
-    if diagonal is None or diagonal > max(0, attention.kv_length - attention.length):
-        return ""
-    return BOTTOM_RIGHT if diagonal else TOP_LEFT
 
 
 def _mask_axes(attention: Attention, scores: Formula) -> tuple[str, ...]:

@@ -11,6 +11,8 @@ import numpy as np
 
 from fusetune.arrays import Array, numpy_dtype
 from fusetune.operators.attention.fused import TAME
+from fusetune.operators.attention.keys import BOTTOM_RIGHT, TOP_LEFT
+from fusetune.operators.attention.workload import Attention
 from fusetune.workloads.graph.formula import Formula, Term, Value, constant
 from fusetune.workloads.graph.kernels import Place
 from fusetune.workloads.graph.layout import address
@@ -94,22 +96,23 @@ def _only_value(file: str, dtype: str) -> float | None:
     return float(values[0]) if (values == values[0]).all() else None
 
 
-def hiding_diagonal(
-    graph: Graph, scores: Formula, reads: Sequence[Place], length: int
-) -> int | None:
-    """Return the least d for which constants leave query i no weight past key i + d.
+def hiding_alignment(
+    attention: Attention, graph: Graph, scores: Formula, reads: Sequence[Place]
+) -> str:
+    """Return the alignment of a causal mask that hides only keys with no weight, or "".
 
-    That must hold for any product within `TAME`. If the scores aren't all constants, return None.
+    The scores' constants must make that so for any product within `TAME`.
     """
     nodes = [graph.nodes[place.value] for place in reads]
-    if not nodes or any(node.kind is not Kind.CONSTANT for node in nodes):
-        return None
+    if attention.length == 1 or {node.kind for node in nodes} != {Kind.CONSTANT}:
+        return ""
     pairs = zip(nodes, reads, strict=True)
-    return _diagonal(scores, tuple((n.file, n.dtype, place.offset) for n, place in pairs), length)
+    constants = tuple((node.file, node.dtype, place.offset) for node, place in pairs)
+    return _alignment(scores, constants, attention.length)
 
 
 @lru_cache(64)
-def _diagonal(scores: Formula, constants: tuple[_Constant, ...], length: int) -> int | None:
+def _alignment(scores: Formula, constants: tuple[_Constant, ...], length: int) -> str:
     rows, keys = map(np.arange, scores.operands[0].layout.shape)
     layouts = [operand.layout for operand in scores.operands]
     starts = [rows * 0 + address(layout.axes[0], rows) for layout in layouts]
@@ -123,13 +126,15 @@ def _diagonal(scores: Formula, constants: tuple[_Constant, ...], length: int) ->
         loads = [array[first[:, None] + at].astype("float32") for array, first, at in places]
         with np.errstate(all="ignore"):
             if (bounds := _bounds(scores, loads)) is None:
-                return None
+                return ""
             low, high = (np.broadcast_to(each, loads[0].shape) for each in bounds)
             floor = low.max(axis=1, keepdims=True)
             is_hidden = (high < floor - _NO_WEIGHT) & np.isfinite(floor)
         last_seen = len(keys) - 1 - is_hidden[:, ::-1].argmin(axis=1)
         diagonal = max(diagonal, int((last_seen - queries).max()))
-    return diagonal
+        if diagonal > max(0, len(keys) - length):
+            return ""
+    return BOTTOM_RIGHT if diagonal else TOP_LEFT
 
 
 def _bounds(scores: Formula, loads: Sequence[Array]) -> _Bounds | None:

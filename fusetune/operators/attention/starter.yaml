@@ -7,7 +7,7 @@ workload:
   # batch: 1
   # kv_heads: 4          # fewer than heads for grouped queries
   # kv_length: 1024      # default: the length
-  # causal: true         # for unequal lengths, bottom_right (as in decoding) or top_left
+  # causal: bottom_right # or top_left; for equal lengths, true
   # mask: [batch, key]   # the axes of an additive mask, among batch, head, query and key
   # scale: 0.125         # default: 1 / sqrt(head_size)
   # dtype: float32       # default: float16 on CUDA, float32 elsewhere
