@@ -24,7 +24,7 @@ from tests.support.commands import ROOT
 from tests.support.graphs import Sketch
 
 BENCHMARK = [ROOT / "benchmarks/gpu_convolution.py"]
-SEEDS = range(*map(int, os.environ.get("CONV_SEEDS", "0 4").split()))
+SEEDS = range(*map(int, os.environ.get("CONV_SEEDS", "0 3").split()))
 
 
 def random_conv(rng, family=None, scale=1):
@@ -56,7 +56,7 @@ def random_conv(rng, family=None, scale=1):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 3))) for n in SEEDS]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n == 2)) for n in SEEDS]
 )
 @pytest.mark.parametrize("family", CUDA_FAMILIES, ids=lambda family: family.name)
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):

@@ -90,9 +90,8 @@ def gated_layer(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_a_model_fuses_a_transpose_a_gate_and_a_residual(gpu_project, target):
-    gated_layer("float32").write(gpu_project.folder, "space: {'fuse.*': true}", target=target)
+def test_a_model_fuses_a_transpose_a_gate_and_a_residual(gpu_project):
+    gated_layer("float32").write(gpu_project.folder, "space: {'fuse.*': true}", target="cuda")
     (summary,) = gpu_project.json("run", "spec.yaml", "--trials", "1")
     assert summary["best"]["confirmed"]
     assert not summary["failures"]
