@@ -15,14 +15,19 @@ from fusetune.workloads.workload import Kernel
 def digest_of(value: object) -> str:
     """Hash plain data.
 
-    Class and field names are left out, so that a rename orphans no stored result.
+    Class and field names are left out, so that a rename orphans no stored result. So are a
+    dataclass's fields whose metadata says `added_later`, while they all have their defaults.
     """
     return hashlib.sha256(repr(_values(value)).encode()).hexdigest()[:16]
 
 
 def _values(value: object) -> object:
     if is_dataclass(value):
-        return [_values(getattr(value, each.name)) for each in fields(value) if each.compare]
+        held = [(each, getattr(value, each.name)) for each in fields(value) if each.compare]
+        later = [(each, part) for each, part in held if each.metadata.get("added_later")]
+        if all(part == each.default for each, part in later):
+            held = [(each, part) for each, part in held if not each.metadata.get("added_later")]
+        return [_values(part) for _, part in held]
     return [*map(_values, value)] if isinstance(value, list | tuple) else value
 
 

@@ -9,10 +9,12 @@ import pytest
 import fusetune as ft
 from fusetune.devices.cuda.driver import find_gpu
 from fusetune.errors import InputError
+from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.runners import harness
 from fusetune.runners.protocol import Setup
 from fusetune.spec.plan import read_plan
+from fusetune.workloads.graph.kernels import digest_of
 from tests.operators.gemm.draws import any_gemm
 from tests.support.graphs import Sketch
 
@@ -24,6 +26,12 @@ def test_a_name_or_a_bundle_gives_the_workload_back():
         assert Gemm.from_name(gemm.name) == Gemm.from_json(asdict(gemm)) == gemm
     gemm = Gemm(3, 5, 7, a_transposed=True, epilogue=("scale", "gelu_tanh"), scale=1e-5)
     assert gemm.name == "gemm m=3 n=5 k=7 float32->float32 a_transposed scale(1e-05)+gelu_tanh"
+
+
+def test_a_kernel_keeps_the_digest_that_stored_probes_know_it_by():
+    gemm = Gemm(8, 8, 8, epilogue=("bias", "gelu"))
+    assert digest_of(FusedGemm.plain(gemm)) == "83f9533d5379a130"
+    assert digest_of(FusedGemm.plain(replace(gemm, a_transposed=True))) != "83f9533d5379a130"
 
 
 def planned(folder, *keys):
