@@ -7,9 +7,11 @@ workload:
   # batch: 1
   # dtype: float32       # default: float16 on CUDA, float32 elsewhere
   # out_dtype: float32
+  # a_transposed: false
   # b_transposed: false
   # b_constant: false    # B is a weight, so it may be packed once
-  # epilogue: [bias, gelu]
+  # epilogue: [scale, bias, gelu]    # also residual, gate, relu, gelu_tanh, silu
+  # scale: 0.125         # the number that the step scale multiplies by
 target: auto             # auto, cpu, cuda, opencl; or {kind: cpu, threads: 1}, {arch: sm_90a}
 search: {trials: 64, seed: 0}      # also time_budget: 10m, patience: 20
 # space: {unroll: 4, k_block: [256, 512]}    # pins or narrows knobs; `tune check` lists them

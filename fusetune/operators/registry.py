@@ -80,6 +80,8 @@ PATTERNS: tuple[Pattern, ...] = (
 )
 # These find the groups that can't be reached by adding one node at a time.
 FINDERS: tuple[Finder, ...] = (find_attention,)
+# Its knobs can be pinned in any model, since a decision may make or remove a model's matmuls.
+ANY_MATMUL = Gemm(64, 64, 64, dtype="float16")
 
 
 def families_for(operator: str, target_kind: str) -> tuple[Family, ...]:

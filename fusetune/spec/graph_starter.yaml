@@ -5,7 +5,7 @@ workload:
   # sample: inputs.npz   # real inputs by name, as from numpy.savez; integer inputs need them
   # inputs: {x: [1, 64]} # or just the shapes, for random float inputs
   # sizes: {batch: 1}    # or the sizes that the model names
-  # dtype: float16       # run its matmuls in this type, as tensor cores need
+  # dtype: float16       # for its matmuls and convolutions, as tensor cores need
 target: auto             # auto, cpu, cuda; or {kind: cpu, threads: 1}, {arch: sm_90a}
 search: {seed: 0}        # also time_budget: 10m, trials: 200
 # space: {"fuse.*": true}    # pins decisions, by name or by pattern

@@ -16,8 +16,8 @@ from fusetune.devices.requirements import require_onnx
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import InputError, Problem
 from fusetune.formatting import show
-from fusetune.operators.gemm.workload import Gemm
 from fusetune.operators.registry import (
+    ANY_MATMUL,
     FAMILIES,
     WORKLOADS,
     families_for,
@@ -46,8 +46,6 @@ from fusetune.workloads.workload import Kernel, Workload
 
 # The prefixes of the pins on graph decisions.
 _DECISIONS = ("combine", "layout", "fuse", "recompute", "*")
-# A matmul's knobs can be pinned in any model, since a decision may make or remove its matmuls.
-_ANY_MATMUL = Gemm(64, 64, 64, dtype="float16")
 _KERNEL = "kernel."  # the prefix of a pin that holds one kernel's knobs
 _RUN_LIMIT_S = 120
 _BUILDS = 5  # a model's first build compiles every kernel, so it gets this many times the limit
@@ -119,7 +117,7 @@ def graph_jobs(
 
     def pins_for(workload: Workload) -> dict[str, Any]:
         """Return the pins, less those that are meant for the model's other kernels."""
-        others = [k for each in (*main_kernels, _ANY_MATMUL) if pins for k in knobs_of(each)]
+        others = [k for each in (*main_kernels, ANY_MATMUL) if pins for k in knobs_of(each)]
         return {
             name: value
             for name, value in pins.items()

@@ -119,7 +119,7 @@ def test_every_error_comes_at_once_with_its_line(plan):
         ("workload: {op: gemm, m: true, n: 1, k: 1}", "m can't be True"),
         ("workload: {op: gemm, m: 1e6, n: 1e6, k: 1e6}\ntarget: cpu", "GB of memory"),
         ("workload: {op: gemm, m: 8, n: 8, k: 8, out_dtype: int32}\ntarget: cpu", "can't give"),
-        ("workload: {op: gemm, m: 8, n: 8, k: 8, dtype: int8, epilogue: gelu}", "no int32"),
+        ("workload: {op: gemm, m: 8, n: 8, k: 8, dtype: int8, epilogue: gelu}", "int8 takes only"),
         (GEMM + "target: {kind: cpu, threads: 9999}", ":2: threads is 9999"),
         (GEMM + "target: {kind: cpu, arch: sm_90}", "only for kind: cuda"),
         (GEMM + "target: {kind: cuda, arch: sm_70}", ":2: .*CUDA 13 builds for: sm_75"),

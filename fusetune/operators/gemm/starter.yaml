@@ -10,7 +10,7 @@ workload:
   # a_transposed: false
   # b_transposed: false
   # b_constant: false    # B is a weight, so it may be packed once
-  # epilogue: [bias, gelu]    # also residual, gate, scale, relu, gelu_tanh, silu
+  # epilogue: [scale, bias, gelu]    # also residual, gate, relu, gelu_tanh, silu
   # scale: 0.125         # the number that the step scale multiplies by
 target: auto             # auto, cpu, cuda, opencl; or {kind: cpu, threads: 1}, {arch: sm_90a}
 search: {trials: 64, seed: 0}      # also time_budget: 10m, patience: 20

@@ -17,16 +17,22 @@ from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
 from fusetune.formatting import show
 from fusetune.operators.attention.workload import Attention
-from fusetune.operators.gemm.gpu.model import Blocking, exceeded, register_limit
+from fusetune.operators.gemm.gpu.model import (
+    L2_BYTES_PER_CYCLE_ALONE,
+    LATENCY_CYCLES,
+    LAUNCH_CYCLES,
+    MAX_WORKSPACE_BYTES,
+    Blocking,
+    bottleneck,
+    exceeded,
+    register_limit,
+)
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
 SCHEDULERS = 4  # of a multiprocessor. Each starts one instruction of one warp in a cycle.
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _MOST_INDEX = 2**31 - 1
-_MOST_WORKSPACE_BYTES = 2**28
-_LATENCY_CYCLES, _LAUNCH_CYCLES = 900, 4000
-_L2_BYTES_PER_CYCLE_ALONE = 48  # what one multiprocessor gets when no other asks
 _GUESSES = 5
 # ptxas needs up to about 20 registers more than the estimate. Nearer the limit, it may spill.
 _SAFE_REGISTERS, _MOST_REGISTERS = 236, 255
@@ -136,7 +142,7 @@ def _limits(tiling: Tiling, target: CudaTarget, size_knob: str) -> list[Problem]
                 "key_splits",
                 "bytes for partial sums",
                 4 * tiling.partial_sums,
-                _MOST_WORKSPACE_BYTES,
+                MAX_WORKSPACE_BYTES,
             ),
         ]
     )
@@ -149,18 +155,13 @@ def too_large(attention: Attention) -> list[Problem]:
     return [Problem("length", message)] if rows > _MOST_INDEX else []
 
 
-def _bottleneck(*cycles: float) -> float:
-    """Return a smooth maximum of the times, since they never overlap perfectly."""
-    return math.pow(sum(each**6 for each in cycles), 1 / 6)
-
-
 def _estimated_ms(tiling: Tiling, target: CudaTarget) -> float:
     """Estimate the kernel's time from its arithmetic, its memory traffic and their latencies."""
     attention, chip = tiling.attention, target.chip
     turns = ceil_div(tiling.blocks, target.multiprocessors)
     together = min(turns, tiling.resident(target))
     crowding = min(1, tiling.blocks / target.multiprocessors)
-    l2_rate = min(_L2_BYTES_PER_CYCLE_ALONE, chip.l2_bytes_per_cycle / crowding)
+    l2_rate = min(L2_BYTES_PER_CYCLE_ALONE, chip.l2_bytes_per_cycle / crowding)
 
     # A warp's softmax overlaps only with another warp's products, and best another block's.
     warps_each = tiling.warps * together / SCHEDULERS
@@ -169,22 +170,22 @@ def _estimated_ms(tiling: Tiling, target: CudaTarget) -> float:
     if attention.mask:
         mask_rows = tiling.rows if "query" in attention.mask else 1
         step_bytes += mask_rows * tiling.keys * ITEM_BYTES[attention.dtype]
-    busy = _bottleneck(tiling.step_cycles * stalls, step_bytes / l2_rate)
+    busy = bottleneck(tiling.step_cycles * stalls, step_bytes / l2_rate)
     if tiling.steps_in_flight:
-        step = _bottleneck(busy, _LATENCY_CYCLES / (tiling.steps_in_flight * together))
+        step = bottleneck(busy, LATENCY_CYCLES / (tiling.steps_in_flight * together))
     else:  # Each thread waits for its loads, four at a time.
         waits = max(2, step_bytes / (64 * tiling.threads))
-        step = _bottleneck(busy, (waits * _LATENCY_CYCLES + busy) / together)
+        step = bottleneck(busy, (waits * LATENCY_CYCLES + busy) / together)
 
     mean_steps, most_steps = tiling.steps()
     load = tiling.blocks / target.multiprocessors + 0.25 if attention.causal else turns
-    ends = 3 * _LATENCY_CYCLES + tiling.rows * _key_bytes(attention) / l2_rate
+    ends = 3 * LATENCY_CYCLES + tiling.rows * _key_bytes(attention) / l2_rate
     cycles = max(load * mean_steps, most_steps) * step + turns / together * ends
     memory_bytes = sum(each.nbytes for each in attention.arguments)
-    cycles = _LAUNCH_CYCLES + _bottleneck(cycles, memory_bytes / chip.memory_bytes_per_cycle)
+    cycles = LAUNCH_CYCLES + bottleneck(cycles, memory_bytes / chip.memory_bytes_per_cycle)
     if tiling.splits > 1:
         all_l2_rate = chip.l2_bytes_per_cycle * target.multiprocessors
-        cycles += _LAUNCH_CYCLES + 40 * tiling.splits + 8 * tiling.partial_sums / all_l2_rate
+        cycles += LAUNCH_CYCLES + 40 * tiling.splits + 8 * tiling.partial_sums / all_l2_rate
     return cycles / (chip.gigahertz * 1e6)
 
 

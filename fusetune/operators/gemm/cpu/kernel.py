@@ -13,13 +13,23 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.script.ir_builder import tirx as T
 
 from fusetune.arrays import Argument, ceil_div
 from fusetune.operators.gemm.cpu.packing import Block, pack_block, transpose_a
 from fusetune.operators.gemm.cpu.tile import Lookahead, Operands, Rows, dot_tile, outer_tile
 from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiling
-from fusetune.spaces.codegen.vector import Expr, Memory, branch, function, index, let, loop, smaller
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    each_thread,
+    function,
+    index,
+    let,
+    loop,
+    share,
+    smaller,
+)
 
 Span = tuple[Expr, Expr]
 
@@ -41,11 +51,8 @@ def gemm_function(tiling: Tiling, name: str) -> Any:
     with function(name) as builder:
         memory = Memory.parameters([a, tiling.packed_b or b, *others], gemm.sum_dtype, tiling.lanes)
         arrays = Operands(memory[0], memory[1], memory[2:-1], memory[-1])
-        if tiling.threads == 1:
-            _thread(tiling, arrays, 0)
-        else:
-            with T.parallel(index(0), index(tiling.threads)) as thread:
-                _thread(tiling, arrays, thread)
+        with each_thread(tiling.threads) as thread:
+            _thread(tiling, arrays, thread)
     return builder.get()
 
 
@@ -58,20 +65,13 @@ def _pack_function(tiling: Tiling, layout: Argument) -> Any:
     return builder.get()
 
 
-def _share(count: int, parts: int, part: Expr) -> Span:
-    """Return the range of `count` items that part number `part` of `parts` takes."""
-    if parts == 1:
-        return 0, count
-    return let(part * count // parts), let((part + 1) * count // parts)
-
-
 def _thread(tiling: Tiling, arrays: Operands, thread: Expr) -> None:
     """Emit one thread's share of the GEMM."""
     gemm, lanes = tiling.gemm, tiling.lanes
     batch_parts, row_parts, column_parts = tiling.split
-    batches = _share(gemm.batch, batch_parts, thread // (row_parts * column_parts))
-    row_tiles = _share(tiling.row_tiles, row_parts, thread // column_parts % row_parts)
-    first_panel, end_panel = _share(tiling.panels, column_parts, thread % column_parts)
+    batches = share(gemm.batch, batch_parts, thread // (row_parts * column_parts))
+    row_tiles = share(tiling.row_tiles, row_parts, thread // column_parts % row_parts)
+    first_panel, end_panel = share(tiling.panels, column_parts, thread % column_parts)
     n_blocks = (end_panel - first_panel + tiling.block_panels - 1) // tiling.block_panels
 
     packs = tiling.method == "packed" and not tiling.packed_b
@@ -186,7 +186,7 @@ def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
     first_step = let(turn * tiling.depth // turns)
 
     def prefetch(panel: Expr, k: Expr, steps: int) -> None:
-        step, share = first_step + tirx.truncdiv(index(k), index(turns)), ceil_div(steps, turns)
+        step, part = first_step + tirx.truncdiv(index(k), index(turns)), ceil_div(steps, turns)
         line = CACHE_LINE_BYTES // (4 if tiling.packed_b else tiling.item_bytes)
         if tiling.packed_b:
             start = following.packed_offset(panel + shift) + step * tiling.columns
@@ -194,9 +194,9 @@ def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
         else:
             start = following.b_offset(step, (panel + shift) * tiling.columns)
             if gemm.b_transposed or gemm.n == 1:
-                runs, stride, length = tiling.columns, b_stride, share
+                runs, stride, length = tiling.columns, b_stride, part
             else:
-                runs, stride, length = share, b_stride * tiling.k_stride, tiling.columns
+                runs, stride, length = part, b_stride * tiling.k_stride, tiling.columns
             offsets = [run * stride + at for run in range(runs) for at in range(0, length, line)]
         start = let(start)
         for offset in offsets:

@@ -9,7 +9,8 @@ from functools import lru_cache, partial
 from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
-from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT, Analysis, analyse
+from fusetune.operators.gemm.cpu.model import Analysis, analyse
+from fusetune.operators.gemm.cpu.shapes import MAX_TILE_WIDTH, register_tiles, tile_registers, up_to
 from fusetune.operators.gemm.cpu.tiling import PACKING, Tiling
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.workload import Gemm
@@ -21,8 +22,6 @@ _K_BLOCKS = (4, 6, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
 _N_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
 _CACHE_SIZE = 4096
 _MAX_UNROLL = 16
-_MAX_TILE_ROWS = 14
-_MAX_TILE_WIDTH = 8
 # With at most this many rows, streaming B from memory costs as much as the arithmetic.
 _FEW_ROWS = 32
 # With at most this many rows, a separate pass to pack B takes enough time to be worth avoiding.
@@ -39,8 +38,8 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
     choices: dict[str, tuple[object, ...]] = {
         "method": tuple(methods),
         "tile": tuple(sorted({t for method in methods for t in _tiles(gemm, target, method)})),
-        "k_block": _up_to(_K_BLOCKS, gemm.k),
-        "n_block": _up_to(_N_BLOCKS, gemm.n),
+        "k_block": up_to(_K_BLOCKS, gemm.k),
+        "n_block": up_to(_N_BLOCKS, gemm.n),
         "unroll": (1, 2, 4, 8),
         "copy_a": (False,) if gemm.a_transposed else (False, True),
         "prefetch": (False, True),
@@ -70,53 +69,12 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
     )
 
 
-def _up_to(sizes: tuple[int, ...], extent: int) -> tuple[int, ...]:
-    """Return the sizes below `extent`, and the first that covers it."""
-    return sizes[: sum(size < extent for size in sizes) + 1]
-
-
-def _registers(rows: int, width: int) -> int:
-    """Count the vector registers that a tile needs: its sums, its vectors of B and one of A.
-
-    A tile of one row takes B straight from memory.
-    """
-    return rows * width + (width if rows > 1 else 0) + 1
-
-
-@lru_cache(64)
 def _tiles(gemm: Gemm, target: CpuTarget, method: str) -> list[tuple[int, int]]:
     """Return the tiles that fit the registers and are worth a trial, the most promising first."""
-    lanes = target.unit.lanes
-    across = gemm.n if method == "dot" else ceil_div(gemm.n, lanes)
-    widest = min(across, _MAX_TILE_WIDTH, lanes if method == "dot" else across)
-    heights = {ceil_div(gemm.m, ceil_div(gemm.m, rows)) for rows in range(1, _MAX_TILE_ROWS + 1)}
-    fitting = [
-        (rows, width)
-        for rows in sorted(heights)
-        for width in range(1, widest + 1)
-        if _registers(rows, width) <= target.unit.registers
-    ]
-
-    def cycles(tile: tuple[int, int]) -> float:
-        """Estimate the relative cost of a step of K, bound by FMAs, loads or latency."""
-        rows, width = gemm.m / ceil_div(gemm.m, tile[0]), tile[1]
-        whole, rest = divmod(across, width)
-        # The last term stands for cache traffic, which grows with the loads.
-        step, last = (
-            max(rows * w, rows + w, SUMS_IN_FLIGHT) + 0.2 * (rows + w) for w in (width, rest)
-        )
-        # Given 32 registers LLVM loads a few values early, and spills if they are all taken.
-        crowded = _registers(*tile) > 29
-        return (whole * step + (last if rest else 0)) / rows * (1.02 if crowded else 1)
-
-    fitting.sort(key=cycles)
-    slowest, smallest = 1.15 * cycles(fitting[0]), 0.6 * math.prod(fitting[0])
-    # One row of tiles is bound by memory, and then any width can win.
-    return [
-        tile
-        for tile in fitting
-        if tile[0] == gemm.m or (cycles(tile) <= slowest and math.prod(tile) >= smallest)
-    ]
+    unit = target.unit
+    if method == "dot":
+        return register_tiles(gemm.m, gemm.n, unit.registers, min(MAX_TILE_WIDTH, unit.lanes))
+    return register_tiles(gemm.m, ceil_div(gemm.n, unit.lanes), unit.registers)
 
 
 def _splits(gemm: Gemm, target: CpuTarget) -> tuple[tuple[int, int, int], ...]:
@@ -185,7 +143,7 @@ def _problems(gemm: Gemm, target: CpuTarget, config: Config) -> list[Problem]:
     found = []
     rows, width = config["tile"]
     unit, threads = target.unit, math.prod(config["split"])
-    if (needed := _registers(rows, width)) > unit.registers:
+    if (needed := tile_registers(rows, width)) > unit.registers:
         message = f"tile {rows} × {width} needs {needed} vector registers"
         found.append(Problem("tile", f"{message}, but {target.isa} has {unit.registers}."))
     if config["method"] == "dot" and width > unit.lanes:

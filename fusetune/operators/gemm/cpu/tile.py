@@ -9,7 +9,8 @@ from fusetune.arrays import ceil_div
 from fusetune.operators.gemm.cpu.packing import Block
 from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiling
 from fusetune.spaces.codegen.evaluation import Row
-from fusetune.spaces.codegen.vector import Expr, Memory, branch, lane_sum, let, loop, splat
+from fusetune.spaces.codegen.registers import add_outer_product, zeroed
+from fusetune.spaces.codegen.vector import Expr, Memory, branch, lane_sum, let, loop
 from fusetune.workloads.graph.formula import Term
 
 
@@ -66,12 +67,8 @@ def outer_tile(
             ahead(panel, k, count)
         for step in range(count):
             b_row = [b_vector_at(k + step, b_at + step * b_stride, at) for at in starts]
-            for row in range(rows.count):
-                a_value = arrays.a.scalar(a_at + (row * rows.a_stride + step * tiling.k_stride))
-                a_vector = let(splat(a_value, sums.dtype, lanes))
-                for vector, b_vector in enumerate(b_row):
-                    at = (row * len(starts) + vector) * lanes
-                    sums.store(at, a_vector * b_vector + sums.load(at))
+            offsets = (row * rows.a_stride + step * tiling.k_stride for row in range(rows.count))
+            add_outer_product(sums, (arrays.a.scalar(a_at + at) for at in offsets), b_row)
 
     if tiling.depth >= _PREFETCH_C_DEPTH:
         _prefetch_c(tiling, arrays.c, c_start, rows.count, width)
@@ -130,11 +127,7 @@ _PREFETCH_C_DEPTH = 32
 
 
 def _zeroed(tiling: Tiling, vectors: int) -> Memory:
-    dtype, lanes = tiling.gemm.sum_dtype, tiling.lanes
-    sums = Memory.stack(vectors * lanes, dtype, lanes)
-    for vector in range(vectors):
-        sums.store(vector * lanes, splat(0, dtype, lanes))
-    return sums
+    return zeroed(vectors, tiling.gemm.sum_dtype, tiling.lanes)
 
 
 def _c_offset(block: Block, rows: Rows, panel: Expr) -> Expr:

@@ -21,9 +21,9 @@ MAX_THREADS = 1024
 _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MAX_THREAD_REGISTERS = 4, 16384, 255
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 MAX_BLOCKS = 2**31 - 1
-_MAX_WORKSPACE_BYTES = 2**28
+MAX_WORKSPACE_BYTES = 2**28
 LATENCY_CYCLES, LAUNCH_CYCLES = 900, 4000
-_L2_BYTES_PER_CYCLE_ALONE = 48  # what one multiprocessor gets when no other asks
+L2_BYTES_PER_CYCLE_ALONE = 48  # what one multiprocessor gets when no other asks
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def problems(
                 split_k,
                 ceil_div(gemm.k, blocking.depth),
             ),
-            ("split_k", "bytes for partial sums", workspace_bytes, _MAX_WORKSPACE_BYTES),
+            ("split_k", "bytes for partial sums", workspace_bytes, MAX_WORKSPACE_BYTES),
         ]
     )
 
@@ -170,7 +170,7 @@ def estimated_ms(gemm: Gemm, target: CudaTarget, blocking: Blocking) -> float:
     turns = blocking.turns(gemm, target)
     together = min(turns, blocking.resident(target))
     crowding = min(1, blocks / target.multiprocessors)
-    l2_rate = min(_L2_BYTES_PER_CYCLE_ALONE, chip.l2_bytes_per_cycle / crowding)
+    l2_rate = min(L2_BYTES_PER_CYCLE_ALONE, chip.l2_bytes_per_cycle / crowding)
 
     idle_schedulers = max(1, _SCHEDULERS * WARP_SIZE / (blocking.threads * together))
     busy = bottleneck(blocking.step_cycles * idle_schedulers, _step_bytes(gemm, blocking) / l2_rate)

@@ -6,29 +6,6 @@ constexpr unsigned BLOCK_K = MMA_STEPS * 32 / sizeof(Item);
 // ldmatrix transposes only pairs of bytes. A fragment's two halves are then its even and odd lines.
 constexpr bool ROWS_INTERLEAVE = sizeof(Item) == 1 && A_TRANSPOSED, COLUMNS_INTERLEAVE = sizeof(Item) == 1 && !B_TRANSPOSED;
 
-// Copies nothing and writes zeros unless `inside`.
-template <unsigned BYTES> DEVICE void copy_async(void* to, const void* from, bool inside) {
-  const unsigned address = shared_address(to), taken = inside ? BYTES : 0;
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(address), "l"(from), "r"(taken) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" :: "r"(address), "l"(from), "n"(BYTES), "r"(taken) : "memory");
-}
-
-template <unsigned UNFINISHED> DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" :: "n"(UNFINISHED) : "memory");
-  __syncthreads();
-}
-
-template <bool TRANSPOSE> DEVICE void load_matrices(unsigned (&r)[4], unsigned address) {
-  if constexpr (TRANSPOSE)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-        : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-        : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-}
-
 // LINES rows of A or columns of B, by BLOCK_K, in shared memory. It lies as its matrix does.
 template <class Matrix, unsigned LINES, bool ALONG_K> struct Tile {
   static constexpr unsigned ROWS = ALONG_K ? LINES : BLOCK_K, COLUMNS = ALONG_K ? BLOCK_K : LINES;
@@ -60,7 +37,7 @@ template <class Matrix, unsigned LINES, bool ALONG_K> struct Tile {
                           (Matrix::COLUMNS % COLUMNS == 0 || left + column + along < Matrix::COLUMNS) && element.is_stored;
       unsigned char* to = tile + offset(row, column * sizeof(Item), down, along * sizeof(Item));
       if constexpr (RUN_BYTES >= 4) {
-        copy_async<RUN_BYTES>(to, element.at, inside);
+        copy_async<RUN_BYTES>(shared_address(to), element.at, inside);
       } else {  // too ill-aligned for cp.async
         Pack<Item, RUN> run = {};
         if (inside) run = *(const Pack<Item, RUN>*)element.at;
@@ -172,7 +149,7 @@ multiply_tiles(const Item* __restrict__ a_array, const Item* __restrict__ b_arra
       TileA::load(shared + stage, a, work.row, k);
       TileB::load(shared + stage + TileA::BYTES, b, work.column, k);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
 
   prefetch_operands<16 * DOWN, 16 * ACROSS>(epilogue, work.batch, work.row + top, work.column + left);

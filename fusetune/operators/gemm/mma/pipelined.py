@@ -6,7 +6,7 @@ import math
 
 from fusetune.arrays import ITEM_BYTES, ceil_div
 from fusetune.devices.cuda.program import DeviceProgram, Launch
-from fusetune.devices.cuda.source import WARP_SIZE, source_beside
+from fusetune.devices.cuda.source import WARP_SIZE, ampere_source, source_beside
 from fusetune.devices.target import CudaTarget
 from fusetune.operators.gemm.gpu import model, source
 from fusetune.operators.gemm.gpu.model import Blocking
@@ -104,6 +104,7 @@ def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> Devic
     )
     parts = [
         f"#define STATIC_SHARED {static:d}",
+        ampere_source(),
         _multiply(gemm),
         source_beside(__file__, "kernel.cu"),
     ]
