@@ -35,11 +35,10 @@ openvino, opset13 = map(importlib.import_module, ("openvino", "openvino.opset13"
 
 OURS, OPENVINO = "fusetune", "OpenVINO"
 QUERIES = 4096  # over all the heads, so that a short call is still much longer than its overhead
-LEAST_HEADS = 4
 
 
 def case_of(length: int, head_size: int, causal: bool) -> Attention:
-    heads, alignment = max(LEAST_HEADS, QUERIES // length), "top_left" if causal else ""
+    heads, alignment = max(1, QUERIES // length), "top_left" if causal else ""
     return Attention(1, heads, heads, length, length, head_size, causal=alignment)
 
 
@@ -134,7 +133,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 2048])
     parser.add_argument("--head-sizes", type=int, nargs="+", default=[64, 128])
     parser.add_argument("--threads", type=int, nargs="+", default=[1, host.usable_threads()])
-    parser.add_argument("--trials", type=int, default=6, help="for each case")
+    parser.add_argument("--trials", type=int, default=3, help="for each case")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--peak", type=float, help="one core's peak, in GFLOP/s")
     parser.add_argument("--keep", type=Path, help="a folder for the results and exports")

@@ -84,9 +84,12 @@ class Panel:
         with loop(0, (end + key_block - 1) // key_block) as block:
             first = let(block * key_block)
             count = let(smaller(end - first, key_block))
-            self._multiply_keys(first, count)
+            largest = self._filled(0)
+            self._copy(self._largest, largest)
+            self._multiply_keys(first, count, largest)
             self._stage_operands(first, count)
-            self._weigh(first, count)
+            self._make_scores(first, count, largest)
+            self._weigh(count, largest)
             self._multiply_values(first, count)
         self._finish()
 
@@ -95,6 +98,10 @@ class Panel:
         for at in range(0, rows * self._pitch, self._lanes):
             memory.store(at, self._functions.constant(value))
         return memory
+
+    def _copy(self, source: Memory, copy: Memory) -> None:
+        for column in self._columns:
+            copy.store(column, source.load(column))
 
     def _score_at(self, key: Expr) -> Expr:
         """Return where the scores of a key of the block start. A tile may begin before it."""
@@ -163,8 +170,8 @@ class Panel:
             with loop(depth // unroll * unroll, depth) as step:
                 steps(step, 1)
 
-    def _multiply_keys(self, first: Expr, count: Expr) -> None:
-        """Compute a block's products of q and k."""
+    def _multiply_keys(self, first: Expr, count: Expr, largest: Memory) -> None:
+        """Compute a block's products of q and k. If they are the scores, also raise `largest`."""
         k, v, scratch, blocking = self._head.k, self._head.v, self._scratch, self._blocking
         tall, short = blocking.height, blocking.short_height
 
@@ -187,6 +194,10 @@ class Panel:
                 self._tile(sums, height, 0, self._attention.head_size, scalar, scratch.q, 0)
             for at in range(0, height * self._pitch, self._lanes):
                 scratch.scores.store(self._score_at(key) + at, sums.load(at))
+                if not self._softmax.has_formula:
+                    column = at % self._pitch
+                    raised = self._functions.at_least(largest.load(column), sums.load(at))
+                    largest.store(column, raised)
 
         if tall <= min(blocking.key_block, self._attention.kv_length):
             with loop(0, count // tall) as number:
@@ -205,20 +216,26 @@ class Panel:
                 with loop(0, (count + lanes - 1) // lanes) as each:
                     vector_within(self._attention.kv_length, lanes, first + each * lanes, square)
 
-    def _weigh(self, first: Expr, count: Expr) -> None:
-        """Turn a block's products into weights, and update each row's largest score and sum."""
-        softmax, scores, largest = self._softmax, self._scratch.scores, self._filled(0)
-        for column in self._columns:
-            largest.store(column, self._largest.load(column))
-        score = partial(self._score, first, largest)
-        if self._hides:
-            seen_by_all = self._head.last_key(self._first) + 1 - first
-            seen_by_all = let(tirx.max(index(smaller(seen_by_all, count)), index(0)))
-            score(0, seen_by_all, hides=False)
-            score(seen_by_all, count, hides=True)
-        else:
-            score(0, count, hides=False)
+    def _make_scores(self, first: Expr, count: Expr, largest: Memory) -> None:
+        """Apply the formula and the diagonal to a block's products, where they need either."""
+        score, has_formula = partial(self._score, first, largest), self._softmax.has_formula
+        if not self._hides:
+            branch(has_formula, partial(score, 0, count, hides=False))
+            return
+        seen_by_all = let(self._head.last_key(self._first) + 1 - first)
 
+        def afresh() -> None:
+            self._copy(self._largest, largest)
+            split = let(tirx.max(index(smaller(seen_by_all, count)), index(0)))
+            score(0, split, hides=False)
+            score(split, count, hides=True)
+
+        # The last tile may have taken a few keys past the block's end.
+        branch(has_formula or seen_by_all < count + self._blocking.short_height, afresh)
+
+    def _weigh(self, count: Expr, largest: Memory) -> None:
+        """Turn a block's scores into weights, and update each row's largest score and sum."""
+        softmax, scores = self._softmax, self._scratch.scores
         total = self._filled(0)
         with loop(0, count) as key:
             for column in self._columns:
@@ -230,7 +247,7 @@ class Panel:
             rescale = softmax.weight(self._largest.load(column), largest.load(column))
             self._total.store(column, self._total.load(column) * rescale + total.load(column))
             self._rescale.store(column, softmax.for_values(rescale))
-            self._largest.store(column, largest.load(column))
+        self._copy(largest, self._largest)
 
     def _score(self, first: Expr, largest: Memory, start: Expr, stop: Expr, hides: bool) -> None:
         """Turn some products into scores, and keep their largest. `hides` applies the diagonal."""

@@ -46,7 +46,7 @@ def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
     if blocking.copy_kv:
         copying += 3 * attention.kv_length * vectors
     over_l1, kv_bytes = in_l1 / target.l1_bytes, 8 * attention.kv_length * size
-    multiplying *= 1 + 0.02 * min(2, max(0, over_l1 - 0.75))
+    multiplying *= 1 + 0.01 * min(2, max(0, over_l1 - 0.75))
     keys_moved = keys if kv_bytes > target.l2_bytes else attention.kv_length
     moving = 8 * size * (blocking.rows + keys_moved) / _BYTES_PER_CYCLE
     if blocking.prefetch and blocking.along == QUERIES:

@@ -47,7 +47,7 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
     def estimate_ms(config: Config) -> float:
         return analysed(fit(config)).estimate_ms
 
-    usual = {"tile_unroll": 2, "copy_kv": False, "fetch_ahead": True}
+    usual = {"tile_unroll": 4, "copy_kv": False, "fetch_ahead": True}
     likely = (
         {"vectors_along": along, "key_block": _USUAL_KEY_BLOCK[along], "score_tile": tile}
         for along in directions
@@ -61,8 +61,8 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
         for group, when in ((choices, ()), (for_tiles, when))
         for name, values in group.items()
     )
-    changes: list[Config] = [{"key_block": 48}, {"fetch_ahead": False}, {"key_block": 192}]
-    guesses = [*ranked[1:3], *({**best, **change} for change in changes)]
+    changes: list[Config] = [{"key_block": 192}, {"key_block": 48}, {"fetch_ahead": False}]
+    guesses = [*ranked[1:2], *({**best, **change} for change in changes), *ranked[2:3]]
     return Space(
         knobs,
         problems=partial(_problems, target),
