@@ -18,6 +18,7 @@ import harness
 import numpy as np
 import onnx
 import onnxruntime
+import peak
 import zoo
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.transformers.optimizer import optimize_model
@@ -122,7 +123,9 @@ def compare(model: Path, rows: int, threads: int, root: Path, options: Any) -> N
     ratio, name, ours_ms, peer_ms = min(found)
     rivals = {each["against"]: each["speedup"] for each in tuned.summary["rivals"]}
     cells = [f"{model.stem}, {rows}", threads, f"{ours_ms:.2f}", f"{peer_ms:.2f} ({name})"]
-    cells += [f"{ratio:.2f}", *(f"{each:.2f}" for each in rivals.values()), f"{error:.0e}"]
+    gflops = sum(each["flops"] for each in tuned.summary["kernels"]) / ours_ms / 1e6
+    cells += [f"{ratio:.2f}", f"{gflops / threads / peak.core_gflops():.0%}"]
+    cells += [*(f"{each:.2f}" for each in rivals.values()), f"{error:.0e}"]
     cells += [f"{tuned.seconds:.0f}", f"{tuned.peak_bytes / 1e9:.1f}"]
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
@@ -135,11 +138,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--keep", type=Path, help="a folder for the results and exports")
     options = parser.parse_args()
-    print(f"{host.host_cpu().name}; onnxruntime {onnxruntime.__version__}")
-    print(
-        "| model, rows | threads | ms | fastest peer | ratio | no combining | TVM's passes", end=""
-    )
-    print(f" | largest error | tuning, s | GB |\n{'|---' * 10}|")
+    machine = f"{host.host_cpu().name}, {peak.core_gflops():.0f} GFLOP/s a core"
+    print(f"{machine}; onnxruntime {onnxruntime.__version__}")
+    print("| model, rows | threads | ms | fastest peer | ratio | of peak | no combining", end="")
+    print(f" | TVM's passes | largest error | tuning, s | GB |\n{'|---' * 11}|")
     with tempfile.TemporaryDirectory() as scratch:
         root = options.keep or Path(scratch)
         root.mkdir(exist_ok=True)
