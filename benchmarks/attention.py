@@ -108,7 +108,7 @@ def report(cases: list[Attention], threads: int, folder: Path, options: Any) -> 
     spec = {
         "workload": entries,
         "target": {"kind": "cpu", "threads": threads},
-        "search": {"trials": options.trials},
+        "search": {"trials": options.trials, "time_budget": options.time_budget},
     }
     tuned = harness.tune_spec(folder, spec)
     print(f"\n{threads} thread(s), tuned in {tuned.seconds:.0f} s\n")
@@ -133,7 +133,8 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 2048])
     parser.add_argument("--head-sizes", type=int, nargs="+", default=[64, 128])
     parser.add_argument("--threads", type=int, nargs="+", default=[1, host.usable_threads()])
-    parser.add_argument("--trials", type=int, default=3, help="for each case")
+    parser.add_argument("--trials", type=int, default=4, help="for each case")
+    parser.add_argument("--time-budget", default="150s", help="for all the cases")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--peak", type=float, help="one core's peak, in GFLOP/s")
     parser.add_argument("--keep", type=Path, help="a folder for the results and exports")
