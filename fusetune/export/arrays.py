@@ -63,7 +63,10 @@ def has_type(argument: Argument, value: Any) -> bool:
 
 def check_type(argument: Argument, value: Any) -> None:
     if not has_type(argument, value):
-        raise InputError(f"{argument.name} must be {argument.dtype}, and it is {value.dtype}.")
+        message = f"{argument.name} must be {argument.dtype}, and it is {value.dtype}."
+        if argument.name == "mask" and "float" in argument.dtype and "bool" in str(value.dtype):
+            message += " A mask that is added to scores holds 0 to keep one, and -inf to hide it."
+        raise InputError(message)
 
 
 class Memory(Protocol):

@@ -225,6 +225,8 @@ def _transposed(writer: Writer, conv: _Convolution, extra: Sequence[int], layout
     y = emit(R.reshape(y, (batch, *counts, groups, *conv.strides, outputs)))
     interleaved = [at for axis in range(rank) for at in (1 + axis, rank + 2 + axis)]
     y = emit(R.permute_dims(y, [0, *interleaved, rank + 1, 2 * rank + 2]))
-    y = emit(R.reshape(y, (batch, *np.multiply(counts, conv.strides).tolist(), groups * outputs)))
-    y = emit(R.strided_slice(y, [*range(1, rank + 1)], *map(list, zip(*kept, strict=True))))
+    whole = (batch, *np.multiply(counts, conv.strides).tolist(), groups * outputs)
+    y = emit(R.reshape(y, whole), f"{conv.name}#spread")
+    bounds = map(list, zip(*kept, strict=True))
+    y = emit(R.strided_slice(y, [*range(1, rank + 1)], *bounds), f"{conv.name}#cropped")
     return _in_layout(writer, y, layout, conv.name)

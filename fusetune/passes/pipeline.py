@@ -105,11 +105,13 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
 
     described = [Argument(name, each.shape, each.dtype) for name, each in weights.items()]
     dtypes = {dtype_of(each) for each, _ in bindings(module["main"]) if is_tensor(each)}
-    if (convolves := _has_convolutions(module)) and narrow_dtype:
+    script, convolves = by_weights.script(), _has_convolutions(module)
+    if convolves and narrow_dtype and narrow_dtype not in dtypes:  # they are narrowed only later
         dtypes.add(narrow_dtype)
+        script += narrow_dtype
     model = Model(
         slug=re.sub(r"\W+", "_", imported.slug),
-        digest=_model_digest(by_weights.script(), described, source.share_layers),
+        digest=_model_digest(script, described, source.share_layers),
         inputs=inputs,
         outputs=outputs,
         tolerance=source.tolerance or max(_TOLERANCES.get(each, 1e-4) for each in ("", *dtypes)),

@@ -76,6 +76,14 @@ def read_entries(document: Document) -> list[Entry]:
     if given == []:
         document.report(["workload"], f"workload is an empty list. Add an entry: - {_EXAMPLE}.")
         return []
+    if (
+        isinstance(given, dict)
+        and given
+        and all(isinstance(e, dict) and "op" in e for e in given.values())
+    ):
+        entry = f"- {{name: {next(iter(given))}, op: …}}"
+        document.report(["workload"], f"workload is a mapping of names. Make it a list: {entry}.")
+        return []
     if not isinstance(given, list):
         return [_entry(document, ("workload",), given)]
     entries = []

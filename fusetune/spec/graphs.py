@@ -104,7 +104,8 @@ def graph_jobs(
     named = {name: pins.pop(name) for name in list(pins) if name.startswith(_KERNEL)}
     try:
         decisions = Decisions(source, fork_server, target.kind == "cuda")
-        space, problems = decisions.space(own_pins)
+        apart = decisions.separating([name.removeprefix(_KERNEL) for name in named])
+        space, problems = decisions.space({**apart, **own_pins})
         starting = decisions.program(space.default)
     except InputError as error:
         key = str(error).removeprefix("workload.").replace(":", " ").split()[0]

@@ -224,4 +224,6 @@ def _share_pins(
         every_knob |= knobs
     for pin in (pin for pin in pins if pin not in every_knob):
         message = f"'{pin}' is not a knob of {' or '.join(searched)}."
-        document.report(["space", pin], f"{message} {suggest(pin, sorted(every_knob))}")
+        is_entry = any(pin in each.names for each in wanted)
+        remedy = f"Write {_ONE_ENTRY}{pin}." if is_entry else suggest(pin, sorted(every_knob))
+        document.report(["space", pin], f"{message} {remedy}")

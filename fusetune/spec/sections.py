@@ -209,6 +209,8 @@ def remedy_for(key: str, known: list[str]) -> str:
         return "Put a space after its colon."
     if key in ("more", "more_trials", "retry_failed"):
         return f"It is for one run: give --{key.removesuffix('_trials').replace('_', '-')}."
+    if key in ("bias", "residual", "activation") and "epilogue" in known:
+        return "Name it in the epilogue, as in epilogue: [bias, relu]."
     if key == "name":
         return "Only a built-in operator's entry in workload has one."
     homes = [(f"workload, with op: {op}", model) for op, model in WORKLOADS.items()]

@@ -132,8 +132,12 @@ class Job:
         if self.families[0].name == CUSTOM:
             return {CUSTOM: {knob.name: knob.choices for knob in self.space.knobs}}
         return {
-            family.default: {knob.name: knob.choices for knob in knobs}
-            for family, *knobs in self.space.branches()
+            family: {
+                knob.name: knob.choices
+                for knob in self.space.knobs
+                if (FAMILY, (family,)) in knob.when
+            }
+            for family in self.space.knobs[0].choices
         }
 
     def label(self, config: Config) -> str:

@@ -195,6 +195,8 @@ def test_dtype_narrows_convolutions_with_what_lies_between_them(tmp_path, fork_s
     assert [step.kernel.op for step in steps] == ["rows", "conv2d", "conv2d", "rows"]
     assert {step.kernel.conv.dtype for step in steps[1:3]} == {"float16"}
     assert not failures(job, fork_server, [job.space.default])
+    wide = job_of(tmp_path, fork_server, (1, 3, 6, 6), body, weights)
+    assert wide.setup.workload.name != job.setup.workload.name
 
 
 def test_a_pin_holds_for_the_kernels_that_have_its_knob_and_its_word(tmp_path, fork_server):
@@ -211,3 +213,10 @@ def test_a_pin_holds_for_the_kernels_that_have_its_knob_and_its_word(tmp_path, f
         pinned("algorithm: fft")
     with pytest.raises(InputError, match="Did you mean 'algorithm'"):
         pinned("algoritm: direct")
+
+
+def test_an_empty_part_of_a_concatenation_adds_nothing(tmp_path, fork_server):
+    body = ints("none", [0]) + ints("axis", [1])
+    body += "a = Conv(x, w)  e = Slice(a, none, none, axis)  y = Concat<axis = 1>(a, e)"
+    job = job_of(tmp_path, fork_server, (1, 2, 4, 4), body, {"w": (4, 2, 1, 1)})
+    assert not failures(job, fork_server, [job.space.default])

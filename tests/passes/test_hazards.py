@@ -153,7 +153,7 @@ def test_a_reduction_of_one_element_and_a_norm_of_one_row(tmp_path, fork_server)
     assert not failures(job, fork_server, [job.space.default])
 
 
-def test_attention_and_einsum_go_through_the_gemm_families(tmp_path, fork_server):
+def test_attention_and_einsum_go_through_their_own_families(tmp_path, fork_server):
     def attend(q, k, v, bias):
         scores = np.einsum("bqhd,bkhd->bhqk", q, k) / 2 + bias
         weights = special.softmax(np.where(np.tri(5, 7, 2), scores, -np.inf), -1)
@@ -168,5 +168,5 @@ def test_attention_and_einsum_go_through_the_gemm_families(tmp_path, fork_server
         *(mixed, s.weight("w", 4, 3, 2)),
     )
     job = s.gives(y).job(tmp_path, fork_server)
-    assert products(job, job.space.default) == 3
+    assert products(job, job.space.default) == 2
     assert not failures(job, fork_server, [job.space.default])

@@ -30,6 +30,8 @@ def _mask(value: Any) -> tuple[str, ...]:
         return AXES[2:] if is_on else ()
     words = map(str, value) if isinstance(value, list) else re.findall(r"[^\s,+]+", str(value))
     names = [word for word in words if word not in ("1", "none")]
+    if "causal" in names:
+        raise ValueError(f"can't be {value!r}. That is a key of its own: causal: true.")
     if any(name.isdigit() for name in names):
         raise ValueError(
             f"can't be {value!r}. Name the axes that it has, such as [query, key] or [batch, key]."

@@ -57,20 +57,24 @@ def compute(attention: Attention, inputs: Sequence[Array]) -> Array:
         keys, values = (widen(each[batch, head // attention.group], "float64") for each in (k, v))
         for first in range(0, attention.length, step):
             block = (batch, head, slice(first, first + step))
-            scores = widen(q[block], "float64") @ keys.T * attention.factor
-            for mask in masks:
-                scores += widen(mask[block], "float64")
+            seen = attention.kv_length
             if attention.diagonal is not None:
-                is_seen = np.tri(len(scores), len(keys), first + attention.diagonal, dtype=bool)
-                scores[~is_seen] = -np.inf
-            y[block] = _softmax(scores) @ values
+                seen = min(seen, max(1, first + step + attention.diagonal))
+            scores = widen(q[block], "float64") * attention.factor @ keys[:seen].T
+            for mask in masks:
+                scores += widen(mask[block][:, :seen], "float64")
+            if attention.diagonal is not None:
+                start = min(seen, max(0, first + attention.diagonal))  # all see the keys before it
+                corner = first + attention.diagonal - start
+                scores[:, start:][~np.tri(len(scores), seen - start, corner, dtype=bool)] = -np.inf
+            y[block] = _weighted(scores, values[:seen])
     return y
 
 
-def _softmax(scores: Array) -> Array:
-    """Return each row's weights, which are zeros if all its scores are minus infinity."""
+def _weighted(scores: Array, values: Array) -> Array:
+    """Return softmax(scores) @ values, with zeros for a row whose scores are all minus infinity."""
     largest = scores.max(axis=1, keepdims=True)
     is_empty = np.isneginf(largest)
-    weights = np.exp(scores - np.where(is_empty, 0, largest))
-    weights /= np.where(is_empty, 1, weights.sum(axis=1, keepdims=True))
-    return np.asarray(weights)
+    scores -= np.where(is_empty, 0, largest)
+    weights = np.exp(scores, out=scores)
+    return np.asarray(weights @ values / np.where(is_empty, 1, weights.sum(axis=1, keepdims=True)))

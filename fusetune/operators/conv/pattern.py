@@ -27,7 +27,7 @@ def match_conv(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
     else:  # the CPU's take only weights that were packed ahead of time
         suits = w_source.kind is Kind.CONSTANT and None not in map(stride_of, x.axes)
         suits &= y.is_dense or y == FusedConv.of(replace(conv, layout="nchw")).y
-    if not (suits and w.is_dense):
+    if conv.problems() or not (suits and w.is_dense):
         raise Inexpressible
     reads = (Place(x_source.name, x.offset), Place(w_source.name, w.offset), *reads)
     fused = FusedConv(conv, Layout(x.axes), y, epilogue)

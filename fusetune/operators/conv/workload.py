@@ -22,6 +22,7 @@ from fusetune.workloads.keys import Key
 from fusetune.workloads.onnx_baseline import has_onnxruntime, onnxruntime_baseline
 from fusetune.workloads.workload import Case, Workload
 
+_MOST_PADDING = 16384
 _LIST = r"\d{1,10}(?:[x,]\d{1,10}){0,5}"
 _NAME = re.compile(
     rf"conv2d batch=(\d{{1,10}}) size=({_LIST}) in=(\d{{1,10}}) out=(\d{{1,10}}) kernel=({_LIST})"
@@ -182,6 +183,11 @@ class Conv(Workload):
             )
             if count % self.groups
         ]
+        if max(self.padding) > _MOST_PADDING:
+            message = (
+                f"the padding comes to {max(self.padding)}, and can be at most {_MOST_PADDING}."
+            )
+            found.append(Problem("padding", message))
         if 0 in self.out_size:
             message = (
                 f"the kernel spans {_by(self.reach)}, and x with its padding is only "

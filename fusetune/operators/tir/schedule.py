@@ -52,10 +52,11 @@ class _Scheduler:
 
     def apply(self, nest: Nest) -> Any:
         schedule, config, main = self._schedule, self._config, self._blocks.main
+        placing = config.get("producers", "inline")  # producers with no elements have no knob
         producers = [
             each
             for each in self._blocks.producers
-            if config["producers"] != "inline" or not succeeds(schedule.compute_inline, each)
+            if placing != "inline" or not succeeds(schedule.compute_inline, each)
         ]
         for block in () if self._on_cpu else (main, *self._untiled):
             self._keep_unread_results_local(block)
@@ -76,7 +77,7 @@ class _Scheduler:
         if reduced and math.prod(tiles) <= _MOST_LOCAL_ELEMENTS and (self._on_cpu or sums == 1):
             self._accumulate_locally(main, tile_loop)
         for producer in producers:
-            if config["producers"] != "tile" or not self._compute_for_tile(producer, tile_loop):
+            if placing != "tile" or not self._compute_for_tile(producer, tile_loop):
                 self._untiled.append(producer)
         self._distribute(shared)  # only now, so that its guard covers every block of the tile
         for block in self._untiled:

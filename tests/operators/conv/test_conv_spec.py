@@ -47,9 +47,18 @@ def test_a_list_of_heights_gives_square_images(tmp_path):
             ":6: workload.kernel can't be [1, 3, 5]. Give one number, or [height, width].",
         ),
         ({"padding": -1}, ":7: workload.padding can't be -1."),
+        ({"padding": "same", "dilation": 10**5}, ":7: the padding comes to 100000,"),
+        ({"bias": True}, ":7: workload has no key 'bias'. Name it in the epilogue"),
         ({"stride": 0}, ":7: workload.stride can't be 0."),
     ],
 )
 def test_an_impossible_shape_is_refused_with_its_line(changes, message, tmp_path):
     with pytest.raises(InputError, match=re.escape(message)):
         workloads(tmp_path, **changes)
+
+
+def test_check_lists_the_knobs_of_every_algorithm(tmp_path):
+    workloads(tmp_path, in_channels=16)
+    knobs = read_plan(tmp_path / "spec.yaml").jobs[0].knobs_by_family()["conv"]
+    assert knobs["algorithm"] == ("direct", "winograd2", "winograd4")
+    assert "in_block" in knobs
