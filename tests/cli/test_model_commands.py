@@ -1,5 +1,6 @@
 """Whole models through the real command, and their exports in a new process."""
 
+import re
 import shutil
 import signal
 
@@ -59,7 +60,7 @@ def test_an_onnx_model_is_interrupted_resumed_explained_and_exported(encoder):
     assert summary["decisions"][0]["knob"] == "combine.layer.N.self"
     assert all(each["speedup"] > 0 for each in summary["decisions"] + summary["rivals"])
     calls = {each["kernel"]: each["calls"] for each in summary["kernels"]}
-    assert calls["divide+add+softmax 1×2×12×12"] == 2
+    assert calls["matmul+divide+add+softmax 2×12×12×8"] == 2
     assert encoder.json("best", "--workload", "graph")[0]["best"] == summary["best"]
     encoder.tune("report")
     page = (encoder.folder / "report.html").read_text()
@@ -83,8 +84,8 @@ def test_the_two_matmuls_example_reuses_a_tuned_product(project):
 @pytest.mark.slow
 def test_a_cnns_kernels_are_searched_and_blamed_if_it_loses(project):
     onnx_models.write_cnn(project.folder / "cnn.onnx")
-    workload = "workload: {op: graph, onnx: cnn.onnx, inputs: {x: [2, 3, 48, 48]}}"
-    slow = "{kernel.first.conv2d: {tile_0: 1, tile_1: 1, tile_2: 1, tile_3: 1, producers: inline}}"
+    workload = "workload: {op: graph, onnx: cnn.onnx, inputs: {x: [2, 3, 48, 48]}, unbound: first}"
+    slow = "{kernel.x.conv2d: {tile_0: 1, tile_1: 1, tile_2: 1, tile_3: 1, producers: inline}}"
     project.write(f"{workload}\ntarget: cpu\nsearch: {{trials: 6}}\nspace: {slow}")
     out, _ = project.tune("run", "spec.yaml")
     assert "failed: none" in out and "× onnxruntime" in out
@@ -119,10 +120,10 @@ def test_a_float16_model_builds_for_tensor_cores_with_no_gpu(encoder):
     encoder.write(ENCODER.replace("}", ", dtype: float16}"))
     words = ("--target", "cuda", "--arch", "sm_80", "--emit", "built")
     (report,) = encoder.json("check", "spec.yaml", *words)
-    assert {config["family"] for config in report["products"].values()} == {"mma"}
+    assert {config["family"] for config in report["products"].values()} == {"mma", "flash"}
     sources = [*encoder.folder.glob("built/kernels/gemm_*.cu")]
     fused = (encoder.folder / "built/model.relax.py").read_text()
-    assert "def fused_2x12x12_astype_divide_add_softmax" in fused
+    assert re.search(r"def fused_2x12x12x8_matmul\w+softmax", fused)
     assert all(f"kernels/{each.stem}" in fused for each in sources)
     assert sources and all("mma.sync" in each.read_text() for each in sources)
 

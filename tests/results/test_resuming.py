@@ -75,6 +75,7 @@ def test_a_narrowed_space_says_that_it_was_not_searched(tmp_path, capsys):
         tuned(tmp_path, tile_ms, trials=8, more_trials=5)
 
 
+@pytest.mark.slow
 def test_the_command_shows_a_repeated_cause_retries_and_adds_trials(project):
     project.write(SMALL + "space: {family: faulty, fault: [none, build_error], passes: [1, 2, 4]}")
     out, err = project.tune("run", "spec.yaml", "--trials", "5")

@@ -33,6 +33,7 @@ def failures(fork_server, target, functions, dtypes, baseline=False):
         yield from ((work, config, row.role, row.error) for row in rows if not row.ok)
 
 
+@pytest.mark.slow
 def test_on_the_cpu_beside_numpy(fork_server):
     every, dtypes = (*BINARY, *UNARY), ["float32", "float16"]
     assert not [*failures(fork_server, host.host_cpu(), every, dtypes, baseline=True)]

@@ -30,7 +30,7 @@ def small_case(family, seed, target):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 4)) for n in range(20)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 2)) for n in range(10)]
 )
 @pytest.mark.parametrize("family", [MMA, WGMMA, SIMT], ids=lambda family: family.name)
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):

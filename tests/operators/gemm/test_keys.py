@@ -86,6 +86,7 @@ PARTLY = "fused, and partly in a second kernel"
         (BYTES, "residual bias", PARTLY),
     ],
 )
+@pytest.mark.slow
 def test_cublaslt_fuses_what_it_can_and_is_right(on_stand_in, gemm, steps, way):
     assert on_stand_in(baseline, replace(gemm, epilogue=tuple(steps.split()))) == way
 

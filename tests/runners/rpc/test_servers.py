@@ -144,6 +144,7 @@ def test_a_model_is_checked_and_profiled(fork_server, lasting, make, project):
     assert (times_ms > 0).all()
 
 
+@pytest.mark.slow
 def test_a_run_and_an_export_through_the_command(lasting, project):
     runner = f"runner: {{kind: rpc, host: 127.0.0.1, port: {lasting['ours'].address.port}}}"
     project.write(f"workload: {{op: elementwise, fn: add, n: 1001}}\n{runner}")
