@@ -28,7 +28,7 @@ from fusetune.operators.conv.onnx_model import onnx_model
 from fusetune.operators.conv.workload import Conv
 
 KEYS = ("height", "in_channels", "out_channels", "kernel", "stride")
-_BURST_S = 0.01
+_BURST_S = 0.05
 
 Rival = tuple[Callable[[], Any], Callable[[], float]]  # a call, and then its mean time in seconds
 
@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", metavar="x".join(KEYS).upper())
     parser.add_argument("--threads", type=int, nargs="+", default=[1, host.usable_threads()])
     parser.add_argument("--time-budget", default="5min", help="for all the shapes together")
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--keep", type=Path, help="a folder for the results and exports")
     options = parser.parse_args()
     shapes = [tuple(map(int, each.split("x"))) for each in options.shapes or ()] or resnet50()
