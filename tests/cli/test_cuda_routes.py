@@ -65,6 +65,7 @@ def exports_with_no_gpu(laptop):
 
 
 @on_archs(90, 75)
+@pytest.mark.slow
 def test_a_local_run(gpu, laptop, call, arch):
     gpu.write(GEMM)
     (summary,) = gpu.json("run", "spec.yaml", "--trials", str(len(FAMILIES[arch])))

@@ -138,6 +138,7 @@ def test_a_signal_that_a_finaliser_swallows_comes_again(project):
     assert project.python(SWALLOWED) == "stopped\n"
 
 
+@pytest.mark.slow
 def test_an_export_says_what_it_replaces_and_a_limit_on_files_is_no_bad_input(project, square):
     shutil.copytree(square, project.folder / "out")
     project.write(SMALL + "search: {trials: 1}")

@@ -63,6 +63,7 @@ def test_what_onnxruntime_cannot_run_is_checked_by_the_onnx_reference(tmp_path, 
     assert kernel(np.full((2, 2000), -3, ml_dtypes.bfloat16))[0].tolist() == [[3], [3]]
 
 
+@pytest.mark.slow
 def test_a_model_that_nothing_else_can_run_is_refused(project):
     signature = "(float[2, 3] x) => (float[2, 3] y)"
     onnx_models.write(project.folder / "model.onnx", signature, "y = vendor.Relu(x)")

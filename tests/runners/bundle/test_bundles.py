@@ -188,6 +188,7 @@ def test_a_damaged_result_is_named_and_can_be_imported_later(project):
 
 
 @pytest.mark.parametrize(("version", "trials"), [(1, 2), (2, 1), (3, 1)])
+@pytest.mark.slow
 def test_a_bundle_of_each_format_runs_and_its_results_import(gpu_project, on_host, version, trials):
     shutil.copy(ROOT / f"tests/samples/bundle-{version}.pyz", gpu_project.folder / "old.pyz")
     if version < 3:  # whose own code never starts the driver in its measuring worker
