@@ -81,11 +81,7 @@ class _Passes:
         parts = [partial.load(slot * lanes) for slot in range(count)]
         while len(parts) > 1:
             parts = [*parts[2:], functions.hold(join(*parts[:2]))]
-        total = parts[0]
-        for span in (1 << bit for bit in range(lanes.bit_length() - 1)):
-            swapped = functions.hold(tirx.Shuffle([total], [lane ^ span for lane in range(lanes)]))
-            total = functions.hold(join(total, swapped))
-        self._fixed[place] = total
+        self._fixed[place] = functions.across_lanes(join, parts[0])
 
     def write(self) -> None:
         """Emit the last pass, which stores the row's result."""

@@ -18,6 +18,7 @@ from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Rows, each_vect
 from fusetune.operators.attention.cpu.blocking import LINE, Blocking
 from fusetune.operators.attention.cpu.softmax import LEAST, Softmax
 from fusetune.operators.attention.fused import FusedAttention
+from fusetune.spaces.codegen.registers import add_outer_product
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
@@ -158,11 +159,7 @@ class Panel:
         def steps(first: Expr, count: int) -> None:
             for step in (origin + first + each for each in range(count)):
                 loaded = [let(vectors.load(start + step * self._pitch + n)) for n in self._columns]
-                for row in range(height):
-                    value = let(splat(scalar(row, step), FLOAT, self._lanes))
-                    for column, vector in zip(self._columns, loaded, strict=True):
-                        at = row * self._pitch + column
-                        sums.store(at, value * vector + sums.load(at))
+                add_outer_product(sums, (scalar(row, step) for row in range(height)), loaded)
 
         with loop(0, depth // unroll) as group:
             steps(group * unroll, unroll)

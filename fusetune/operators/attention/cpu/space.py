@@ -11,6 +11,7 @@ from fusetune.operators.attention.cpu.blocking import FEATURES, QUERIES, Blockin
 from fusetune.operators.attention.cpu.model import analyse
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.workload import Attention
+from fusetune.operators.gemm.cpu.shapes import thread_counts, up_to
 from fusetune.spaces.family import Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
@@ -26,15 +27,15 @@ _CACHE_SIZE = 4096
 @lru_cache(8)  # so that the search and the cost model share its analyses
 def attention_space(attention: Attention, target: CpuTarget) -> Space:
     rows, length = attention.group * attention.length, attention.kv_length
-    counts = {max(1, target.threads >> halvings) for halvings in range(target.threads.bit_length())}
-    blocks = _KEY_BLOCKS[: sum(size < length for size in _KEY_BLOCKS) + 1]
+    counts = thread_counts(target.threads)
+    blocks = up_to(_KEY_BLOCKS, length)
     directions = (QUERIES, FEATURES) if rows <= _FEW_ROWS else (QUERIES,)
     tiles = _tiles(rows, target)
     choices: dict[str, tuple[object, ...]] = {
         "vectors_along": directions,
         "key_block": blocks,
         "fetch_ahead": (False, True),
-        "thread_count": tuple(sorted(counts)),
+        "thread_count": tuple(counts),
     }
     for_tiles: dict[str, tuple[object, ...]] = {
         "score_tile": tiles,

@@ -15,7 +15,7 @@ from fusetune.operators.conv.cpu.tiling import DEPTHWISE, DIRECT, WINOGRAD, Tili
 from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
 from fusetune.operators.gemm.cpu.model import Analysis
-from fusetune.operators.gemm.cpu.shapes import register_tiles, tile_registers, up_to
+from fusetune.operators.gemm.cpu.shapes import register_tiles, thread_counts, tile_registers, up_to
 from fusetune.spaces.family import Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
@@ -92,7 +92,7 @@ def _algorithms(conv: Conv, lanes: int) -> list[str]:
 
 def _splits(threads: int) -> tuple[tuple[int, int], ...]:
     """Return the ways to divide the pixels and the channels among all the threads, or fewer."""
-    counts = sorted({max(1, threads >> halvings) for halvings in range(threads.bit_length())})
+    counts = thread_counts(threads)
     return tuple((n, used // n) for used in counts for n in range(used, 0, -1) if used % n == 0)
 
 

@@ -1,4 +1,4 @@
-"""Choose the shapes of register tile that are worth a trial."""
+"""Choose the register tiles, block sizes and thread counts that are worth a trial."""
 
 from __future__ import annotations
 
@@ -58,3 +58,8 @@ def register_tiles(
         for tile in fitting
         if tile[0] == m or (cycles(tile) <= slowest and math.prod(tile) >= smallest)
     ]
+
+
+def thread_counts(threads: int) -> list[int]:
+    """Return all the threads, half of them, and so on down to one, the fewest first."""
+    return [threads >> halvings for halvings in reversed(range(threads.bit_length()))]

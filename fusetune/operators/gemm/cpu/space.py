@@ -10,7 +10,13 @@ from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
 from fusetune.operators.gemm.cpu.model import Analysis, analyse
-from fusetune.operators.gemm.cpu.shapes import MAX_TILE_WIDTH, register_tiles, tile_registers, up_to
+from fusetune.operators.gemm.cpu.shapes import (
+    MAX_TILE_WIDTH,
+    register_tiles,
+    thread_counts,
+    tile_registers,
+    up_to,
+)
 from fusetune.operators.gemm.cpu.tiling import PACKING, Tiling
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.workload import Gemm
@@ -79,10 +85,9 @@ def _tiles(gemm: Gemm, target: CpuTarget, method: str) -> list[tuple[int, int]]:
 
 def _splits(gemm: Gemm, target: CpuTarget) -> tuple[tuple[int, int, int], ...]:
     """Return the ways to divide the batch, rows and columns among all the threads, or fewer."""
-    counts = {max(1, target.threads >> halvings) for halvings in range(target.threads.bit_length())}
     return tuple(
         (batch, rows, count // (batch * rows))
-        for count in sorted(counts)
+        for count in thread_counts(target.threads)
         for batch in range(1, min(count, gemm.batch) + 1)
         for rows in range(1, min(count // batch, gemm.m) + 1)
         if count % (batch * rows) == 0 and count // (batch * rows) <= gemm.n
