@@ -88,7 +88,10 @@ def test_memory_and_files_stay_flat_over_500_builds(fork_server):
             sum(p.memory_full_info().uss for p in psutil.Process().children(recursive=True)) / 1e6
         )
 
-    peaks = []
+    def libraries():
+        return set(fork_server.scratch.glob("*/kernel.so"))
+
+    peaks, of_other_tests = [], libraries()  # which last until their candidates are collected
     with job_for().runner(fork_server) as runner:
         for start in range(1, 501, 10):
             builds = [
@@ -97,7 +100,7 @@ def test_memory_and_files_stay_flat_over_500_builds(fork_server):
             ]
             assert all(build.result().program for build in builds)
             peaks.append(resident_mb())
-        assert len(list(fork_server.scratch.glob("*/kernel.so"))) <= 20
+        assert len(libraries() - of_other_tests) <= 20
     assert max(peaks[25:]) < max(peaks[:25]) + 30
     assert all(not alive(starter.children()) for starter in psutil.Process().children())
 
