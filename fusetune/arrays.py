@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,13 +94,13 @@ def mismatch(
 ) -> str | None:
     """Describe how `actual` differs from `expected`, or return None if it is within tolerance.
 
-    Integers, infinities and NaN must match exactly.
+    Infinities and NaN must match exactly, and so must integers unless `absolute` is above 0.
     """
     flat, wanted = actual.reshape(-1), expected.reshape(-1)
     count, first = 0, 0
     for start in range(0, flat.size, _CHUNK):
         got, right = flat[start : start + _CHUNK], wanted[start : start + _CHUNK]
-        if got.dtype.kind in "iub" and got.dtype != np.uint16:
+        if got.dtype.kind in "iub" and got.dtype != np.uint16 and not absolute:
             close = got == right.astype(np.int64).astype(got.dtype)  # int32 sums wrap round
         else:
             with np.errstate(invalid="ignore"):
@@ -121,6 +121,31 @@ def mismatch(
         f"{count} of {flat.size} outputs are wrong: "
         f"{name}[{place}] is {got:.{digits}g}, not {wanted[first]:.{digits}g}"
     )
+
+
+class Bounds(NamedTuple):
+    """The least and the most that each element of a flat array may be.
+
+    An element whose bounds aren't finite may be anything.
+    """
+
+    least: Array
+    most: Array
+
+    def complaint(self, actual: Array) -> str | None:
+        """Describe the elements that are out of bounds, or return None if there are none."""
+        values = widen(actual.reshape(-1), "float64")
+        is_bounded = np.isfinite(self.least) & np.isfinite(self.most)
+        if actual.dtype == np.float16:  # which overflows where float32 doesn't
+            is_bounded &= np.maximum(-self.least, self.most) < np.finfo(np.float16).max
+        wrong = np.flatnonzero(is_bounded & ~((self.least <= values) & (values <= self.most)))
+        if not len(wrong):
+            return None
+        at = wrong[0]
+        return (
+            f"{len(wrong)} of {len(values)} outputs are wrong: number {at} is {values[at]:.7g}, "
+            f"not from {self.least[at]:.7g} to {self.most[at]:.7g}"
+        )
 
 
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}

@@ -99,8 +99,8 @@ def _best_ranked(job: Job, plan: Plan, fork_server: ForkServer) -> Measurement:
 
 def _winner(job: Job, plan: Plan, remedy: str) -> Measurement:
     """Return the job's stored winner, or raise an error that says what is stored instead."""
-    history = History(job.space, read_measurements(plan.results, job.identity))
-    if winner := history.winner():
+    history = History(job.space, read_measurements(plan.results, job.identity), job.goal)
+    if winner := job.winner(history):
         return winner
     workload, device = job.setup.workload.name, plan.target.name
     stored = read_current(plan.results).filter(pc.field("workload") == workload)

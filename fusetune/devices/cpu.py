@@ -67,6 +67,9 @@ class Cpu:
     def write(self, buffer: Buffer, content: Array) -> None:
         as_array(buffer)[...] = content
 
+    def read(self, buffer: Buffer) -> Array:
+        return as_array(buffer)
+
     def poison(self, buffer: Buffer) -> None:
         fill_with_poison(as_bytes(as_array(buffer)))
 

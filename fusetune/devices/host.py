@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-from fusetune.devices.target import VECTOR_UNITS, CpuTarget, machine_name
+from fusetune.devices.target import EXTENSIONS, VECTOR_UNITS, CpuTarget, machine_name
 from fusetune.errors import InputError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -95,6 +95,13 @@ def cpu_info(read: Reader) -> dict[str, str]:
     return dict(re.findall(r"^(.+?)\s*:[ \t]*(.*)$", first, re.MULTILINE))
 
 
+def extensions(read: Reader = _read) -> list[str]:
+    """Return the names of the extensions that the processor has, at any level."""
+    fields = cpu_info(read)
+    flags = fields.get("flags", fields.get("Features", "")).split()
+    return [name for name, each in EXTENSIONS.items() if each.linux_flag in flags]
+
+
 def describe_cpu(machine: str, has: Callable[[str], bool], threads: int, read: Reader) -> CpuTarget:
     """Return the target for the machine whose files `read` returns, which may be a remote one.
 
@@ -108,7 +115,9 @@ def describe_cpu(machine: str, has: Callable[[str], bool], threads: int, read: R
     caches: dict[str, Any] = {f"l{n}_bytes": size for n, size in cache_bytes(read).items() if n < 4}
     for isa, unit in VECTOR_UNITS.items():
         if unit.machine == machine and all(map(has, unit.features)):
-            return CpuTarget(f"{name} ({numbers})" if numbers else name, isa, threads, **caches)
+            model = f"{name} ({numbers})" if numbers else name
+            own = tuple(each for each in extensions(read) if EXTENSIONS[each].isa == isa)
+            return CpuTarget(model, isa, threads, extensions=own, **caches)
     raise InputError(f"this {machine} processor has none of: {', '.join(VECTOR_UNITS)}.")
 
 

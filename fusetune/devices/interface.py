@@ -45,6 +45,9 @@ class Device(Protocol):
 
     def write(self, buffer: Buffer, content: Array) -> None: ...
 
+    def read(self, buffer: Buffer) -> Array:
+        """Return a buffer's content. On the CPU it is a view, which the next call may change."""
+
     def poison(self, buffer: Buffer) -> None: ...
 
     def watch(self, buffer: Buffer) -> Callable[[], bool]:

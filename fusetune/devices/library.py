@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,6 +14,9 @@ class ModelParts:
     """What a model's library has beyond a single kernel's.
 
     Its function takes `weights` and `workspace` last, and calls `steps` kernels.
+
+    A narrowed model has `checks`, a pickle of `runners.steps.StepCheck`s. Its file of weights then
+    goes on beyond `weights`, with those that the checks need unpacked.
     """
 
     FILE_NAME: ClassVar[str] = "weights.bin"  # beside the library
@@ -22,6 +25,7 @@ class ModelParts:
     workspace: Argument
     weights_digest: str
     steps: int
+    checks: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Library:
     packed_b: Argument | None
     function: str = ""  # a bare cubin has none: its launches are listed beside it
     model: ModelParts | None = None
+    extensions: tuple[str, ...] = ()  # of the CPU's instruction set, which its code needs
 
     @property
     def bare(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar
@@ -31,6 +32,23 @@ VECTOR_UNITS = {
     "avx2": VectorUnit("x86_64", "x86-64-v3", 8, 16, _V3),
     "sse4": VectorUnit("x86_64", "x86-64-v2", 4, 16, _V2),
     "neon": VectorUnit("aarch64", "generic", 4, 32, ("ASIMD",)),
+}
+
+
+@dataclass(frozen=True)
+class Extension:
+    """Instructions beyond a level. Only a kernel that uses them needs a processor with them."""
+
+    isa: str
+    llvm_feature: str
+    linux_flag: str  # in /proc/cpuinfo
+
+
+EXTENSIONS = {
+    "avx512_vnni": Extension("avx512", "avx512vnni", "avx512_vnni"),
+    "avx512_bf16": Extension("avx512", "avx512bf16", "avx512_bf16"),
+    "avx_vnni": Extension("avx2", "avxvnni", "avx_vnni"),
+    "dotprod": Extension("neon", "dotprod", "asimddp"),
 }
 
 
@@ -67,6 +85,7 @@ class CpuTarget:
     l2_bytes: int = 512 * 1024
     l3_bytes: int = 0
     cross: Cross | None = None
+    extensions: tuple[str, ...] = ()  # those of `EXTENSIONS` that kernels may use
 
     @property
     def unit(self) -> VectorUnit:
@@ -77,9 +96,12 @@ class CpuTarget:
         """The device's identity in stored results. Changing it orphans them."""
         return f"cpu {self.model} {self.isa} threads={self.threads}"
 
-    def tvm_target(self) -> dict[str, Any]:
+    def tvm_target(self, extensions: Sequence[str] = ()) -> dict[str, Any]:
+        """Return TVM's target for the level, and for the extensions that one kernel uses."""
         triple = {"mtriple": self.cross.triple} if self.cross else {}
-        return {"kind": "llvm", "mcpu": self.unit.llvm_cpu, **triple}
+        features = [f"+{EXTENSIONS[name].llvm_feature}" for name in extensions]
+        added = {"mattr": features} if features else {}
+        return {"kind": "llvm", "mcpu": self.unit.llvm_cpu, **triple, **added}
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""Make a model's two test cases: inputs, and what the untransformed model gives for them."""
+"""Make a model's test cases: inputs, and what the untransformed model gives for them."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +17,15 @@ from fusetune.errors import InputError
 from fusetune.passes.importing import Imported
 from fusetune.passes.references import Arrays, Reference, find_reference
 from fusetune.passes.rewriting import Expr, bindings, op_of, outputs_of, shape_of
-from fusetune.workloads.model import IndexLimit
+from fusetune.passes.samples import distinct_samples
+from fusetune.workloads.accuracy import Accuracy
+from fusetune.workloads.graph.kernels import digest_of
+from fusetune.workloads.graph.outline import Source
+from fusetune.workloads.model import IndexLimit, sample_file
+from fusetune.workloads.workload import CASE_FILES
 
 _KEEP_VALUES = ("reshape", "expand_dims", "squeeze", "flatten", "permute_dims", "astype")
+_RANDOM_SAMPLES = 3  # that the error is measured on, if an input has no sample
 
 
 def _origin(values: Mapping[Any, Expr], variable: Expr) -> Expr:
@@ -44,20 +52,25 @@ def index_limits(function: Any) -> tuple[IndexLimit, ...]:
     return tuple(limits.values())
 
 
-def store_cases(
-    imported: Imported, inputs: Sequence[Argument], outputs: Sequence[Argument], folder: Path
-) -> Reference:
-    """Write two cases into `folder`, and return the reference that gave their answers.
+class Cases(NamedTuple):
+    reference: Reference  # which gave their answers
+    accuracy: Accuracy | None
+    digest: str  # of the samples that the error is measured on
 
-    The first uses the spec's sample, and random values for inputs that it lacks. The second
-    shuffles the sample and draws the rest again.
+
+def store_cases(
+    imported: Imported,
+    source: Source,
+    inputs: Sequence[Argument],
+    outputs: Sequence[Argument],
+    folder: Path,
+) -> Cases:
+    """Write two cases into `folder`, and with `max_error` one more for each distinct sample.
+
+    The first uses the spec's first sample, and random values for inputs that it lacks. The second
+    uses its last, or else shuffles its only one, and draws the rest again.
     """
     function, rng = imported.module["main"], np.random.default_rng(0)
-    for limit in index_limits(function):
-        if limit.name in imported.sample and (
-            complaint := limit.complaint(imported.sample[limit.name])
-        ):
-            raise InputError(f"In workload.sample, {complaint}")
     values = dict(bindings(function))
     matmuls = [value for value in values.values() if op_of(value) == "matmul"]
     depths = {
@@ -65,41 +78,75 @@ def store_cases(
         for each in matmuls
     }
 
-    def draw(vary: Callable[[Array, np.random.Generator], Array]) -> Arrays:
+    def draw(sample: Arrays, vary: Callable[[Array, np.random.Generator], Array]) -> Arrays:
         return {
-            each.name: vary(imported.sample[each.name], rng)
-            if each.name in imported.sample
+            each.name: vary(sample[each.name], rng)
+            if each.name in sample
             else _random(each, depths.get(each.name, 1), rng)
             for each in inputs
         }
 
-    def stored(number: int, case: Arrays, answers: Sequence[Array]) -> bool:
+    def stored(name: str, case: Arrays, answers: Sequence[Array]) -> bool:
         """Write a case, and return whether its answers can be checked.
 
         An unwritten output is NaN too. So only the sample's own NaN may reach one, and in part.
         """
         expected = [a.astype("float64" if "float" in a.dtype.name else "int64") for a in answers]
         held = (a.view(held_dtype(a.dtype.name)) for a in case.values())
-        np.savez(folder / f"{number}.npz", *held, *expected)
+        np.savez(folder / name, *held, *expected)
         is_spoilt = np.all if any((a != a).any() for a in case.values()) else np.any
         return not any(is_spoilt(np.isnan(each)) for each in expected)
 
-    case = draw(_unchanged)
+    def require_stored(name: str, case: Arrays, answers: Sequence[Array], what: str) -> None:
+        if not stored(name, case, answers):
+            raise InputError(
+                f"The model gives NaN on {what}, so nothing can be checked. "
+                "Give a sample with values that suit it."
+            )
+
+    samples = distinct_samples(imported.sample, source, index_limits(function))
+    first = next(samples)
+    case = draw(first.arrays, _unchanged)
     reference, answers = find_reference(imported, case)
     if imported.onnx:
         _require_same_signature(imported, outputs, answers, reference)
-    if not stored(0, case, answers):
-        raise InputError(
-            f"The model gives NaN on {'the sample' if imported.sample else 'random inputs'}, so "
-            "nothing can be checked. Give a sample with values that suit it."
-        )
-    # If columns mean different things, the model may refuse a full shuffle. Then shuffle only rows.
-    for vary in (_shuffled, _with_rows_shuffled):
-        with contextlib.suppress(Exception):
-            if stored(1, varied := draw(vary), reference.run(varied)):
-                return reference
-    stored(1, case, answers)
-    return reference
+    require_stored(
+        CASE_FILES[0], case, answers, "the sample" if imported.sample else "random inputs"
+    )
+
+    is_random = any(each.name not in imported.sample for each in inputs)
+    if is_random and not source.more_samples and source.max_error is not None:
+        samples = itertools.repeat(first, _RANDOM_SAMPLES - 1)
+    digests = [first.digest]
+    shutil.copyfile(folder / CASE_FILES[0], folder / sample_file(0))
+    for sample in samples:
+        other = draw(sample.arrays, _unchanged)
+        try:
+            results = reference.run(other)
+        except Exception as error:
+            cause = " ".join(str(error).split())[-300:]
+            raise InputError(
+                f"workload.sample: the model can't run on {sample.name} ({cause})."
+            ) from None
+        require_stored(sample_file(len(digests)), other, results, sample.name)
+        digests.append(sample.digest)
+
+    def store_shuffled() -> None:
+        # If columns mean different things, the model may refuse a full shuffle. Then shuffle rows.
+        for vary in (_shuffled, _with_rows_shuffled):
+            with contextlib.suppress(Exception):
+                varied = draw(first.arrays, vary)
+                if stored(CASE_FILES[1], varied, reference.run(varied)):
+                    return
+        stored(CASE_FILES[1], case, answers)
+
+    if digests[1:]:
+        shutil.copyfile(folder / sample_file(len(digests) - 1), folder / CASE_FILES[1])
+    else:
+        store_shuffled()
+    limit = source.max_error
+    accuracy = None if limit is None else Accuracy.over(len(digests), limit, is_random)
+    return Cases(reference, accuracy, digest_of(digests))
 
 
 def _random(argument: Argument, depth: int, rng: np.random.Generator) -> Array:

@@ -8,6 +8,7 @@ import itertools
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from fusetune.errors import PACKAGE, FusetuneError, InputError, Problem, suggest
 from fusetune.formatting import show
 from fusetune.operators.registry import patterns_for
 from fusetune.parsing import same_but_for_case, switch
+from fusetune.passes.narrowing.groups import find_groups, pinned_precisions
+from fusetune.passes.narrowing.rules import narrowed
 from fusetune.runners.workers import ForkServer, WorkerError
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space, config_json, parse_config
@@ -34,10 +37,11 @@ from fusetune.workloads.graph.outline import (
     Variant,
 )
 from fusetune.workloads.graph.patterns import Cluster
+from fusetune.workloads.graph.precisions import FLOAT32, PRECISION, SUMS, in_float32, precisions_of
 from fusetune.workloads.model import Model
 
 _PASSES_LIMIT_S = 3600
-_KEPT_PROGRAMS = 64
+_KEPT_PROGRAMS, _KEPT_NARROWINGS = 64, 16
 _ALTERNATIVES = 4  # how many partitions of each set have their matmuls tuned
 
 
@@ -69,6 +73,16 @@ class Decisions:
         self._fusers: dict[Variant, Fuser] = {}
         self._graph_of = partial(_in_worker, fork_server, "graph_of", folder)
         self._on_gpu, self._program = on_gpu, lru_cache(_KEPT_PROGRAMS)(self._fuse)
+        self._narrow_fuser = lru_cache(_KEPT_NARROWINGS)(self._narrowed)
+        if source.precision:
+            groups = find_groups(self._fuser(Variant()), self.outline, source.precision, on_gpu)
+            self.outline = replace(self.outline, groups=groups)
+
+    def _narrowed(self, variant: Variant, precisions: str) -> Fuser:
+        fuser, on_gpu = self._fuser(variant), self._on_gpu
+        graph = narrowed(fuser.graph, self.outline.groups, parse_config(precisions), on_gpu)
+        patterns = patterns_for("cuda" if on_gpu else "cpu")
+        return fuser if graph is fuser.graph else Fuser(graph, patterns, on_gpu)
 
     def _fuser(self, variant: Variant) -> Fuser:
         if variant not in self._fusers:
@@ -95,7 +109,8 @@ class Decisions:
 
     def _fuse(self, decisions: str) -> FusedGraph:
         config = parse_config(decisions)
-        return self.outline.program(self._fuser(self.outline.variant(config)), config)
+        fuser = self._narrow_fuser(self.outline.variant(config), config_json(precisions_of(config)))
+        return self.outline.program(fuser, config)
 
     def step_names(self, config: Config) -> list[str]:
         """Name each call of a config's program after its main operator, or else after its result.
@@ -109,7 +124,7 @@ class Decisions:
             self.outline,
         )
         anchors = {each.anchor: each for each in self._fuser(outline.variant(config)).clusters}
-        combined = {}
+        written, combined = self._fuser(outline.variant(config)).graph.nodes, {}
         for each in outline.branches:
             for layer, group in itertools.product(each.layers, each.parse(config[each.knob]) or ()):
                 if all(layer[place] in nodes for place in group):
@@ -119,12 +134,13 @@ class Decisions:
 
         def name_of(step: Step, shared: bool = True) -> str:
             for each in (anchors[name] for name in step.members if name in anchors):
-                if each.members <= set(step.members):
+                if each.members <= {name.removesuffix(SUMS) for name in step.members}:
                     return (
                         f"{outline.shared_name(each.anchor) if shared else each.anchor}.{each.kind}"
                     )
             members = [program.graph.nodes[name] for name in reversed(step.members)]
             main = min(members, key=lambda node: (node.kind is Kind.VIEW, node.kind is Kind.MAP))
+            main = written.get(main.name.removesuffix(SUMS), main)  # as it was before narrowing
             if main.kind is Kind.MATMUL and main.name not in outline.fusion_knobs:
                 return combined.get((main.inputs[0], main.shape[-1]), main.name)
             named = (n for n in (main, *members) if n.name in outline.fusion_knobs)
@@ -213,7 +229,12 @@ class Decisions:
         fused = {knob: any(map(graph.fused_by_tvm, names)) for knob, names in self.values.items()}
         layout = {LAYOUT: AS_WRITTEN} if self.outline.has_convolutions else {}
         beyond_tvm = dict.fromkeys((*self.clusters, *self.recomputed), False)
-        return {**self.uncombined({}), **layout, **fused, **beyond_tvm}
+        precisions = dict.fromkeys(self.outline.groups.choices, FLOAT32)
+        return {**self.uncombined({}), **layout, **fused, **beyond_tvm, **precisions}
+
+    def as_tvm_would(self, config: Config) -> Config:
+        """Return `tvm_default` in a config's precisions."""
+        return {**self.tvm_default, **precisions_of(config)}
 
     def space(self, pins: Mapping[str, Any]) -> tuple[Space, list[Problem]]:
         """Return the space of decisions under `pins`, and the problems with those pins.
@@ -231,7 +252,9 @@ class Decisions:
             choices[LAYOUT], readers[LAYOUT] = LAYOUTS, _layout
         choices |= dict.fromkeys(self.values, (True, False))
         choices |= dict.fromkeys(self.recomputed, (False, True))
-        problems = []
+        pins = dict(pins)
+        own = {pin: pins.pop(pin) for pin in [*pins] if pin.startswith(PRECISION[:-1])}
+        precisions, problems = pinned_precisions(self.outline.groups, own)
         for pin, given in pins.items():
             if (names := self._pinned_by(pin, choices)) is None:
                 hint = suggest(pin, choices) if choices else ""
@@ -249,7 +272,7 @@ class Decisions:
             cuts = (False,) in map(choices.get, self._edges_within(knob))
             if cuts and choices[knob] == (True, False):
                 choices[knob] = (False,)
-        knobs = tuple(Knob(name, values, values[0]) for name, values in choices.items())
+        knobs = tuple(Knob(name, own, own[0]) for name, own in (choices | precisions).items())
         space = Space(knobs, signature=lambda c: self.program(c).digest, translate=self._translated)
         return space, problems
 
@@ -345,7 +368,7 @@ class Decisions:
 
     def unheeded(self, space: Space, config: Config) -> list[str]:
         """Return the knobs that are pinned to fuse, but that this config's kernels still cut."""
-        fused = self.program(config).fused
+        fused = self.program(in_float32(config)).fused  # narrowing merges some values away
         pinned = (knob.name for knob in space.knobs if knob.choices == (True,))
         values = {**self.values, **self.recomputed}
         return [name for name in pinned if not fused & set(values[name])]

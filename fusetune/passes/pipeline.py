@@ -98,7 +98,7 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
     module = recognise(raise_pads(named) if imported.onnx else named)
     fused_by_tvm = _fused_by_tvm(simplify(module), origin_of)
 
-    reference = store_cases(imported, inputs, outputs, folder)
+    cases = store_cases(imported, source, inputs, outputs, folder)
     names = tuple(each.name for each in inputs)
     prepared = _Prepared(tvm.ir.save_json(module), names, weights, fused_by_tvm, narrow_dtype)
     (folder / "prepared").write_bytes(pickle.dumps(prepared))
@@ -109,6 +109,8 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
     if convolves and narrow_dtype and narrow_dtype not in dtypes:  # they are narrowed only later
         dtypes.add(narrow_dtype)
         script += narrow_dtype
+    if cases.accuracy:  # its stored errors hold only for these weights and samples
+        script += digest_of([cases.digest, *(each.file.name for each in weights.values())])
     model = Model(
         slug=re.sub(r"\W+", "_", imported.slug),
         digest=_model_digest(script, described, source.share_layers),
@@ -118,6 +120,7 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
         limits=tuple(each for each in index_limits(imported.module["main"]) if each.name in names),
         stored_cases=str(folder),
         onnx=str(imported.onnx or ""),
+        allowed=cases.accuracy,
     )
     # A release named every decision by weights, and its specs and results still do.
     aliases = Aliases(
@@ -140,7 +143,7 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
         origin_of,
         frozenset(knobs[name] for name in rewritten),
         convolves,
-        reference.caveat,
+        cases.reference.caveat,
     )
 
 

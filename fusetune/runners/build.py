@@ -48,16 +48,20 @@ def build(
         assert isinstance(target, CudaTarget)
         return _from_cuda_source(program, workload, target, folder, sources)
     if isinstance(program, OpenClProgram):
-        library, packed_b = program.write(folder), None
-    else:
-        library, packed_b = _from_tir(program, target, folder, sources), program.packed_b
-    digest = hashlib.sha256(library.read_bytes()).hexdigest()[:16]
-    return Library(library, digest, packed_b, workload.function)
+        path = program.write(folder)
+        return Library(path, _digest(path), None, workload.function)
+    path = _from_tir(program, target, folder, sources)
+    function, extensions = workload.function, program.extensions
+    return Library(path, _digest(path), program.packed_b, function, extensions=extensions)
+
+
+def _digest(library: Path) -> str:
+    return hashlib.sha256(library.read_bytes()).hexdigest()[:16]
 
 
 def _from_tir(program: Program, target: Target, folder: Path, sources: bool) -> Path:
     """Compile a TIR program with TVM, and link it into kernel.so."""
-    module = tvm.tirx.build(program.module, target.tvm_target(), pipeline=program.pipeline)
+    module = tvm.tirx.build(program.module, program.tvm_target(target), pipeline=program.pipeline)
     listings = ("kernel.ll", "kernel.s") if sources and target.kind == "cpu" else ()
     for name in ("host.o", *listings):
         module.write_to_file(str(folder / name))

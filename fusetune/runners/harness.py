@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,13 +15,15 @@ from fusetune.devices.cpu import Cpu, Returning
 from fusetune.devices.cuda.device import Gpu
 from fusetune.devices.cuda.driver import naming_faults
 from fusetune.devices.interface import Buffer, Call, Device, Unsupported
-from fusetune.devices.library import Library
+from fusetune.devices.library import Library, ModelParts
 from fusetune.devices.opencl.device import OpenCl
 from fusetune.devices.target import CpuTarget, CudaTarget
 from fusetune.errors import CandidateError, Status
 from fusetune.runners.contention import Contention
 from fusetune.runners.protocol import Setup
+from fusetune.runners.steps import StepCheck, reader
 from fusetune.runners.timing import sample_size, take_turns
+from fusetune.workloads.accuracy import relative_error
 from fusetune.workloads.workload import Case
 
 # Bytes after an output, which a kernel must leave alone.
@@ -66,6 +69,11 @@ class Harness:
         self._calls: dict[Library | None, Call] = {}
         self._weights: dict[str, Buffer] = {}  # of loaded models, by digest
         self._workspaces: dict[Library | None, Buffer] = {}
+        self._inputs = inputs if workload.accuracy else []
+        self._checked: set[str] = set()  # the functions of narrowed models that have passed
+        self._first_outputs: dict[
+            Library | None, list[Callable[[], bool]]
+        ] = {}  # of narrowed models
         self._last_was_ours: bool | None = None
         self._contention = Contention()
 
@@ -124,14 +132,17 @@ class Harness:
             weights = self._weights[parts.weights_digest] = self.device.allocate(
                 parts.weights, 0, True
             )
-            self.device.write(weights, np.memmap(kernel.path.with_name(parts.FILE_NAME), mode="r"))
-        workspace = self._workspaces[kernel] = self.device.allocate(parts.workspace, 0, True)
+            self.device.write(weights, _weights_file(kernel)[: parts.weights.nbytes])
+        if kernel not in self._workspaces:
+            self._workspaces[kernel] = self.device.allocate(parts.workspace, 0, True)
+        workspace = self._workspaces[kernel]
         # These two keys can't clash with the name of a model's input.
         return {**self.buffers, "": self._weights[parts.weights_digest], "\0": workspace}
 
     def unload(self, kernel: Library | None) -> None:
         del self._calls[kernel]
         self._workspaces.pop(kernel, None)
+        self._first_outputs.pop(kernel, None)
         used = {each.model.weights_digest for each in self._calls if each and each.model}
         self._weights = {digest: self._weights[digest] for digest in used}
 
@@ -152,15 +163,68 @@ class Harness:
         """Check a loaded kernel as `check_call` does, after poisoning its workspace."""
         if kernel in self._workspaces:
             self.device.poison(self._workspaces[kernel])
+        if kernel and kernel.model and kernel.model.checks:
+            return self._check_narrowed(kernel)
         return self.check_call(self._calls[kernel], ours=kernel is not None)
+
+    def _check_narrowed(self, kernel: Library) -> float:
+        """Check each distinct kernel of a narrowed model once, and then that its outputs repeat."""
+        if kernel not in self._first_outputs:
+            self._check_steps(kernel)
+            outputs = (self.buffers[each.name] for each in self._setup.workload.outputs)
+            self._first_outputs[kernel] = [*map(self.device.watch, outputs)]
+            self.device.poison(self._workspaces[kernel])
+        rough_ms = self._run_on_poison(self._calls[kernel])
+        if not all(unchanged() for unchanged in self._first_outputs[kernel]):
+            raise CandidateError(Status.WRONG, "it gives other outputs when it runs again")
+        return rough_ms
+
+    def _check_steps(self, kernel: Library) -> None:
+        assert kernel.model
+        checks: dict[int, StepCheck] = {c.step: c for c in pickle.loads(kernel.model.checks)}
+        read = reader(self.device, [*self._arguments(kernel).values()], _weights_file(kernel))
+        self._poison_outputs()
+        for step in range(kernel.model.steps):
+            self._calls[kernel](step)
+            if (check := checks.get(step)) and check.function not in self._checked:
+                if complaint := check.complaint(read):
+                    raise CandidateError(Status.WRONG, complaint)
+                self._checked.add(check.function)
+
+    def error(self, kernel: Library, sample: int) -> float:
+        """Return the greatest relative error among a loaded model's outputs, on one sample."""
+        workload = self._setup.workload
+        inputs, expected = workload.sample_case(sample)
+        try:
+            self._write_inputs(inputs)
+            self._poison_outputs()
+            self._calls[kernel]()
+            outputs = (self.device.read(self.buffers[each.name]) for each in workload.outputs)
+            return max(map(relative_error, outputs, expected))
+        finally:
+            self._write_inputs(self._inputs)
+
+    def _write_inputs(self, inputs: Sequence[Array]) -> None:
+        for each, content in zip(self._setup.workload.inputs, inputs, strict=True):
+            self.device.write(self.buffers[each.name], content)
+
+    def _poison_outputs(self) -> None:
+        for each in self._setup.workload.outputs:
+            self.device.poison(self.buffers[each.name])
 
     def check_call(self, call: Call, ours: bool) -> float:
         """Run once on poisoned outputs, and return a rough time in ms.
 
         Raise if an output is wrong, or if an input or a guard has changed.
         """
-        for each in self._setup.workload.outputs:
-            self.device.poison(self.buffers[each.name])
+        rough_ms = self._run_on_poison(call)
+        for mismatch, tolerances in self._judges:
+            if message := mismatch(tolerances[ours]):
+                raise CandidateError(Status.WRONG, message)
+        return rough_ms
+
+    def _run_on_poison(self, call: Call) -> float:
+        self._poison_outputs()
         self._restore()
         start = time.perf_counter()
         call()
@@ -170,9 +234,6 @@ class Harness:
         for complaint, untouched in self._untouched.items():
             if not untouched():
                 raise CandidateError(Status.WRONG, complaint)
-        for mismatch, tolerances in self._judges:
-            if message := mismatch(tolerances[ours]):
-                raise CandidateError(Status.WRONG, message)
         return rough_ms
 
     def sample(self, kernel: Library | None, repeats: int, warm_up: bool) -> float:
@@ -196,6 +257,10 @@ class Harness:
         """Reset the arrays that the kernel updates in place."""
         for name, content in self._updated.items():
             self.device.write(self.buffers[name], content)
+
+
+def _weights_file(model: Library) -> Array:
+    return np.memmap(model.path.with_name(ModelParts.FILE_NAME), mode="r")
 
 
 def _local_device(setup: Setup) -> Device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 from fusetune.arrays import Array
 from fusetune.devices.library import Library
 from fusetune.errors import CandidateError, FusetuneError, Status
+from fusetune.results.goal import TIME
 from fusetune.results.record import Measurement, Role
 from fusetune.runners.protocol import Candidate, Setup
 from fusetune.runners.timing import Race, race, sample_size, summarise, take_turns, with_measure_ms
@@ -90,6 +92,7 @@ class Measurer:
             times_ms, contention = self._time(
                 [kernel, *others], [kernel], _TRIAL_S, _TRIAL_ROUNDS, race_state
             )
+            errors = self._errors(kernel)
         except _KernelFailed as failed:
             if failed.kernel == kernel:
                 return _row(candidate, Role.SEARCH).failed_with(failed.failure)
@@ -98,7 +101,7 @@ class Measurer:
                 self._failed_references.add(failed.kernel)
             return alone
         timing = asdict(summarise(times_ms[:, :1])[0])
-        row = replace(_row(candidate, Role.SEARCH), **timing, contention=contention)
+        row = _with(errors, replace(_row(candidate, Role.SEARCH), **timing, contention=contention))
         if not others:
             return row
         ratio = float(np.median(times_ms[:, 0] / times_ms[:, 1]))
@@ -126,11 +129,13 @@ class Measurer:
         while any(rows):
             try:
                 times_ms, contention = self._time([*rows], [*rows], seconds, CONFIRM_ROUNDS)
+                errors = [*map(self._errors, rows)]
             except _KernelFailed as failed:
                 failures.append(rows.pop(failed.kernel).failed_with(failed.failure))
                 continue
             timed = zip(rows.values(), summarise(times_ms), strict=True)
-            return failures + [replace(r, **asdict(t), contention=contention) for r, t in timed]
+            filled = (replace(r, **asdict(t), contention=contention) for r, t in timed)
+            return [*failures, *map(_with, errors, filled)]
         return failures
 
     def profile(self, models: Sequence[Candidate], seconds: float) -> list[Array | CandidateError]:
@@ -161,6 +166,19 @@ class Measurer:
             except _KernelFailed as failed:
                 found[failed.kernel] = failed.failure
         return [found[each] for each in outcomes]
+
+    def _errors(self, kernel: Library | None) -> dict[str, float]:
+        """Return a loaded model's errors, if its workload limits them.
+
+        One that isn't narrowed has passed the check as the float32 model, so its errors are 0.
+        """
+        if not (kernel and kernel.model and (accuracy := self._setup.workload.accuracy)):
+            return {}
+        errors = [
+            self._call("error", kernel, kernel, sample) if kernel.model.checks else 0.0
+            for sample in range(accuracy.samples)
+        ]
+        return accuracy.metrics(errors)
 
     def _keep_only(
         self, kernels: Sequence[Library | None], to_check: Sequence[Library | None]
@@ -247,6 +265,10 @@ class Measurer:
         except WorkerError as error:
             status = Status.CRASH if isinstance(error, WorkerCrash) else Status.RUN_ERROR
             raise _KernelFailed(blamed, CandidateError(status, str(error))) from error
+
+
+def _with(errors: dict[str, float], row: Measurement) -> Measurement:
+    return replace(row, metrics=json.dumps({TIME: row.time_ms, **errors})) if errors else row
 
 
 def too_slow(limit_s: float) -> CandidateError:

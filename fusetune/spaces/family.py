@@ -9,7 +9,7 @@ from typing import Any
 from fusetune.arrays import Argument, Array
 from fusetune.devices.cuda.program import DeviceProgram
 from fusetune.devices.opencl.program import OpenClProgram
-from fusetune.devices.target import Target
+from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import Problem
 from fusetune.spaces.space import Config, Space
 from fusetune.workloads.workload import Kernel
@@ -26,12 +26,20 @@ class Program:
 
     A kernel may want its second argument, a constant, in another layout. `packed_b` is then that
     array. The module's `pack_b(b, packed_b)` makes it at run time, and `pack` ahead of time.
+
+    `extensions` names those of a CPU target's extensions that the code uses.
     """
 
     module: Any
     pipeline: str = "default"
     packed_b: Argument | None = None
     pack: Callable[[Array], Array] | None = None
+    extensions: tuple[str, ...] = ()
+
+    def tvm_target(self, target: Target) -> dict[str, Any]:
+        if isinstance(target, CpuTarget):
+            return target.tvm_target(self.extensions)
+        return target.tvm_target()
 
 
 Lowered = Program | DeviceProgram | OpenClProgram

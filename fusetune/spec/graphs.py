@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import glob
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -42,12 +43,14 @@ from fusetune.tuning.job import Job
 from fusetune.tuning.models.job import KERNELS, ModelJob
 from fusetune.workloads.graph.kernels import Fallback
 from fusetune.workloads.graph.outline import Source
+from fusetune.workloads.graph.precisions import PRECISIONS, USUAL_PRECISIONS
 from fusetune.workloads.workload import Kernel, Workload
 
 # The prefixes of the pins on graph decisions.
-_DECISIONS = ("combine", "layout", "fuse", "recompute", "*")
+_DECISIONS = ("combine", "layout", "fuse", "recompute", "precision", "*")
 _KERNEL = "kernel."  # the prefix of a pin that holds one kernel's knobs
 _RUN_LIMIT_S = 120
+_MOST_SAMPLES = 1000
 _BUILDS = 5  # a model's first build compiles every kernel, so it gets this many times the limit
 _CACHE_SHARE_BYTES = 16 * 2**20  # the most last-level cache that weights can count on
 
@@ -72,9 +75,44 @@ def read_source(document: Document) -> Source | None:
         document.report(["workload", "onnx"], str(error))
         return None
     settings = section.model_dump(exclude={"op"})
-    for key in (key for key in ("onnx", "params", "sample") if settings[key]):
-        settings[key] = folder / os.path.expanduser(settings[key])  # noqa: PTH111 (never raises)
+    for key in (key for key in ("onnx", "params") if settings[key]):
+        settings[key] = _path(folder, settings[key])
+    samples = [file for name in section.sample for file in _matching(folder, name)]
+    if len(samples) > _MOST_SAMPLES:
+        message = f"sample names {len(samples)} files, and every trial runs on them all. "
+        document.report(["workload", "sample"], f"{message}Give at most {_MOST_SAMPLES}.")
+        return None
+    settings |= {"sample": next(iter(samples), None), "more_samples": tuple(samples[1:])}
+    if section.precision and section.max_error is None:
+        message = "precision needs a limit on the error. Add one, such as max_error: 0.02."
+        document.report(["workload", "precision"], message)
+    elif section.max_error is not None and section.dtype not in (None, "float32"):
+        message = "dtype narrows every matmul, and max_error has the search choose. Remove one."
+        document.report(["workload", "dtype"], message)
     return Source(folder, **settings)
+
+
+def _path(folder: Path, name: str) -> Path:
+    return folder / os.path.expanduser(name)  # noqa: PTH111 (never raises)
+
+
+def _matching(folder: Path, name: str) -> list[Path]:
+    """Return the files that a name with * or ? matches, or else the one path that it spells."""
+    if os.path.lexists(path := _path(folder, name)):
+        return [path]
+    found = glob.glob(os.path.expanduser(name), root_dir=folder)  # noqa: PTH111, PTH207
+    return [folder / each for each in sorted(found)] or [path]
+
+
+def _with_precisions(document: Document, source: Source, target: Target) -> Source:
+    """Return the source with the precisions to search, and record any that the target lacks."""
+    known = PRECISIONS[target.kind]
+    for name in (name for name in source.precision if name not in known):
+        message = f"target: {target.kind} has no {name} kernels to search. Use {', '.join(known)}."
+        document.report(["workload", "precision"], message)
+    if source.max_error is None or source.precision:
+        return source
+    return replace(source, precision=tuple(name for name in USUAL_PRECISIONS if name in known))
 
 
 def graph_jobs(
@@ -98,6 +136,8 @@ def graph_jobs(
         )
         document.report(["space", FAMILY], message)
     families = [family for family in families if family.in_models]
+    if source and target and target.kind in PRECISIONS:
+        source = _with_precisions(document, source, target)
     if not (source and target and families) or document.errors:
         return []
     own_pins = {name: pins.pop(name) for name in list(pins) if name.startswith(_DECISIONS)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Annotated, Any, TypeVar
 
@@ -11,11 +12,13 @@ from fusetune.devices.target import TARGETS
 from fusetune.errors import suggest
 from fusetune.formatting import show
 from fusetune.operators.registry import WORKLOADS as OPERATORS
+from fusetune.parsing import choose
 from fusetune.runners.rpc.addresses import LAST_PORT, Address, parse_address, parse_host, parse_key
 from fusetune.search.samplers import NAMES as SAMPLERS
 from fusetune.search.samplers import parse_sampler
 from fusetune.spec.document import Document, Place
 from fusetune.workloads import keys
+from fusetune.workloads.graph.precisions import PRECISIONS, usual_precision
 from fusetune.workloads.keys import (
     Count,
     File,
@@ -30,6 +33,7 @@ from fusetune.workloads.workload import Workload
 
 TARGET_KINDS = ("auto", *TARGETS)
 _FLOATS = ("float32", "float16", "bfloat16")
+_PRECISIONS = tuple(dict.fromkeys((*PRECISIONS["cuda"], *PRECISIONS["cpu"])))
 _ENTRY_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 
 
@@ -42,6 +46,34 @@ Host = Annotated[str, Read(parse_host, type="string")]
 Port = Annotated[int, whole_from(1, LAST_PORT)]
 PoolKey = Annotated[str, Read(parse_key, type="string")]
 Where = Annotated[Address, Read(parse_address, type="string")]
+
+
+def _samples(value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    return tuple(map(keys.parse_path, value if isinstance(value, list) and value else [value]))
+
+
+def _precisions(value: Any) -> tuple[str, ...]:
+    words = re.split(r"[,\s]+", value.strip()) if isinstance(value, str) else value
+    listed = words if isinstance(words, list) and words else [words]
+    return () if value is None else tuple(choose(usual_precision(w), _PRECISIONS) for w in listed)
+
+
+def _max_error(value: Any) -> float:
+    with contextlib.suppress(ValueError):
+        text = str(value).strip()
+        number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= number <= 1:
+            return number
+    raise ValueError(f"can't be {value!r}. Give a number from 0 to 1, such as 0.02 for 2%.")
+
+
+Samples = Annotated[tuple[str, ...], Read(_samples, **keys.one_or_list({"type": "string"}))]
+Precisions = Annotated[
+    tuple[str, ...], Read(_precisions, **keys.one_or_list({"enum": [*_PRECISIONS]}))
+]
+MaxError = Annotated[float, Read(_max_error, type=["number", "string"], minimum=0, maximum=1)]
 
 
 class Section(BaseModel):
@@ -90,13 +122,15 @@ class GraphSection(Section):
     function: Text | None = _key("Which of a Relax module's functions to tune. By default, main.")
     params: File | None = _key("An .npz of weights to bind.")
     unbound: keys.Names = _key("Weights that stay inputs: a list, or all.", ())
-    sample: File | None = _key("An .npz of real inputs. Integer inputs need one.")
+    sample: Samples = _key("An .npz of real inputs, or several. Integer inputs need one.", ())
     inputs: keys.Shapes = _key("Shapes, such as {x: [1, 64]}.", {})
     sizes: keys.NamedSizes = _key("The sizes that the model names, such as {batch: 1}.", {})
     dtype: Annotated[str, one_of(*_FLOATS)] | None = _key("The type to run its matmuls in.")
     tolerance: keys.Fraction | None = _key("Of the check against the untransformed model.")
     combine_check: File | None = _key("FILE.py:NAME of a predicate that narrows what is combined.")
     share_layers: Switch = _key("Layers that differ only in number share each decision.", True)
+    precision: Precisions = _key("The types that its kernels may compute in.", ())
+    max_error: MaxError | None = _key("The relative L2 distance allowed from float32's outputs.")
 
 
 class TargetSection(Section):

@@ -26,6 +26,7 @@ from fusetune.export.manifest import (
     file_sha256,
     read_manifest,
 )
+from fusetune.results.goal import Goal
 from fusetune.results.record import Measurement, Role
 from fusetune.runners.builder import Builder
 from fusetune.runners.measurer import build_failure_row
@@ -153,7 +154,7 @@ def _rebuilt(job: Job, winner: Measurement, fork_server: ForkServer) -> Candidat
     elif not unchecked:
         try:
             with job.runner(fork_server) as runner:
-                trial = runner.measure(candidate)
+                trial = (job.goal or Goal()).judged(runner.measure(candidate))
         except (DeviceFault, DeviceLost) as fault:
             if job.setup.target.kind != "cuda":
                 raise
@@ -190,6 +191,7 @@ def _write_kernel(
     library = folder / candidate.outcome.path.name
     model = None
     if parts := candidate.outcome.model:
+        os.truncate(folder / parts.FILE_NAME, parts.weights.nbytes)  # the rest is for the checks
         sha256 = file_sha256(folder / parts.FILE_NAME)
         model = ModelEntry(
             parts.FILE_NAME, sha256, parts.weights, parts.workspace, workload.exported_limits()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusetune import formatting
 from fusetune.export.manifest import titled
+from fusetune.results.goal import Goal
 from fusetune.results.history import History
 from fusetune.results.record import CUSTOM, Identity, Measurement
 from fusetune.runners.builder import Builder, local_width
@@ -58,6 +59,12 @@ class Job:
         )
 
     @property
+    def goal(self) -> Goal | None:
+        """The least time within the limit on the workload's error, if it has one."""
+        accuracy = self.setup.workload.accuracy
+        return Goal(bounds=accuracy.bounds) if accuracy else None
+
+    @property
     def title(self) -> str:
         """The workload's name, after any names that the spec gives it."""
         return titled(self.names, self.setup.workload.name)
@@ -99,7 +106,9 @@ class Job:
     def task(self, session: Session, fork_server: ForkServer, calls: float = 0) -> Task:
         """Return this job's task in the session, resumed from its stored trials."""
         open_runner = partial(self.runner, fork_server)
-        task = session.task(self.space, self.identity, open_runner, calls, self.setup.target)
+        task = session.task(
+            self.space, self.identity, open_runner, calls, self.setup.target, self.goal
+        )
         task.entries = self.entries
         return task
 
@@ -122,6 +131,10 @@ class Job:
         from fusetune.tuning.predicting import rank  # which loads XGBoost
 
         return rank(self.space, self.identity, self.setup.target, stored, options)
+
+    def winner(self, history: History) -> Measurement | None:
+        """Return the stored row to export."""
+        return history.winner()
 
     def inner_histories(self) -> list[History]:
         """Return the histories of other workloads whose trials count as this job's."""

@@ -13,6 +13,7 @@ from typing import Any
 from fusetune.devices.target import Target
 from fusetune.errors import say
 from fusetune.results.failures import retry
+from fusetune.results.goal import Goal
 from fusetune.results.notes import RUN, Note
 from fusetune.results.parts import read_current
 from fusetune.results.record import Identity
@@ -57,10 +58,12 @@ class Session:
         open_runner: Callable[[], AbstractContextManager[Runner]],
         calls: float = 0,
         target: Target | None = None,
+        goal: Goal | None = None,
     ) -> Task:
         """Resume a search from its stored trials, with the failures that are due for a retry."""
         settings = self.settings
-        resumed = resume(space, identity, settings.results, settings.search, target, self.stored)
+        options = replace(settings.search, goal=goal or settings.search.goal)
+        resumed = resume(space, identity, settings.results, options, target, self.stored)
         task = Task(identity, *resumed, open_runner, calls)
         retry(task.history, identity, self.store, settings.retry_failed)
         return task

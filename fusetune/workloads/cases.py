@@ -10,16 +10,19 @@ import numpy as np
 
 from fusetune.arrays import EPSILON, Argument, Array, narrow
 from fusetune.devices.interface import Tolerance
-from fusetune.workloads.workload import Case
+from fusetune.workloads.workload import CASE_FILES, Case
 
-CASE_FILES = ("0.npz", "1.npz")  # the first for the search, the second for all confirmations
 _MASKED = 1e30  # an output beyond this stands for infinity, and is not typical
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def read_case(folder: str, seed: int, input_count: int) -> Case:
     """Load a stored case from `folder`. Every seed above 0 gives the second case."""
-    with np.load(Path(folder, CASE_FILES[min(seed, len(CASE_FILES) - 1)])) as stored:
+    return read_case_file(Path(folder, CASE_FILES[min(seed, len(CASE_FILES) - 1)]), input_count)
+
+
+def read_case_file(file: Path, input_count: int) -> Case:
+    with np.load(file) as stored:
         arrays = [*stored.values()]
     return arrays[:input_count], arrays[input_count:]
 
@@ -42,7 +45,7 @@ def scaled_tolerance(relative: float, output: Argument, expected: Array) -> Tole
 def typical(values: Array) -> float:
     """Return the root mean square of the values, counting masked ones as zero."""
     ordinary = np.where(np.abs(values) < _MASKED, values, 0)
-    return math.sqrt(np.square(ordinary).sum() / max(ordinary.size, 1))
+    return math.sqrt(np.square(ordinary, dtype=np.float64).sum() / max(ordinary.size, 1))
 
 
 def draw_factors(rng: np.random.Generator, argument: Argument, scale: float = 1) -> Array:

@@ -13,10 +13,14 @@ from fusetune.arrays import Array
 from fusetune.parsing import choose
 from fusetune.workloads.activations import gate
 from fusetune.workloads.graph.formula import MAPS, Formula, Operand, Term, Value
+from fusetune.workloads.graph.nodes import BYTES
 from fusetune.workloads.keys import Read, one_or_list
 
 # The steps that read an array, which has the step's name.
-WITH_OPERAND = {"bias": "add", "residual": "add", "gate": "multiply"}
+WITH_OPERAND = {
+    **dict.fromkeys(("bias", "residual"), "add"),
+    **dict.fromkeys(("gate", "row_scale", "column_scale"), "multiply"),
+}
 
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
     **{name: MAPS[name] for name in ("relu", "gelu", "gelu_tanh", "silu")},
@@ -57,8 +61,10 @@ def apply(steps: Sequence[str], x: Array, operands: Mapping[str, Array], scale: 
     return x
 
 
-def formula(steps: Sequence[str], operands: Mapping[str, Operand], scale: float = 1) -> Formula:
-    """Return the steps as a formula of the term "product".
+def formula(
+    steps: Sequence[str], operands: Mapping[str, Operand], scale: float = 1, out_dtype: str = ""
+) -> Formula:
+    """Return the steps as a formula of the term "product", saturated if the output is 8-bit.
 
     Its operands are those that the steps read, in the order that `operands` has them.
     """
@@ -72,4 +78,6 @@ def formula(steps: Sequence[str], operands: Mapping[str, Operand], scale: float 
             )
         else:
             value = value * scale if name == "scale" else _FORMULAS[name](value)
+    if out_dtype in BYTES:
+        MAPS["saturate"](value, *BYTES[out_dtype])
     return Formula(tuple(terms), tuple(operands[name] for name in read))

@@ -14,11 +14,16 @@ from fusetune.arrays import Argument, Array
 from fusetune.devices.cpu import Cpu
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, Target
-from fusetune.workloads.cases import CASE_FILES, read_case, scaled_tolerance
+from fusetune.workloads.accuracy import Accuracy
+from fusetune.workloads.cases import read_case, read_case_file, scaled_tolerance
 from fusetune.workloads.onnx_baseline import onnxruntime_baseline
-from fusetune.workloads.workload import Case, Workload
+from fusetune.workloads.workload import CASE_FILES, Case, Workload
 
 _NAMES_SHOWN = 8
+
+
+def sample_file(number: int) -> str:
+    return f"sample-{number}.npz"
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,10 @@ class IndexLimit:
 
 @dataclass(frozen=True)
 class Model(Workload):
-    """A whole model as a workload. Its weights' values are no part of its identity."""
+    """A whole model as a workload. Its weights' values are no part of its identity.
+
+    With a limit on its error they are, and so are its samples, since stored errors depend on both.
+    """
 
     op: ClassVar[str] = "graph"
     function: ClassVar[str] = "model"
@@ -53,6 +61,7 @@ class Model(Workload):
     limits: tuple[IndexLimit, ...]
     stored_cases: str  # a folder of inputs and expected outputs
     onnx: str  # a file for onnxruntime, or empty
+    allowed: Accuracy | None = None
 
     @cached_property
     def name(self) -> str:
@@ -60,6 +69,17 @@ class Model(Workload):
 
     def case(self, seed: int) -> Case:
         return read_case(self.stored_cases, seed, len(self.inputs))
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        return self.allowed
+
+    def sample_case(self, number: int) -> Case:
+        return read_case_file(Path(self.stored_cases, sample_file(number)), len(self.inputs))
+
+    @property
+    def case_files(self) -> tuple[str, ...]:
+        return (*CASE_FILES, *map(sample_file, range(self.allowed.samples if self.allowed else 0)))
 
     def allowed_error(
         self, output: Argument, expected: Array, target: Target, is_baseline: bool
@@ -88,7 +108,7 @@ class Model(Workload):
         return "That was with the weights of that time: if they have changed, test it."
 
     def store_cases(self, folder: Path) -> None:
-        for name in CASE_FILES:
+        for name in self.case_files:
             shutil.copyfile(Path(self.stored_cases, name), folder / name)
 
     def baseline_files(self) -> list[Path]:

@@ -16,8 +16,8 @@ from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import InputError, with_origin
 from fusetune.workloads import shipping
-from fusetune.workloads.cases import CASE_FILES, read_case, scaled_tolerance, usual_tolerance
-from fusetune.workloads.workload import Case, Workload
+from fusetune.workloads.cases import read_case, scaled_tolerance, usual_tolerance
+from fusetune.workloads.workload import CASE_FILES, Case, Workload
 
 
 @dataclass(frozen=True)

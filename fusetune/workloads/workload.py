@@ -6,18 +6,20 @@ The search, the runners and the commands know a workload only through these clas
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
-from fusetune.arrays import Argument, Array
+from fusetune.arrays import Argument, Array, Bounds
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.native import ALIGNMENT_BYTES
 from fusetune.devices.target import Target
 from fusetune.errors import Problem
+from fusetune.workloads.accuracy import Accuracy
 from fusetune.workloads.keys import Key
 
+CASE_FILES = ("0.npz", "1.npz")  # the first for the search, the second for all confirmations
 Case = tuple[list[Array], list[Array]]
 """A workload's inputs in their own types, and the right outputs in float64 or int64."""
 
@@ -59,6 +61,13 @@ class Kernel:
     def lowered_as(self, target: Target) -> Kernel:
         """Return this kernel of a model in the form that the target's families take."""
         return self
+
+    def bounds(self, inputs: Sequence[Array]) -> Bounds | None:
+        """Return what a model's kernel may write for these flat inputs, by its own arithmetic.
+
+        A narrowed model's kernels are each checked so, since its outputs have a loose limit.
+        """
+        return None
 
 
 class Workload(Kernel):
@@ -146,6 +155,15 @@ class Workload(Kernel):
         raise NotImplementedError
 
     @property
+    def accuracy(self) -> Accuracy | None:
+        """The limit on its error, if its kernels may compute in narrower types than it does."""
+        return None
+
+    def sample_case(self, number: int) -> Case:
+        """Return one of the cases that `accuracy` counts. Runs in a worker."""
+        raise NotImplementedError
+
+    @property
     def checking_bytes(self) -> int:
         """The host memory that a check needs: two copies of each array, and one in float64."""
         return sum(2 * each.nbytes + 8 * each.size for each in self.arguments)
@@ -213,6 +231,11 @@ class Workload(Kernel):
     def store_cases(self, folder: Path) -> None:
         """Write the cases that another machine will need. Runs in a worker."""
         raise NotImplementedError
+
+    @property
+    def case_files(self) -> tuple[str, ...]:
+        """The names of the files that `store_cases` writes."""
+        return CASE_FILES
 
     def baseline_files(self) -> list[Path]:
         """Return the files that its baseline reads. Runs in a worker."""

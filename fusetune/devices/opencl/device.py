@@ -50,7 +50,7 @@ class OpenCl:
         raw = as_bytes(content)
         self._cl.enqueue_copy(self._queue, buffer.owner, raw, dst_offset=buffer.address)
 
-    def _read(self, buffer: Buffer) -> Array:
+    def read(self, buffer: Buffer) -> Array:
         raw = np.empty(buffer.argument.nbytes, np.uint8)
         self._cl.enqueue_copy(self._queue, raw, buffer.owner, src_offset=buffer.address)
         return raw
@@ -60,12 +60,12 @@ class OpenCl:
         self.write(buffer, raw)
 
     def watch(self, buffer: Buffer) -> Callable[[], bool]:
-        before = self._read(buffer)
-        return lambda: np.array_equal(self._read(buffer), before)
+        before = self.read(buffer)
+        return lambda: np.array_equal(self.read(buffer), before)
 
     def judge(self, buffer: Buffer, expected: Array) -> Callable[[Tolerance], str | None]:
         def verdict(tolerance: Tolerance) -> str | None:
-            actual = from_bytes(self._read(buffer), buffer.argument)
+            actual = from_bytes(self.read(buffer), buffer.argument)
             return mismatch(actual, expected, *tolerance, buffer.argument.name)
 
         return verdict

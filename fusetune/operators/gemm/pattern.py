@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES
 from fusetune.operators.gemm.fused import FusedGemm
@@ -10,21 +11,26 @@ from fusetune.operators.gemm.workload import Gemm
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, stride_of
 from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
-from fusetune.workloads.graph.patterns import FormulaBuilder, behind_views, inverse_moves
+from fusetune.workloads.graph.patterns import (
+    FormulaBuilder,
+    behind_views,
+    inverse_moves,
+    is_storable,
+    sole_anchor,
+)
 
 _MOST_EPILOGUE_TERMS = 32
 
 
 def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
     """Match one matmul, with views before it and views and elementwise operators after it."""
-    if [node.kind for node in group if node.kind not in (Kind.VIEW, Kind.MAP)] != [Kind.MATMUL]:
+    if not (matmul := sole_anchor(group)) or matmul.kind is not Kind.MATMUL:
         return None
-    (matmul,), result = (node for node in group if node.kind is Kind.MATMUL), group[-1]
-    lhs, rhs = (graph.nodes[name] for name in matmul.inputs)
+    result, (lhs, rhs, *sides) = group[-1], (graph.nodes[name] for name in matmul.inputs)
     k, n = rhs.shape[-2:]
     batch, m = rhs.size // (k * n), matmul.size * k // rhs.size
 
-    (a_source, a), (b_source, b) = (behind_views(graph, group, name) for name in matmul.inputs)
+    (a_source, a), (b_source, b) = (behind_views(graph, group, name) for name in matmul.inputs[:2])
     a, b = a.reshape((batch, m, k)), b.reshape((batch, k, n))
     a_transposed = stride_of(a.axes[2]) != 1 and m > 1
     a = a.permute((0, 2, 1)) if a_transposed else a
@@ -46,12 +52,30 @@ def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
     gemm = Gemm(
         m, n, k, batch, lhs.dtype, result.dtype, transposed, packs, a_transposed=a_transposed
     )
-    fused = FusedGemm(gemm, Layout(a.axes), Layout(b.axes), c, epilogue)
-    reads = (Place(a_source.name, a.offset), Place(b_source.name, b.offset), *reads)
-    integers = lhs.dtype not in FLOATS and len(epilogue.terms) > 1
-    if gemm.problems() or integers or (on_gpu and not _gpu_can_lower(fused, reads)):
+    gemm = _narrowed(gemm, matmul, rhs)
+    smooths = bool(sides) and not gemm.group_size
+    fused = FusedGemm(gemm, Layout(a.axes), Layout(b.axes), c, epilogue, smooths)
+    factors = Place(a_source.name, a.offset), Place(b_source.name, b.offset)
+    reads = (*factors, *(Place(each.name) for each in sides), *reads)
+    if matmul.dtype in FLOATS:
+        suits = is_storable(result)
+    else:  # a formula can't compute in int32
+        suits = len(epilogue.terms) == 1 and result.dtype == matmul.dtype
+    if gemm.problems() or not suits or (on_gpu and not _gpu_can_lower(fused, reads)):
         raise Inexpressible
     return Step(fused, reads, tuple(node.name for node in group))
+
+
+def _narrowed(gemm: Gemm, matmul: Node, rhs: Node) -> Gemm:
+    """Return the GEMM with the narrow types that its node asks for."""
+    if matmul.numbers:
+        bits, size = map(int, matmul.numbers)
+        gemm = replace(gemm, b_dtype=f"int{bits}", group_size=size, compute_dtype=matmul.compute)
+        return replace(gemm, b_zero_points=len(matmul.inputs) > 3)
+    if matmul.compute != "int8":
+        return replace(gemm, compute_dtype=matmul.compute)
+    # Two activations are multiplied in int8 only within attention's kernel.
+    return replace(gemm, b_dtype="int8", compute_dtype="int8") if rhs.dtype == "int8" else gemm
 
 
 def _gpu_can_lower(fused: FusedGemm, reads: Sequence[Place]) -> bool:

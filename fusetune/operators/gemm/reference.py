@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fusetune.arrays import EPSILON, Array, widen
+from fusetune.operators.gemm import quantising
 from fusetune.workloads import epilogues
 from fusetune.workloads.cases import draw_factors, sum_error
+from fusetune.workloads.graph.nodes import BYTES
 
 if TYPE_CHECKING:
     from fusetune.operators.gemm.workload import Gemm
@@ -29,7 +31,9 @@ def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
     rng = np.random.default_rng(seed)
     inputs = []
     for argument in gemm.inputs:
-        if gemm.dtype == "int8":
+        if not gemm.is_plain:
+            inputs.append(quantising.random_input(gemm, argument, rng))
+        elif gemm.dtype == "int8":
             inputs.append(rng.integers(-128, 128, argument.shape, np.dtype(argument.dtype)))
         else:
             inputs.append(
@@ -39,13 +43,17 @@ def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
 
 
 def compute(gemm: Gemm, inputs: Sequence[Array], dtype: str, out: Array | None = None) -> Array:
-    """Compute the GEMM and its epilogue in numpy, in `dtype` throughout."""
-    arrays = {
-        argument.name: widen(each, dtype)
-        for argument, each in zip(gemm.inputs, inputs, strict=True)
-    }
-    c = np.matmul(*factors(gemm, arrays["a"], arrays["b"]), out=out)
-    return epilogues.apply(gemm.epilogue, c, arrays, gemm.scale)
+    """Compute the GEMM and its epilogue in numpy, in `dtype` throughout.
+
+    An 8-bit result is brought within its range, and is not rounded.
+    """
+    named = zip(gemm.inputs[2:], inputs[2:], strict=True)
+    operands = {argument.name: widen(each, dtype) for argument, each in named}
+    groups = [operands[each.name] for each in gemm.group_inputs]
+    a, b = factors(gemm, *inputs[:2])
+    a, b = quantising.factors(gemm, a, b, groups, dtype)
+    c = epilogues.apply(gemm.epilogue, np.matmul(a, b, out=out), operands, gemm.scale)
+    return c.clip(*BYTES[gemm.out_dtype]) if gemm.out_dtype in BYTES else c
 
 
 def factors(gemm: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
@@ -61,7 +69,7 @@ def tolerance(gemm: Gemm, tensor_cores: bool, rounds_early: bool = False) -> tup
     `rounds_early` is for cuBLASLt, which rounds to the output's type before an epilogue or the sum
     of a split K, and whose GELU is the tanh form.
     """
-    if gemm.dtype == "int8":
+    if gemm.out_dtype == "int32":
         return 0.0, 0.0
     epsilon = EPSILON[gemm.out_dtype]
     gelu_error = _TANH_GELU_ERROR if {"gelu", "gelu_tanh"} & set(gemm.epilogue) else 0

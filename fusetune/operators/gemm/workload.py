@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
-from fusetune.arrays import GPU_ALIGNMENT_BYTES, Argument, Array
+from fusetune.arrays import GPU_ALIGNMENT_BYTES, Argument, Array, ceil_div
 from fusetune.devices.cpu import Cpu
 from fusetune.devices.cuda.device import Gpu
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, CudaTarget, Target
 from fusetune.errors import Problem, install_hint
-from fusetune.operators.gemm import reference
+from fusetune.operators.gemm import quantising, reference
 from fusetune.workloads import epilogues
+from fusetune.workloads.graph.nodes import BYTES
 from fusetune.workloads.keys import (
     Count,
     Key,
@@ -26,6 +27,7 @@ from fusetune.workloads.keys import (
     one_of,
     one_or_more_of,
 )
+from fusetune.workloads.model import IndexLimit
 from fusetune.workloads.workload import Case, Workload
 
 # For each input type, the output types that it can have. The first is the default.
@@ -37,18 +39,20 @@ OUT_DTYPES = {
 }
 EPILOGUES = ("bias", "relu", "residual", "gate", "scale", "gelu", "gelu_tanh", "silu")
 INTEGER_EPILOGUES = EPILOGUES[:3]
+_EVERY_STEP = (*EPILOGUES, *quantising.SCALE_STEPS)
 _SCALES = (1e-12, 1e12)
 _LARGEST_FLOAT16_SCALE = 4096  # beyond it, the results of a check overflow
 _GEMM_NAME = re.compile(
     r"gemm m=(\d{1,10}) n=(\d{1,10}) k=(\d{1,10})(?: batch=(\d{1,10}))? (\w+)->(\w+)"
     r"( a_transposed)?( b_transposed)?( b_constant)?"
+    r"(?: b=(\w+))?(?: compute=(\w+))?(?: group=(\d{1,10}))?( b_zero_points)?"
     r"(?: ([a-z_+]+)(?:(?<=scale)\((-?\d+(?:\.\d+)?(?:e-\d+)?)\)(\+[a-z_+]+)?)?)?"
 )
 
 
 def parse_epilogue(value: object) -> tuple[str, ...]:
     """Parse an epilogue's steps from a list, or from text such as "bias+relu"."""
-    return epilogues.parse_steps(EPILOGUES, value)
+    return epilogues.parse_steps(_EVERY_STEP, value)
 
 
 def parse_scale(value: Any) -> float:
@@ -59,15 +63,20 @@ def parse_scale(value: Any) -> float:
     raise ValueError(f"can't be {value!r}. Give a number of either sign, from 1e-12 to 1e12.")
 
 
-_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*OUT_DTYPES)]
-_OutDtype = Annotated[str, one_of("float32", "float16", "bfloat16", "int32")]
-_Epilogue = Annotated[tuple[str, ...], epilogues.steps_of(*EPILOGUES)]
+_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*OUT_DTYPES, "uint8")]
+_OutDtype = Annotated[str, one_of("float32", "float16", "bfloat16", "int32", *BYTES)]
+_BDtype = Annotated[str, one_of(*quantising.WEIGHT_RANGES)]
+_ComputeDtype = Annotated[str, one_of("float32", "bfloat16", "int8")]
+_Epilogue = Annotated[tuple[str, ...], epilogues.steps_of(*_EVERY_STEP)]
 _Scale = Annotated[float, Read(parse_scale, type="number")]
 
 
 @dataclass(frozen=True)
 class Gemm(Workload):
-    """The workload c = epilogue(a @ b), summed in float32 (int32 for int8)."""
+    """The workload c = epilogue(a @ b), summed in float32 (int32 for 8-bit integers).
+
+    `quantising.py` defines the narrow forms, which the last four fields choose.
+    """
 
     op: ClassVar[str] = "gemm"
     function: ClassVar[str] = "gemm"
@@ -85,6 +94,10 @@ class Gemm(Workload):
         "b_constant": Key(Switch, "b is a weight, so it may be packed once.", False),
         "epilogue": Key(_Epilogue, "Steps that are applied to c, in order.", ()),
         "scale": Key(_Scale | None, "The number that the step scale multiplies by.", None),
+        "b_dtype": Key(_BDtype | None, "The type of quantised weights, beside a float32 a.", None),
+        "compute_dtype": Key(_ComputeDtype | None, "The type that a is rounded to.", None),
+        "group_size": Key(Count | None, "The rows of b that share a row of b_scale.", None),
+        "b_zero_points": Key(Switch, "Each group of b also has a zero point, in b_zero.", False),
     }
 
     m: int
@@ -98,6 +111,10 @@ class Gemm(Workload):
     epilogue: tuple[str, ...] = ()
     a_transposed: bool = field(default=False, metadata={"added_later": True})
     scale: float = field(default=1.0, metadata={"added_later": True})
+    b_dtype: str = field(default="", metadata={"added_later": True})
+    compute_dtype: str = field(default="", metadata={"added_later": True})
+    group_size: int = field(default=0, metadata={"added_later": True})
+    b_zero_points: bool = field(default=False, metadata={"added_later": True})
 
     @cached_property
     def name(self) -> str:
@@ -108,16 +125,21 @@ class Gemm(Workload):
         words += [
             key for key in ("a_transposed", "b_transposed", "b_constant") if getattr(self, key)
         ]
-        if self.epilogue:
-            words.append("+".join(self.epilogue).replace("scale", f"scale({self.scale!r})"))
+        narrow = {"b": self.b_dtype, "compute": self.compute_dtype, "group": self.group_size}
+        words += [f"{key}={value}" for key, value in narrow.items() if value]
+        if self.b_zero_points:
+            words.append("b_zero_points")
+        if steps := [f"scale({self.scale!r})" if s == "scale" else s for s in self.epilogue]:
+            words.append("+".join(steps))
         return " ".join(words)
 
     @classmethod
     def from_name(cls, name: str) -> Self | None:
         if not (found := _GEMM_NAME.fullmatch(name)):
             return None
-        m, n, k, batch, dtype, out_dtype, *switches, early, scale, late = found.groups()
-        a_transposed, b_transposed, b_constant = map(bool, switches)
+        m, n, k, batch, dtype, out_dtype, *middle, early, scale, late = found.groups()
+        a_transposed, b_transposed, b_constant = map(bool, middle[:3])
+        b_dtype, compute_dtype, group_size, b_zero_points = middle[3:]
         steps = tuple((early + (late or "")).split("+")) if early else ()
         sizes = int(m), int(n), int(k), int(batch or 1)
         return cls(
@@ -129,6 +151,10 @@ class Gemm(Workload):
             steps,
             a_transposed,
             float(scale or 1),
+            b_dtype or "",
+            compute_dtype or "",
+            int(group_size or 0),
+            bool(b_zero_points),
         )
 
     @cached_property
@@ -141,17 +167,45 @@ class Gemm(Workload):
 
     @property
     def sum_dtype(self) -> str:
-        return "int32" if self.dtype == "int8" else "float32"
+        return "int32" if self.dtype in BYTES else "float32"
+
+    @property
+    def epilogue_dtype(self) -> str:
+        """The type that the epilogue computes in."""
+        return "int32" if self.out_dtype == "int32" else "float32"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a and b have one type, and the epilogue has the type of the sums."""
+        own = self.out_dtype in OUT_DTYPES.get(self.dtype, ())
+        return own and not (self.b_dtype or self.compute_dtype)
+
+    @cached_property
+    def group_inputs(self) -> tuple[Argument, ...]:
+        """The scales of b's groups, and any zero points."""
+        names = ("b_scale", "b_zero")[: bool(self.group_size) + self.b_zero_points]
+        groups = ceil_div(self.k, self.group_size or 1)
+        return tuple(Argument(name, (groups, self.n), "float32") for name in names)
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
         a_shape = (self.k, self.m) if self.a_transposed else (self.m, self.k)
         b_shape = (self.n, self.k) if self.b_transposed else (self.k, self.n)
         a = Argument("a", self._batched(a_shape), self.dtype)
-        b = Argument("b", self._batched(b_shape), self.dtype)
-        bias = Argument("bias", (self.n,), self.out_dtype)
-        like_c = (replace(self.output, name=name) for name in ("residual", "gate"))
-        return (a, b, *(each for each in (bias, *like_c) if each.name in self.epilogue))
+        b_dtype = "int8" if self.b_dtype or self.dtype in BYTES else self.dtype
+        b = Argument("b", self._batched(b_shape), b_dtype)
+        shapes = {
+            "row_scale": self._batched((self.m, 1)),
+            **dict.fromkeys(("column_scale", "bias"), (self.n,)),
+            **dict.fromkeys(("residual", "gate"), self.output.shape),
+        }
+        dtype = "float32" if self.out_dtype in BYTES else self.out_dtype
+        operands = (
+            Argument(name, shape, "float32" if name in quantising.SCALE_STEPS else dtype)
+            for name, shape in shapes.items()
+            if name in self.epilogue
+        )
+        return (a, b, *self.group_inputs, *operands)
 
     @property
     def output(self) -> Argument:
@@ -164,23 +218,28 @@ class Gemm(Workload):
     @classmethod
     def from_spec(cls, values: Mapping[str, Any], target: Target) -> Self:
         dtype = values["dtype"] or ("float16" if target.kind == "cuda" else "float32")
-        out_dtype = values["out_dtype"] or OUT_DTYPES[dtype][0]
+        scaled = set(values["epilogue"]) & set(quantising.SCALE_STEPS)
+        out_dtype = values["out_dtype"] or ("int32" if dtype in BYTES and not scaled else "float32")
         given = {**values, "dtype": dtype, "out_dtype": out_dtype, "scale": values["scale"] or 1.0}
+        given |= quantising.with_defaults(given)
         if values["scale"] == 1:
             given["epilogue"] = tuple(step for step in values["epilogue"] if step != "scale")
         return cls(**given)
 
     def problems(self, target: Target | None = None) -> list[Problem]:
-        found = []
-        allowed = OUT_DTYPES[self.dtype]
+        found = quantising.problems(self, target)
+        allowed = quantising.OUT_DTYPES if self.dtype in BYTES else OUT_DTYPES[self.dtype]
         if self.out_dtype not in allowed:
             message = f"{self.dtype} inputs can't give {self.out_dtype}. "
             found.append(Problem("out_dtype", message + f"Use {' or '.join(allowed)}."))
-        if self.dtype == "int8" and (
-            others := [s for s in self.epilogue if s not in INTEGER_EPILOGUES]
+        if (
+            self.dtype in BYTES
+            and self.out_dtype == "int32"
+            and (others := [s for s in self.epilogue if s not in INTEGER_EPILOGUES])
         ):
-            message = f"int8 takes only bias, residual and relu. Remove {' and '.join(others)}, "
-            found.append(Problem("epilogue", message + "or use a float dtype."))
+            message = f"{self.dtype} takes only bias, residual and relu as it gives int32. "
+            message += f"Remove {' and '.join(others)}, or use out_dtype: float32."
+            found.append(Problem("epilogue", message))
         elif "scale" in self.epilogue and self.scale == 1:
             message = "the step scale needs a number. Add the key, as in scale: 0.125."
             found.append(Problem("epilogue", message))
@@ -202,12 +261,16 @@ class Gemm(Workload):
         self, output: Argument, expected: Array, target: Target, is_baseline: bool
     ) -> Tolerance:
         on_gpu = target.kind == "cuda"
+        if not self.is_plain and self.out_dtype != "int32":
+            return quantising.tolerance(self, expected)
         return reference.tolerance(self, tensor_cores=on_gpu, rounds_early=on_gpu and is_baseline)
 
     @property
     def checking_bytes(self) -> int:
         copied = self.inputs[:2] if self.a_transposed else self.inputs[1:2]  # by the CPU's kernels
-        return super().checking_bytes + 4 * sum(each.size for each in copied)
+        return super().checking_bytes + (4 if self.is_plain else 12) * sum(
+            each.size for each in copied
+        )
 
     @property
     def tuned_as(self) -> Gemm:
@@ -223,7 +286,7 @@ class Gemm(Workload):
         from fusetune.operators.gemm.cublas_baseline import cublas_baseline
         from fusetune.operators.gemm.numpy_baseline import numpy_baseline
 
-        if isinstance(target, CudaTarget):
+        if isinstance(target, CudaTarget) and self.is_plain:
             return (
                 cublas_baseline(self, target, device, buffers) if isinstance(device, Gpu) else None
             )
@@ -234,11 +297,18 @@ class Gemm(Workload):
     def why_no_baseline(self, target: Target, is_remote: bool) -> str:
         if target.kind == "opencl":
             return ""
+        if target.kind == "cuda" and not self.is_plain:
+            return "none: cuBLASLt has no such GEMM"
         if not is_remote:
             return f"cuBLASLt was not found. {install_hint('cublas')}"
         if target.kind == "cuda":
             return "none: it takes `tune serve`, with cuBLASLt on its machine"
         return "none: it takes `tune serve`"
+
+    def exported_limits(self) -> tuple[IndexLimit, ...]:
+        return (
+            (IndexLimit("b", *quantising.WEIGHT_RANGES["int4"]),) if self.b_dtype == "int4" else ()
+        )
 
     def alignment_bytes(self, target: Target) -> int:
         return GPU_ALIGNMENT_BYTES if target.kind == "cuda" else 1

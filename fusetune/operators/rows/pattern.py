@@ -9,18 +9,18 @@ from fusetune.operators.rows.kernel import RowKernel
 from fusetune.workloads.graph.formula import Operand
 from fusetune.workloads.graph.kernels import Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Shape, is_flat, stride_of
-from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
-from fusetune.workloads.graph.patterns import FormulaBuilder, Moves, inverse_moves
+from fusetune.workloads.graph.nodes import Graph, Kind, Node
+from fusetune.workloads.graph.patterns import FormulaBuilder, Moves, inverse_moves, is_storable
 
 _LONG_ROW = 1024  # axes are merged into rows up to this length
 _MOST_TERMS = 96
 
 
 def match_rows(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
-    """Match views, elementwise operators and reductions over the last axis that give floats."""
+    """Match views, elementwise operators and reductions over the last axis."""
     result = group[-1]
     kinds = {node.kind for node in group}
-    if not kinds <= {Kind.VIEW, Kind.MAP, Kind.ROW} or result.dtype not in FLOATS:
+    if not kinds <= {Kind.VIEW, Kind.MAP, Kind.ROW} or not is_storable(result):
         return None
     if not (anchors := [node for node in group if node.kind is Kind.ROW]):
         return _elementwise(graph, group)

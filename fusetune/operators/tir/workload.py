@@ -13,8 +13,8 @@ import numpy as np
 from fusetune.arrays import Argument, Array
 from fusetune.devices.interface import Tolerance
 from fusetune.devices.target import Target
-from fusetune.workloads.cases import CASE_FILES, read_case, scaled_tolerance, usual_tolerance
-from fusetune.workloads.workload import Case, Workload
+from fusetune.workloads.cases import read_case, scaled_tolerance, usual_tolerance
+from fusetune.workloads.workload import CASE_FILES, Case, Workload
 
 
 @dataclass(frozen=True)

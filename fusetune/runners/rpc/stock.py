@@ -120,6 +120,9 @@ class _Device:
     def write(self, buffer: Buffer, content: Array) -> None:
         self._raw(buffer).copyfrom(as_bytes(content))
 
+    def read(self, buffer: Buffer) -> Array:
+        return from_bytes(self._raw(buffer).numpy(), buffer.argument)
+
     def _in_host_memory(self, buffer: Buffer) -> Any:
         """Return the array where the agent can read it.
 
@@ -143,8 +146,7 @@ class _Device:
 
     def judge(self, buffer: Buffer, expected: Array) -> Callable[[Tolerance], str | None]:
         def verdict(tolerance: Tolerance) -> str | None:
-            actual = from_bytes(self._raw(buffer).numpy(), buffer.argument)
-            return mismatch(actual, expected, *tolerance, buffer.argument.name)
+            return mismatch(self.read(buffer), expected, *tolerance, buffer.argument.name)
 
         return verdict
 

@@ -12,7 +12,6 @@ from fusetune.devices.library import Library, ModelParts
 from fusetune.runners.measurer import PREPARE_LIMIT_S
 from fusetune.runners.protocol import Candidate, Setup
 from fusetune.runners.workers import ForkServer
-from fusetune.workloads.cases import CASE_FILES
 from fusetune.workloads.workload import Workload
 
 CASES_FOLDER, BASELINE_FOLDER = "cases", "baseline"
@@ -33,7 +32,7 @@ class UploadCache:
         workload = setup.workload
         if not workload.draws_own_cases:
             cases, self._unsent_baseline = self._stored_cases(workload), workload
-            for name in CASE_FILES:
+            for name in workload.case_files:
                 self._send(cases / name, PurePosixPath(CASES_FOLDER, name))
         return replace(setup, workload=workload.as_sent())
 

@@ -142,6 +142,12 @@ class Functions:
     def round_to_bfloat16(self, x: Expr) -> Expr:
         return tirx.reinterpret(x.ty.dtype, rounded_to_bfloat16(x, self.lanes))
 
+    def round_even(self, x: Expr) -> Expr:
+        return tirx.nearbyint(x)
+
+    def saturate(self, x: Expr, least: Expr, most: Expr) -> Expr:
+        return self.round_even(self.at_most(self.hold(self.at_least(least, x)), most))
+
     def exp(self, x: Expr) -> Expr:
         """Compute exp(x) as the square of exp(x/2).
 

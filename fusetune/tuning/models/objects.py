@@ -44,6 +44,7 @@ class Object:
     arguments: tuple[Argument, ...]
     packing: Packing | None = None
     kernel_table: bytes = b""
+    extensions: tuple[str, ...] = ()
 
 
 def compile_kernel(
@@ -71,11 +72,11 @@ def compile_kernel(
     return pickle.loads((cache / name / "object").read_bytes())
 
 
-def _write(module: Any, target: Target, pipeline: str, folder: Path) -> Any:
+def _write(program: Program, target: Target, folder: Path) -> Any:
     """Build a module, write its host.o and kernel.tir into `folder`, and return it built."""
-    built = tvm.tirx.build(module, target.tvm_target(), pipeline=pipeline)
+    built = tvm.tirx.build(program.module, program.tvm_target(target), pipeline=program.pipeline)
     built.write_to_file(str(folder / "host.o"))
-    (folder / "kernel.tir").write_text(module.script())
+    (folder / "kernel.tir").write_text(program.module.script())
     return built
 
 
@@ -83,17 +84,18 @@ def _from_tir(program: Program, kernel: Kernel, target: Target, name: str, folde
     functions = program.module.functions.values()
     (function,) = (each for each in functions if each.attrs["global_symbol"] == kernel.function)
     module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
+    program = replace(program, module=module)
     if isinstance(target, CudaTarget):
         check_bindings(module, target)
-        built = _write(module, target, program.pipeline, folder)
+        built = _write(program, target, folder)
         compile_cubin(built.imports[0].inspect_source(), target.build_arch, folder)
         return Object(name, kernel.arguments, kernel_table=stub.kernel_table_of(built))
-    _write(module, target, program.pipeline, folder)
+    _write(program, target, folder)
     if not (program.packed_b and program.pack and kernel.tuned_as):
-        return Object(name, kernel.arguments)
+        return Object(name, kernel.arguments, extensions=program.extensions)
     first, _, *others = kernel.arguments
     packing = Packing(kernel.tuned_as.name, program.packed_b, program.pack)
-    return Object(name, (first, program.packed_b, *others), packing)
+    return Object(name, (first, program.packed_b, *others), packing, extensions=program.extensions)
 
 
 def _from_cuda_source(
@@ -105,5 +107,5 @@ def _from_cuda_source(
     source = re.sub(rf"\b({names})(?=\()", rf"{name}_\1", program.source)
     program = replace(program, source=source, launches=launches)
     compile_cubin(source, target.build_arch, folder)
-    _write(stub.host_module(name, kernel.arguments, program), target, "tirx", folder)
+    _write(Program(stub.host_module(name, kernel.arguments, program), "tirx"), target, folder)
     return Object(name, kernel.arguments, kernel_table=stub.kernel_table(program))

@@ -185,6 +185,9 @@ MAPS: dict[str, Callable[..., Value]] = {
     "clip": lambda x, low, high: x.apply("maximum", low).apply("minimum", high),
     "gelu_tanh": lambda x: x * (x * (x * x * 0.044715 + 1) * _GELU_SLOPE).apply("sigmoid"),
     "astype": lambda x, place: x.apply(f"round_to_{FLOATS[place]}") if place else x,
+    # Relax has neither of these two. Both round to the nearest whole number, with ties to even.
+    "round_even": _primitive("round_even"),
+    "saturate": _primitive("saturate"),  # also takes the least and the most. NaN gives the least
 }
 # The operators over a whole row. Each takes the row's length first.
 ROWS: dict[str, Callable[..., Value]] = {

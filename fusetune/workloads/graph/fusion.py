@@ -14,6 +14,7 @@ from fusetune.workloads.graph.kernels import Place, Step, digest_of
 from fusetune.workloads.graph.layout import Inexpressible, Layout
 from fusetune.workloads.graph.nodes import Graph, Kind
 from fusetune.workloads.graph.patterns import Cluster, Patterns, step_of
+from fusetune.workloads.graph.precisions import precision_of
 from fusetune.workloads.workload import Kernel
 
 
@@ -55,7 +56,9 @@ class FusedGraph:
         nodes = [self.graph.nodes[name] for name in step.members]
         ops = "+".join(dict.fromkeys(n.op for n in nodes if n.kind is not Kind.VIEW)) or "copy"
         sizes = step.kernel.sizes or nodes[-1].shape
-        return f"{ops} {'×'.join(map(str, sizes)) or 'scalar'}"
+        label = f"{ops} {'×'.join(map(str, sizes)) or 'scalar'}"
+        precisions = (precision_of(self.graph, node) for node in nodes if self.graph.is_narrowed)
+        return " in ".join([label, *dict.fromkeys(filter(None, precisions))])
 
 
 class Fuser:

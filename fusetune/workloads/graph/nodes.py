@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from typing import Any
 
-from fusetune.arrays import Argument
+from fusetune.arrays import Argument, Array
 from fusetune.workloads.graph.layout import Move, Shape
 
 FLOATS = ("float32", "float16", "bfloat16")  # our kernels take these, and compute in float32
+BYTES = {"int8": (-128, 127), "uint8": (0, 255)}  # a kernel writes these by the operator "saturate"
 
 
 class Kind(Enum):
@@ -30,7 +32,8 @@ class Kind(Enum):
 class Node:
     """An input, a constant or an operator of a graph, with the value that it gives.
 
-    `numbers` are an operator's attributes, or a scalar constant's value.
+    `numbers` are an operator's attributes, or a scalar constant's value. `passes/narrowing/` lists
+    the nodes that compute in narrow types.
     """
 
     name: str
@@ -44,6 +47,8 @@ class Node:
     definition: str = ""  # equal for operators that do the same to their inputs
     tvm_group: str = ""  # equal for operators that TVM's FuseOps puts together
     file: str = ""  # the file that holds a constant's data
+    compute: str = ""  # the type that a matmul rounds its float32 operands to, as it reads them
+    zero_point: int = 0  # of a convolution's 8-bit input
 
     @property
     def size(self) -> int:
@@ -62,12 +67,15 @@ class Node:
 class Graph:
     """A model's nodes by name, in the order of execution.
 
-    Each output is a computed node of its own. `module_file` holds the same graph in Relax.
+    Each output is a computed node of its own. `module_file` holds the graph in Relax, as it was
+    before any narrowing. `recipes` has a function for each constant's file that is yet to be made.
     """
 
     nodes: Mapping[str, Node]
     outputs: tuple[str, ...]
     module_file: str
+    is_narrowed: bool = False
+    recipes: Mapping[str, Callable[[Any], Array]] = field(default_factory=dict)
 
     @cached_property
     def users(self) -> Mapping[str, list[str]]:

@@ -13,6 +13,7 @@ from fusetune.workloads.graph.fusion import FusedGraph, Fuser
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.nodes import Graph
 from fusetune.workloads.graph.patterns import Cluster
+from fusetune.workloads.graph.precisions import Groups
 
 # The groups of two or more branches that are combined, as indices into a set of branches.
 Partition = tuple[tuple[int, ...], ...]
@@ -38,12 +39,15 @@ class Source:
     params: Path | None = None
     unbound: tuple[str, ...] = ()
     sample: Path | None = None
+    more_samples: tuple[Path, ...] = ()
     inputs: Mapping[str, Shape] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
     dtype: str | None = None
     tolerance: float | None = None
     combine_check: str | None = None
     share_layers: bool = True
+    precision: tuple[str, ...] = ()
+    max_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,7 @@ class Outline:
     recognised: frozenset[str]  # the fusion knobs that a recognised pattern may have changed
     has_convolutions: bool
     caveat: str = ""  # a warning about the reference that the model is checked against
+    groups: Groups = field(default_factory=Groups)  # whose precision is a decision
 
     def variant(self, config: Mapping[str, Any]) -> Variant:
         groups = tuple(

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from fusetune.workloads.graph.formula import MAPS, ROWS, Formula, Operand, Term, Value, constant
 from fusetune.workloads.graph.kernels import Fallback, Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Move, Shape
-from fusetune.workloads.graph.nodes import Graph, Kind, Node
+from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
 
 Moves = tuple[Move, ...]
 Pattern = Callable[[Graph, Sequence[Node], bool], Step | None]
@@ -135,6 +135,11 @@ class FormulaBuilder:
         renumbered = (t._replace(arguments=tuple(places[n] for n in t.arguments)) for t in terms)
         formula = Formula(tuple(renumbered), tuple(operand for _, operand in self._loads))
         return formula, tuple(place for place, _ in self._loads)
+
+
+def is_storable(node: Node) -> bool:
+    """Return whether a kernel that computes in float32 can write this value."""
+    return node.dtype in FLOATS or node.op == "saturate"
 
 
 def sole_anchor(group: Sequence[Node]) -> Node | None:

@@ -20,7 +20,7 @@ from fusetune.operators.gemm.cpu.shapes import (
 from fusetune.operators.gemm.cpu.tiling import PACKING, Tiling
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.workload import Gemm
-from fusetune.spaces.family import Family, Program
+from fusetune.spaces.family import FAMILY, Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
@@ -169,4 +169,8 @@ def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Progr
     return Program(gemm_module(tiling), "tirx", tiling.packed_b, tiling.pack)
 
 
-CPU = Family("cpu", 1, "gemm", ("cpu",), cpu_space, _lower, in_models=True)
+def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
+    return [] if gemm.is_plain else [Problem(FAMILY, "family cpu takes no quantised GEMM.")]
+
+
+CPU = Family("cpu", 1, "gemm", ("cpu",), cpu_space, _lower, _declines, in_models=True)

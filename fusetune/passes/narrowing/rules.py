@@ -1,0 +1,217 @@
+"""Rewrite each matmul and convolution of a plain graph in the precision that its knob gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusetune.arrays import Array
+from fusetune.passes.narrowing import scales
+from fusetune.passes.narrowing.affine import POSITIVE, fold_scales
+from fusetune.passes.narrowing.weights import GROUP_SIZE, Quantised, Weights
+from fusetune.passes.narrowing.writer import Constants, GraphWriter
+from fusetune.workloads.graph.nodes import Graph, Kind, Node
+from fusetune.workloads.graph.precisions import FLOAT32, GROUPED, HALVES, INT8, SUMS, Groups
+
+_LEAST_RANGE = 1e-30  # of a row, so that its inverse is finite
+
+
+def has_weights(graph: Graph, node: Node) -> bool:
+    """Return whether a convolution's or a matmul's second operand is one constant matrix."""
+    weights = graph.nodes[node.inputs[1]]
+    is_single = node.kind is not Kind.MATMUL or weights.size == weights.shape[-2] * node.shape[-1]
+    return weights.kind is Kind.CONSTANT and is_single
+
+
+def narrowed(graph: Graph, groups: Groups, config: Mapping[str, str], on_gpu: bool) -> Graph:
+    """Return the graph in a config's precisions. No constant is read or computed yet."""
+    anchors = {name: a for name, node in graph.nodes.items() if (a := groups.anchor_of(node))}
+    chosen = {name: config.get(groups.knobs[anchor], FLOAT32) for name, anchor in anchors.items()}
+    if not (chosen := {name: each for name, each in chosen.items() if each != FLOAT32}):
+        return graph
+    return fold_scales(_Narrowing(graph, anchors, chosen, on_gpu).rewritten())
+
+
+class _Stored(NamedTuple):
+    """A value as a narrow kernel reads it: `node` holds value × multiplier + zero_point."""
+
+    node: Node
+    multiplier: Node | None = None
+    zero_point: int = 0
+
+
+class _Narrowing:
+    def __init__(
+        self, graph: Graph, anchors: Mapping[str, str], chosen: Mapping[str, str], on_gpu: bool
+    ) -> None:
+        self._graph, self._anchors, self._chosen, self._on_gpu = graph, anchors, chosen, on_gpu
+        self._writer = GraphWriter(graph)
+        self._stored: dict[tuple[str, str], _Stored] = {}
+
+    def rewritten(self) -> Graph:
+        for node in (node for node in self._graph.nodes.values() if node.computed):
+            if node.name not in self._chosen:
+                inputs = tuple(self._for_reader(name, node) for name in node.inputs)
+                write = self._writer.keep if inputs == node.inputs else self._writer.add
+                write(replace(node, inputs=inputs))
+            elif node.kind is not Kind.MATMUL:
+                self._convolution(node, self._chosen[node.name])
+            elif self._on_gpu:
+                self._gpu_matmul(node, self._chosen[node.name])
+            else:
+                self._cpu_matmul(node, self._chosen[node.name])
+        return self._writer.finish()
+
+    def _weights(self, node: Node) -> Weights:
+        weights = self._graph.nodes[node.inputs[1]]
+        return Weights(self._writer, node, weights, self._anchors[node.name])
+
+    def _sums(self, node: Node, *inputs: Node | str) -> Node:
+        names = tuple(each if isinstance(each, str) else each.name for each in inputs)
+        return self._writer.add(replace(node, name=node.name + SUMS, inputs=names))
+
+    def _dequantise(self, name: str, sums: Node, weights: Quantised) -> None:
+        scaled = self._writer.apply(f"{name}#scaled", "multiply", sums, weights.steps)
+        self._writer.apply(name, "add", scaled, weights.offset)
+
+    def _cpu_matmul(self, node: Node, precision: str) -> None:
+        """The CPU's kernels round A as they read it, so no conversion is stored."""
+        a = node.inputs[0]
+        if precision in HALVES or not has_weights(self._graph, node):
+            self._writer.add(replace(node, compute="" if precision in GROUPED else precision))
+        elif precision == INT8:
+            smoothing = self._weights(node).smoothing()
+            weights = self._weights(node).by_channel(smoothing)
+            sums = self._sums(replace(node, compute=INT8), a, weights.values, smoothing)
+            self._dequantise(node.name, sums, weights)
+        else:
+            bits, compute = GROUPED[precision]
+            weights = self._weights(node).in_groups(bits)
+            grouped = replace(node, compute=compute, numbers=(bits, GROUP_SIZE))
+            sums = self._sums(grouped, a, weights.values, weights.steps)
+            self._writer.apply(node.name, "add", sums, weights.offset)
+
+    def _gpu_matmul(self, node: Node, precision: str) -> None:
+        writer, name = self._writer, node.name
+        if precision in HALVES:
+            operands = (self._rounded(each, precision) for each in node.inputs)
+            product = self._sums(replace(node, dtype=precision), *operands)
+            writer.cast(name, product, FLOAT32)
+        elif has_weights(self._graph, node):
+            smoothing = self._weights(node).smoothing()
+            weights = self._weights(node).by_channel(smoothing)
+            levels, steps = self._by_row(name, self._graph.nodes[node.inputs[0]], smoothing)
+            sums = self._sums(node, levels, weights.values)
+            self._dequantise(name, writer.apply(f"{name}#rows", "multiply", sums, steps), weights)
+        else:
+            writer.keep(node)
+
+    def _by_row(self, name: str, a: Node, smoothing: Node) -> tuple[Node, Node]:
+        """Add A's int8 levels and each row's step. Each of the two kernels smooths A itself."""
+        writer, apply = self._writer, self._writer.apply
+        sizes = apply(f"{name}#sizes", "abs", apply(f"{name}#measured", "multiply", a, smoothing))
+        shape = (*a.shape[:-1], 1)
+        peak = writer.add(Node(f"{name}#peak", "max", Kind.ROW, shape, FLOAT32, (sizes.name,)))
+        peak = apply(f"{name}#range", "maximum", peak, writer.number(_LEAST_RANGE))
+        steps = apply(f"{name}#steps", "multiply", peak, writer.number(1 / 127))
+        levels = apply(
+            f"{name}#levels", "divide", apply(f"{name}#smooth", "multiply", a, smoothing), steps
+        )
+        return writer.cast(f"{name}#int8", levels, INT8), steps
+
+    def _convolution(self, node: Node, precision: str) -> None:
+        x = self._convolved(node.inputs[0], precision)
+        if x.multiplier:
+            weights = self._weights(node).by_channel(x.multiplier)
+            sums = self._sums(replace(node, zero_point=x.zero_point), x.node, weights.values)
+            self._dequantise(node.name, sums, weights)
+        else:
+            w = self._rounded(node.inputs[1], precision)
+            self._writer.add(replace(node, inputs=(x.node.name, w.name)))
+
+    def _rounded(self, name: str, dtype: str) -> Node:
+        """Return a value as a 16-bit float."""
+        value = self._graph.nodes[name]
+        if value.kind is Kind.CONSTANT:
+            return self._writer.constant(value, value.shape, lambda c: c.read(value), dtype)
+        return self._writer.nodes.get(f"{name}#{dtype}") or self._writer.cast(
+            f"{name}#{dtype}", value, dtype
+        )
+
+    def _convolved(self, name: str, precision: str) -> _Stored:
+        """Return a value as the convolutions of this precision read it. It is converted once."""
+        if (name, precision) not in self._stored:
+            stored = (
+                self._quantised(name)
+                if precision == INT8
+                else _Stored(self._rounded(name, precision))
+            )
+            self._stored[name, precision] = stored
+        return self._stored[name, precision]
+
+    def _quantised(self, name: str) -> _Stored:
+        """Add a value's 8-bit levels, with a step for each channel that calibration fixes.
+
+        A scale that is known ahead lets the kernel that computes the value write these levels.
+        """
+        writer, value, users = self._writer, self._graph.nodes[name], self._graph.users[name]
+        reader = self._weights(
+            next(n for n in self._convolutions(name) if self._chosen[n.name] == INT8)
+        )
+        zero_point = 0 if self._on_gpu or _is_never_negative(self._graph, value) else 128
+        levels = 127 if self._on_gpu or zero_point else 255
+
+        def recipe(constants: Constants) -> Array:
+            sizes = None if users[1:] else reader.input_sizes(constants)
+            return 1 / scales.fixed_steps(constants.statistics(reader.anchor), sizes, levels)
+
+        key = ("multiplier", reader.key, levels, len(users) > 1)
+        multiplier = writer.constant(key, value.shape[-1:], recipe)
+        multiplier = writer.add(replace(multiplier, op=POSITIVE))
+        scaled = writer.apply(f"{name}#levels", "multiply", value, multiplier)
+        if zero_point:
+            scaled = writer.apply(f"{name}#shifted", "add", scaled, writer.number(zero_point))
+        stored = writer.cast(f"{name}#int8", scaled, INT8 if self._on_gpu else "uint8")
+        return _Stored(stored, multiplier, zero_point)
+
+    def _convolutions(self, name: str) -> list[Node]:
+        """Return the narrowed convolutions that read a value."""
+        readers = (self._graph.nodes[user] for user in self._graph.users[name])
+        return [n for n in readers if n.name in self._chosen and n.kind is not Kind.MATMUL]
+
+    def _for_reader(self, name: str, reader: Node) -> str:
+        """Return the value that a float32 operator reads in the place of `name`.
+
+        If only convolutions of one precision and additions read a value, as in a residual network,
+        it is stored narrow alone, and each addition restores it.
+        """
+        if reader.op != "add" or reader.kind is not Kind.MAP:
+            return name
+        graph, convolutions = self._graph, self._convolutions(name)
+        precisions = {self._chosen[each.name] for each in convolutions}
+        others = (graph.nodes[user] for user in graph.users[name])
+        only_added = all(n in convolutions or (n.op, n.kind) == ("add", Kind.MAP) for n in others)
+        is_own = graph.nodes[name].computed and name not in graph.outputs
+        if not (len(precisions) == 1 and only_added and is_own):
+            return name
+        writer, own = self._writer, f"{name}#for#{reader.name}"
+        stored, multiplier, zero_point = self._convolved(name, *precisions)
+        value = writer.cast(own, stored, FLOAT32)
+        if zero_point:
+            value = writer.apply(f"{own}#centred", "add", value, writer.number(-zero_point))
+        if multiplier:
+            steps = writer.constant(
+                ("inverse", multiplier), multiplier.shape, lambda c: 1 / c.read(multiplier)
+            )
+            value = writer.apply(f"{own}#restored", "multiply", value, steps)
+        return value.name
+
+
+def _is_never_negative(graph: Graph, node: Node) -> bool:
+    while node.kind is Kind.VIEW or "_pool" in node.op or node.op == "mean":
+        node = graph.nodes[node.inputs[0]]
+    if node.op == "concat":
+        return all(_is_never_negative(graph, graph.nodes[name]) for name in node.inputs)
+    is_clipped = node.op == "clip" and node.kind is Kind.MAP and min(node.numbers) >= 0
+    return is_clipped or node.op in ("relu", "sigmoid", "abs")
