@@ -12,11 +12,14 @@ from fusetune.operators.attention.pattern import find_attention, match_attention
 from fusetune.operators.attention.workload import Attention
 from fusetune.operators.conv.cpu.space import CONV
 from fusetune.operators.conv.cuda.families import CUDA_FAMILIES
+from fusetune.operators.conv.dots.space import CONV_DOT
 from fusetune.operators.conv.pattern import match_conv
 from fusetune.operators.conv.workload import Conv
 from fusetune.operators.elementwise.family import ELEMENTWISE
 from fusetune.operators.elementwise.workload import Elementwise
 from fusetune.operators.gemm.cpu.space import CPU
+from fusetune.operators.gemm.dots.space import CPU_DOT
+from fusetune.operators.gemm.grouped.space import CPU_GROUPED
 from fusetune.operators.gemm.mma.plain import MMA_SCHEDULE
 from fusetune.operators.gemm.mma.space import MMA
 from fusetune.operators.gemm.pattern import match_gemm
@@ -52,12 +55,15 @@ FROM_FILES: dict[str, type[Workload]] = _by("op", Tir)
 # Where two families' estimates tie or are missing, the search starts with the earlier one.
 FAMILIES = _by(
     "name",
+    CPU_DOT,
+    CPU_GROUPED,
     CPU,
     WGMMA,
     MMA,
     MMA_SCHEDULE,
     SIMT,
     TILED,
+    CONV_DOT,
     CONV,
     *CUDA_FAMILIES,
     ATTENTION_CPU,

@@ -1,0 +1,1 @@
+"""GEMMs on the CPU's dot-product instructions."""

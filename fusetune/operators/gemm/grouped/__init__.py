@@ -1,0 +1,1 @@
+"""GEMMs whose weights are quantised in groups."""
