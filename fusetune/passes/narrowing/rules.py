@@ -9,12 +9,11 @@ from typing import NamedTuple
 from fusetune.arrays import Array
 from fusetune.passes.narrowing import scales
 from fusetune.passes.narrowing.affine import POSITIVE, fold_scales
+from fusetune.passes.narrowing.gpu import GpuMatmuls
 from fusetune.passes.narrowing.weights import GROUP_SIZE, Quantised, Weights
 from fusetune.passes.narrowing.writer import Constants, GraphWriter
 from fusetune.workloads.graph.nodes import Graph, Kind, Node
 from fusetune.workloads.graph.precisions import FLOAT32, GROUPED, HALVES, INT8, SUMS, Groups
-
-_LEAST_RANGE = 1e-30  # of a row, so that its inverse is finite
 
 
 def has_weights(graph: Graph, node: Node) -> bool:
@@ -47,6 +46,7 @@ class _Narrowing:
     ) -> None:
         self._graph, self._anchors, self._chosen, self._on_gpu = graph, anchors, chosen, on_gpu
         self._writer = GraphWriter(graph)
+        self._gpu = GpuMatmuls(self._graph, self._writer, self._rounded)
         self._stored: dict[tuple[str, str], _Stored] = {}
 
     def rewritten(self) -> Graph:
@@ -58,7 +58,8 @@ class _Narrowing:
             elif node.kind is not Kind.MATMUL:
                 self._convolution(node, self._chosen[node.name])
             elif self._on_gpu:
-                self._gpu_matmul(node, self._chosen[node.name])
+                weights = self._weights(node) if has_weights(self._graph, node) else None
+                self._gpu.matmul(node, self._chosen[node.name], weights)
             else:
                 self._cpu_matmul(node, self._chosen[node.name])
         return self._writer.finish()
@@ -91,34 +92,6 @@ class _Narrowing:
             grouped = replace(node, compute=compute, numbers=(bits, GROUP_SIZE))
             sums = self._sums(grouped, a, weights.values, weights.steps)
             self._writer.apply(node.name, "add", sums, weights.offset)
-
-    def _gpu_matmul(self, node: Node, precision: str) -> None:
-        writer, name = self._writer, node.name
-        if precision in HALVES:
-            operands = (self._rounded(each, precision) for each in node.inputs)
-            product = self._sums(replace(node, dtype=precision), *operands)
-            writer.cast(name, product, FLOAT32)
-        elif has_weights(self._graph, node):
-            smoothing = self._weights(node).smoothing()
-            weights = self._weights(node).by_channel(smoothing)
-            levels, steps = self._by_row(name, self._graph.nodes[node.inputs[0]], smoothing)
-            sums = self._sums(node, levels, weights.values)
-            self._dequantise(name, writer.apply(f"{name}#rows", "multiply", sums, steps), weights)
-        else:
-            writer.keep(node)
-
-    def _by_row(self, name: str, a: Node, smoothing: Node) -> tuple[Node, Node]:
-        """Add A's int8 levels and each row's step. Each of the two kernels smooths A itself."""
-        writer, apply = self._writer, self._writer.apply
-        sizes = apply(f"{name}#sizes", "abs", apply(f"{name}#measured", "multiply", a, smoothing))
-        shape = (*a.shape[:-1], 1)
-        peak = writer.add(Node(f"{name}#peak", "max", Kind.ROW, shape, FLOAT32, (sizes.name,)))
-        peak = apply(f"{name}#range", "maximum", peak, writer.number(_LEAST_RANGE))
-        steps = apply(f"{name}#steps", "multiply", peak, writer.number(1 / 127))
-        levels = apply(
-            f"{name}#levels", "divide", apply(f"{name}#smooth", "multiply", a, smoothing), steps
-        )
-        return writer.cast(f"{name}#int8", levels, INT8), steps
 
     def _convolution(self, node: Node, precision: str) -> None:
         x = self._convolved(node.inputs[0], precision)
