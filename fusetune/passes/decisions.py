@@ -157,6 +157,19 @@ class Decisions:
             for name, step, is_alone in zip(names, program.steps, alone, strict=True)
         ]
 
+    def precision_knobs(self, config: Config) -> list[str]:
+        """Return the precision knob of each call of a config's program, or "" if it has none."""
+        groups, program = self.outline.groups, self.program(config)
+        written = self._fuser(self.outline.variant(config)).graph.nodes
+
+        def knob_of(step: Step) -> str:
+            members = (program.graph.nodes[name] for name in step.members)
+            products = (n.name.removesuffix(SUMS) for n in members if n.kind is not Kind.MAP)
+            anchors = (groups.anchor_of(written[name]) for name in products if name in written)
+            return groups.knobs.get(next(filter(None, anchors), ""), "")
+
+        return [*map(knob_of, program.steps)]
+
     def separating(self, patterns: Collection[str]) -> Config:
         """Return the pins that take apart each cluster with a separate kernel that a pattern names.
 

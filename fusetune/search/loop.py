@@ -59,6 +59,22 @@ class Proposer(Protocol):
         """Return the cost that the model predicted when it chose this config, if it did."""
 
 
+class NoProposals:
+    """The proposer for a search that measures only the configs that are waiting."""
+
+    def ask(self, count: int) -> list[Config]:
+        return []
+
+    def tell(self, config: Config, cost: float | None) -> None:
+        pass
+
+    def expected_gain(self) -> float:
+        return 0
+
+    def predicted_cost(self, config: Config) -> float | None:
+        return None
+
+
 def search(
     runner: Runner, history: History, record: Record, budget: Budget, proposer: Proposer
 ) -> None:

@@ -18,6 +18,7 @@ from fusetune.tuning.models.job import ModelJob
 from fusetune.tuning.models.probing import Prober
 from fusetune.workloads.graph.fusion import FusedGraph
 from fusetune.workloads.graph.outline import NONE
+from fusetune.workloads.graph.precisions import precisions_of
 
 NO_COMBINING, TVM_DEFAULT = "no combining", "TVM's default passes"
 
@@ -29,7 +30,9 @@ def rival_rows(job: ModelJob, history: History, winner: Measurement) -> list[Mea
     decisions, roles = job.decisions, (Role.CONFIRM, Role.RIVAL)
     confirmed = (row for row in history.rows if row.role in roles and row.run_id == winner.run_id)
     rivals = [(row, job.built_as(row)) for row in confirmed if row.ok]
-    default = job.space.signature(decisions.tvm_default)
+    own = precisions_of(job.built_as(winner))
+    rivals = [(row, config) for row, config in rivals if precisions_of(config) == own]
+    default = job.space.signature(decisions.as_tvm_would(job.built_as(winner)))
     times_ms = {
         NO_COMBINING: [r.time_ms for r, c in rivals if c == decisions.uncombined(c)],
         TVM_DEFAULT: [r.time_ms for r, c in rivals if job.space.signature(c) == default],

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusetune.analysis.summary import explain
 from fusetune.passes.decisions import Decisions
+from fusetune.results.goal import metrics_of
 from fusetune.results.history import History
 from fusetune.results.record import GRAPH, Identity, Measurement
 from fusetune.runners.protocol import Recipe
@@ -17,8 +18,11 @@ from fusetune.search.loop import Budget
 from fusetune.search.resuming import SearchOptions
 from fusetune.spaces.space import Config, parse_config
 from fusetune.tuning.job import Job
+from fusetune.tuning.models.errors import precision_summary
 from fusetune.tuning.session import Session, Watch
 from fusetune.tuning.tasks import Task
+from fusetune.workloads.accuracy import MAX_ERROR
+from fusetune.workloads.graph.precisions import precisions_of
 from fusetune.workloads.workload import Kernel
 
 if TYPE_CHECKING:
@@ -55,6 +59,28 @@ class ModelJob(Job):
 
     def built_as(self, row: Measurement) -> Config:
         return {**super().built_as(row), KERNELS: stored_kernels(row)}
+
+    def in_precisions(self, config: Config) -> ModelJob:
+        """Return this job with its precisions pinned to a config's. They share their kernels."""
+        pins = precisions_of(config)
+        knobs = tuple(
+            replace(k, choices=(pins[k.name],), default=pins[k.name]) if k.name in pins else k
+            for k in self.space.knobs
+        )
+        return replace(self, space=replace(self.space, knobs=knobs))
+
+    def has_todays_limit(self, row: Measurement) -> bool:
+        """Return whether a row was measured under the spec's `max_error`, or under none."""
+        accuracy, limit = self.decisions.model.accuracy, metrics_of(row).get(MAX_ERROR)
+        return not accuracy or limit in (None, accuracy.max_error)
+
+    def winner(self, history: History) -> Measurement | None:
+        """Return the confirmed winner, unless a change of the limit favours other precisions."""
+        winner, best = history.winner(), next(iter(history.ranked()), None)
+        if not (winner and best) or self.has_todays_limit(winner):
+            return winner
+        is_same = precisions_of(self.built_as(best)) == precisions_of(self.built_as(winner))
+        return winner if is_same else best
 
     def ranked(self, kernel: Kernel) -> list[Config]:
         """Return a kernel's configs, the most promising first. If untimed, it has one guess."""
@@ -150,7 +176,10 @@ class ModelJob(Job):
         }
 
     def explain(self, history: History, winner: Measurement) -> dict[str, Any]:
-        return explain(history.rows, winner)
+        found = explain(history.rows, winner)
+        if accuracy := self.decisions.model.accuracy:
+            found["precision"] = precision_summary(accuracy, history, winner)
+        return found
 
 
 def stored_kernels(row: Measurement) -> dict[str, Config]:

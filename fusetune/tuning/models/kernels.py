@@ -57,7 +57,7 @@ class KernelTasks:
         own, present = [kernel for kernel in calls if kernel.always_tuned], set(calls)
         flops = sum(self._workload(kernel).flops * calls[kernel] for kernel in own)
         share_per_flop = (sum(shares[kernel] for kernel in own) or 1) / (flops or 1)
-        variants = [job.space.snap(job.decisions.tvm_default)]
+        variants = [job.space.snap(job.decisions.as_tvm_would(config))]
         variants += job.decisions.other_combinings(job.space, config)
         for variant in variants if others else ():
             if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Tune a model: one trial, its kernels, its decisions. Then confirm the winner, and explain it."""
+"""Tune a model: one trial, its precisions, kernels and decisions. Then confirm and explain."""
 
 from __future__ import annotations
 
@@ -7,21 +7,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from fusetune.errors import Status, say
+from fusetune.errors import CandidateError, Status, say
+from fusetune.results.goal import TIME, metrics_of
 from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role
 from fusetune.runners.protocol import KernelRunner
 from fusetune.runners.workers import ForkServer
-from fusetune.search.loop import Budget, confirm, search
+from fusetune.search.loop import Budget, NoProposals, confirm, search
 from fusetune.spaces.space import Config, config_json
 from fusetune.tuning.models import explaining
 from fusetune.tuning.models.job import ModelJob, stored_kernels
 from fusetune.tuning.models.kernels import KernelTasks, default_trials, surplus_trials
 from fusetune.tuning.models.pacing import Pace
+from fusetune.tuning.models.precision import MIXES, PrecisionSearch
 from fusetune.tuning.models.probing import Prober
 from fusetune.tuning.models.ranking import decision_search
 from fusetune.tuning.session import Session, Watch
 from fusetune.tuning.tasks import Task, tune
+from fusetune.workloads.accuracy import ERROR
+from fusetune.workloads.graph.precisions import in_float32, is_narrowed, precisions_of
 
 _MODEL_TRIALS = 10  # the whole model's trials, if the spec sets no number
 _MODEL_SHARE = 1 / 8  # the whole model's share, if the spec sets one
@@ -49,6 +53,7 @@ def tune_model(
         stages.first_trial()
         if not history.winner() and any(row.status == Status.WRONG for row in history.trials):
             job.decisions.blame_importer(fork_server)
+        stages.search_precisions()
         stages.tune_kernels()
         stages.search_decisions()
         if not history.winner():
@@ -56,6 +61,7 @@ def tune_model(
         if budget.deadline < math.inf:
             stages.tune_winners_kernels()
         stages.confirm()
+        stages.check_in_float32()
         stages.explain()
 
 
@@ -77,9 +83,12 @@ class _Stages:
         self._prober = Prober(job, runner, task.history, self._record, self._pace)
         self._more = session.settings.more_trials
         has_kernels = bool(job.decisions.program(job.space.default).tunable())
+        self._precisions = PrecisionSearch(job, runner, task.history, self._record, self._try)
         self._own_trials, self._kernel_trials = _split_trials(
-            job, self._more or budget.trials, has_kernels
+            job, self._more or budget.trials, has_kernels, self._precisions.first_trials
         )
+        if self._kernel_trials == math.inf:  # each limit on the error gets trials of its own
+            self._own_trials += sum(not job.has_todays_limit(r) for r in task.history.trials)
         if self._more:
             self._history.ask_for_more(self._own_trials)
             self._budget = replace(budget, patience=math.inf)
@@ -87,7 +96,18 @@ class _Stages:
     def _record(self, rows: Sequence[Measurement]) -> None:
         history, store = self._history, self._session.store
         assert store
-        history.add(store.add(self._job.identity, [_demote_if_ruled_out(history, r) for r in rows]))
+        judged = (history.goal.judged(_demote_if_ruled_out(history, row)) for row in rows)
+        history.add(store.add(self._job.identity, [*judged]))
+
+    def _try(self, config: Config) -> None:
+        """Measure one config as a trial."""
+        history = self._history
+        self._kernels.resume(config)
+        trials, later, history.waiting = len(history.trials), history.waiting, [config]
+        search(self._runner, history, self._record, Budget(trials + 1), NoProposals())
+        history.waiting = later
+        for row in history.trials[trials:]:
+            say(f"trial: {_outcome(row)}")
 
     def first_trial(self) -> None:
         """Check and time the starting decisions with guessed kernels, so that they export."""
@@ -102,9 +122,20 @@ class _Stages:
             with pace.timing_a_candidate():
                 row = self._runner.measure(candidate)
             self._record([row])
-            say(f"first trial: {f'{row.time_ms:.4g} ms' if row.ok else row.status}")
+            say(f"first trial: {_outcome(history.trials[-1])}")
         if winner := history.winner():
             pace.run_s = (winner.time_ms or 0) / 1e3
+
+    def search_precisions(self) -> None:
+        """Choose each group's precision. The later stages keep to that choice."""
+        job, history, limits = self._job, self._history, Budget(self._own_trials)
+        if not self._precisions.first_trials:
+            return
+        if history.trials and not all(row.status == Status.WRONG for row in history.trials):
+            self._precisions.run(self._pace, lambda: limits.trials_left(history) > 0)
+        if best := history.configs(history.ranked()[:1]):
+            self._job = job.in_precisions(best[0])
+            self._kernels.resume(self._job.space.default)
 
     def tune_kernels(self) -> None:
         """Tune the kernels that take the time, and the matmuls that other decisions would make."""
@@ -187,9 +218,27 @@ class _Stages:
 
         def chosen(history: History) -> list[Config]:
             earlier = map(history.whole_config, history.earlier_winners())
-            return [*earlier, *self._finalists(history)[:most]]
+            # Other kernels may round past the limit, so the best trial also takes part as it was.
+            as_tried = [*map(history.whole_config, history.ranked()[:1])]
+            return [*earlier, *self._finalists(history)[:most], *filter(is_narrowed, as_tried)]
 
         confirm(self._runner, history, self._record, pace.confirm_s, chosen)
+
+    def check_in_float32(self) -> None:
+        """Check a narrowed winner's decisions and other kernels, as the model in float32 has them.
+
+        Only that model is held to a tight tolerance. If it fails, so does the winner.
+        """
+        job, history = self._job, self._history
+        while (winner := history.winner()) and is_narrowed(config := job.built_as(winner)):
+            candidate = self._runner.build(in_float32(config)).result()
+            if candidate.program in {row.program for row in history.sound(history.rows)}:
+                return
+            if (row := self._runner.measure(candidate)).status != Status.WRONG:
+                return
+            failure = CandidateError(Status.WRONG, f"in float32, {row.error}")
+            failed = Measurement(winner.config, Role.CONFIRM, program=winner.program)
+            self._record([failed.failed_with(failure)])
 
     def _finalists(self, history: History) -> list[Config]:
         """Return the configs to confirm, the most needed first.
@@ -201,7 +250,8 @@ class _Stages:
 
         def pruned(config: Config) -> Config:
             """Undo the changes that probes find useless. Whole runs are too noisy to show that."""
-            reverts = [(knob, value) for knob, value in start.items() if config[knob] != value]
+            kept = {**start, **precisions_of(config)}
+            reverts = [(knob, value) for knob, value in kept.items() if config[knob] != value]
             ratios = self._prober.ratios(config, reverts, self._pace.after(1))
             useless = ((k, v) for k, v in reverts if ratios.get((k, v), (1,))[0] < _WORTH_KEEPING)
             return {**config, **dict(useless)}
@@ -209,7 +259,8 @@ class _Stages:
         rows = filter(None, [*history.ranked()[:_FINALISTS], history.winner(), *history.trials[:1]])
         best, *others = map(pruned, history.configs(rows))
         distinct: dict[object, Config] = {}
-        for config in (best, job.decisions.tvm_default, job.decisions.uncombined(best), *others):
+        rivals = job.decisions.as_tvm_would(best), job.decisions.uncombined(best)
+        for config in (best, *rivals, *others):
             distinct.setdefault(job.space.signature(config), config)
         return [*distinct.values()]
 
@@ -235,10 +286,27 @@ def _demote_if_ruled_out(history: History, row: Measurement) -> Measurement:
     return replace(row, role=Role.RIVAL) if ruled_out else row
 
 
-def _split_trials(job: ModelJob, trials: float, has_kernels: bool) -> tuple[int, float]:
-    """Split the trial budget between the whole model and its kernels."""
+def _outcome(row: Measurement) -> str:
+    """Describe a trial by its time and any error, or else by its status."""
+    numbers = metrics_of(row)
+    if TIME not in numbers:
+        return row.status
+    error = f", error {numbers[ERROR]:.3g}" if numbers.get(ERROR) else ""
+    beyond = "" if row.ok else f": {row.error}"
+    return f"{numbers[TIME]:.4g} ms{beyond or error}"
+
+
+def _split_trials(
+    job: ModelJob, trials: float, has_kernels: bool, precisions: int
+) -> tuple[int, float]:
+    """Split the trial budget between the whole model and its kernels.
+
+    Each narrow precision gets a trial of the whole model first, since it may gain the most.
+    """
+    for_precisions = precisions + MIXES if precisions else 0
     if trials == math.inf:
-        return _MODEL_TRIALS, math.inf
+        return _MODEL_TRIALS + for_precisions, math.inf
     own = max(min(3, math.ceil(trials / 2)), round(trials * (_MODEL_SHARE if has_kernels else 1)))
+    own = max(own, min(int(trials), 1 + precisions), min(int(trials) // 2, 1 + for_precisions))
     own = min(own, job.space.size)
     return own, trials - own

@@ -7,6 +7,7 @@ from typing import Any
 from fusetune import formatting
 from fusetune.formatting import show
 from fusetune.results.record import GRAPH
+from fusetune.tuning.models.errors import precision_rows
 
 Rows = list[tuple[str, str]]
 
@@ -71,6 +72,7 @@ def result_rows(summary: dict[str, Any]) -> Rows:
         f"{sum(unsearched):.1%} of the time: the budget ran out, or there is nothing to search"
     )
     return [
+        *(precision_rows(summary["precision"]) if "precision" in summary else ()),
         *_listed("against", [*rivals]),
         *_listed("decisions", lines, _SHOWN),
         *_listed("kernels", [*map(kernel, summary["kernels"])], _SHOWN),
