@@ -96,10 +96,12 @@ def operands(shape: Shape) -> tuple[Any, Any]:
 def race(
     calls: Mapping[str, Callable[[], Any]], expected: Any, threads: int, rounds: int
 ) -> dict[str, Any]:
-    """Check each call, then give its times in seconds over interleaved rounds."""
+    """Check each call unless `expected` is None, then give its interleaved times in seconds."""
     repeats = 1  # the same for all, since arrays about the size of the cache warm up slowly
     for call in calls.values():
-        np.testing.assert_allclose(call(), expected, atol=1e-4 * np.abs(expected).max())
+        result = call()
+        if expected is not None:
+            np.testing.assert_allclose(result, expected, atol=1e-4 * np.abs(expected).max())
         start = time.perf_counter()
         call()
         repeats = max(repeats, 4 * sample_size((time.perf_counter() - start) * 1e3, cold=False)[0])
