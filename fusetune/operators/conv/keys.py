@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 from fusetune.parsing import choose, usual_name
 from fusetune.workloads.epilogues import steps_of
-from fusetune.workloads.graph.nodes import FLOATS
+from fusetune.workloads.graph.nodes import BYTES, FLOATS
 from fusetune.workloads.keys import Key, Read, Sizes, one_of, one_or_more_of, whole_number
 
 EPILOGUES = ("bias", "residual", "relu", "relu6", "gelu", "gelu_tanh", "silu", "hardswish")
+COLUMN_SCALE = "column_scale"  # a step for the sums of 8-bit inputs
 SAME, DEPTHWISE = "same", "depthwise"
 
 
@@ -55,9 +56,10 @@ def _schema(least: int, most_items: int, *words: str) -> dict[str, Any]:
 _Pair = Annotated[tuple[int, ...], Read(_pair, **_schema(1, 2))]
 _Padding = Annotated[tuple[int, ...] | str, Read(_padding, **_schema(0, 4, SAME, "valid"))]
 _Groups = Annotated[int | str, Read(_groups, **_schema(1, 0, DEPTHWISE))]
-_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*FLOATS)]
+_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*FLOATS, *BYTES)]
+_OutDtype = Annotated[str, one_of(*FLOATS, *BYTES)]
 _Layout = Annotated[str, one_of("nhwc", "nchw")]
-_Epilogue = Annotated[tuple[str, ...], steps_of(*EPILOGUES)]
+_Epilogue = Annotated[tuple[str, ...], steps_of(*EPILOGUES, COLUMN_SCALE)]
 
 _each = partial(Key, each=True)
 KEYS: Mapping[str, Key] = {
@@ -74,4 +76,5 @@ KEYS: Mapping[str, Key] = {
     "dtype": _each(_Dtypes | None, "float16 on CUDA, else float32. A list tunes each.", None),
     "layout": Key(_Layout, "The order of the axes of x, w and y.", "nhwc"),
     "epilogue": Key(_Epilogue, "Steps that are applied to y, in order.", ()),
+    "out_dtype": Key(_OutDtype | None, "The type of y. float32 for 8-bit x, else x's.", None),
 }

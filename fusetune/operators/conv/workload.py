@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -15,9 +15,11 @@ from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import Problem, install_hint
 from fusetune.operators.conv import reference
-from fusetune.operators.conv.keys import DEPTHWISE, KEYS, SAME
-from fusetune.workloads.cases import sum_error
+from fusetune.operators.conv.keys import COLUMN_SCALE, DEPTHWISE, KEYS, SAME
+from fusetune.operators.gemm.quantising import LONGEST_SUM
+from fusetune.workloads.cases import sum_error, typical
 from fusetune.workloads.graph.layout import Shape
+from fusetune.workloads.graph.nodes import BYTES
 from fusetune.workloads.keys import Key
 from fusetune.workloads.onnx_baseline import has_onnxruntime, onnxruntime_baseline
 from fusetune.workloads.workload import Case, Workload
@@ -27,7 +29,7 @@ _LIST = r"\d{1,10}(?:[x,]\d{1,10}){0,5}"
 _NAME = re.compile(
     rf"conv2d batch=(\d{{1,10}}) size=({_LIST}) in=(\d{{1,10}}) out=(\d{{1,10}}) kernel=({_LIST})"
     rf"(?: stride=({_LIST}))?(?: padding=({_LIST}))?(?: dilation=({_LIST}))?"
-    r"(?: groups=(\d{1,10}))? (\w+) (nhwc|nchw)(?: ([\w+]+))?"
+    r"(?: groups=(\d{1,10}))? (\w+)(?:->(\w+))? (nhwc|nchw)(?: ([\w+]+))?"
 )
 
 
@@ -38,6 +40,9 @@ class Conv(Workload):
     With the layout nhwc, x is (batch, *size, in_channels), w is (out_channels, *kernel,
     in_channels / groups) and y is (batch, *out_size, out_channels). With nchw, the last axis of
     each comes second. `padding` lists the zeros before each axis, then those after each.
+
+    An 8-bit x has int8 weights, and exact sums that the epilogue takes as float32. y has the type
+    `out_dtype`, or x's if that is empty. An 8-bit y is rounded to even and saturated.
     """
 
     op: ClassVar[str] = "conv2d"
@@ -56,6 +61,7 @@ class Conv(Workload):
     dtype: str = "float32"
     layout: str = "nhwc"
     epilogue: tuple[str, ...] = ()
+    out_dtype: str = field(default="", metadata={"added_later": True})
 
     @cached_property
     def name(self) -> str:
@@ -71,19 +77,21 @@ class Conv(Workload):
             words.append(f"dilation={_by(self.dilation)}")
         if self.groups > 1:
             words.append(f"groups={self.groups}")
-        return " ".join([*words, self.dtype, self.layout, "+".join(self.epilogue)]).strip()
+        types = f"{self.dtype}->{self.out_dtype}" if self.out_dtype else self.dtype
+        return " ".join([*words, types, self.layout, "+".join(self.epilogue)]).strip()
 
     @classmethod
     def from_name(cls, name: str) -> Self | None:
         if not (found := _NAME.fullmatch(name)):
             return None
-        *numbers, dtype, layout, epilogue = found.groups()
+        *numbers, dtype, out_dtype, layout, epilogue = found.groups()
         (batch,), size, (inputs,), (outputs,), kernel, stride, padding, dilation, groups = (
             tuple(map(int, re.findall(r"\d+", each or ""))) for each in numbers
         )
         ones, steps = (1,) * len(size), tuple(epilogue.split("+")) if epilogue else ()
         window = kernel, stride or ones, padding or (0, 0) * len(size), dilation or ones
-        return cls(batch, size, inputs, outputs, *window, math.prod(groups), dtype, layout, steps)
+        sizes, out_dtype = (batch, size, inputs, outputs, *window), out_dtype or ""
+        return cls(*sizes, math.prod(groups), dtype, layout, steps, out_dtype)
 
     @classmethod
     def from_spec(cls, values: Mapping[str, Any], target: Target) -> Self:
@@ -91,6 +99,8 @@ class Conv(Workload):
         height, width = given.pop("height"), given.pop("width")
         given["size"] = (height, width or height)
         given["dtype"] = given["dtype"] or ("float16" if target.kind == "cuda" else "float32")
+        out_dtype = given["out_dtype"] or ("float32" if given["dtype"] in BYTES else "")
+        given["out_dtype"] = "" if out_dtype == given["dtype"] else out_dtype
         if given["groups"] == DEPTHWISE:
             given["groups"] = given["in_channels"]
         if given["padding"] == SAME:  # as ONNX's SAME_UPPER
@@ -100,6 +110,10 @@ class Conv(Workload):
             totals = [max(0, (ceil_div(n, s) - 1) * s + (k - 1) * d + 1 - n) for n, k, s, d in axes]
             given["padding"] = (*(n // 2 for n in totals), *(n - n // 2 for n in totals))
         return cls(**given)
+
+    def to_spec(self) -> dict[str, Any] | None:
+        values, is_usual = super().to_spec(), not (self.is_integer or self.out_dtype)
+        return values and values | {"out_dtype": None if is_usual else self.output.dtype}
 
     @cached_property
     def slug(self) -> str:
@@ -151,28 +165,42 @@ class Conv(Workload):
         return self.groups == self.in_channels == self.out_channels
 
     @property
+    def suits_winograd(self) -> bool:
+        is_3x3 = self.kernel == (3, 3) and self.stride == self.dilation == (1, 1)
+        return is_3x3 and self.groups == 1
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype in BYTES
+
+    @property
     def flops(self) -> int:
         return 2 * self.pixels * self.out_channels * self.depth
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
-        x = self._argument("x", self.batch, self.size, self.in_channels)
-        w = self._argument("w", self.out_channels, self.kernel, self.group_inputs)
-        bias = Argument("bias", (self.out_channels,), self.dtype)
-        residual = Argument("residual", self.output.shape, self.dtype)
-        return (x, w, *(each for each in (bias, residual) if each.name in self.epilogue))
+        y, w_dtype = self.output, "int8" if self.is_integer else self.dtype
+        x = Argument("x", self._shape(self.batch, self.size, self.in_channels), self.dtype)
+        w = Argument("w", self._shape(self.out_channels, self.kernel, self.group_inputs), w_dtype)
+        dtype = "float32" if y.dtype in BYTES else y.dtype
+        operands = (
+            Argument(COLUMN_SCALE, (self.out_channels,), "float32"),
+            Argument("bias", (self.out_channels,), dtype),
+            Argument("residual", y.shape, dtype),
+        )
+        return (x, w, *(each for each in operands if each.name in self.epilogue))
 
     @property
     def output(self) -> Argument:
-        return self._argument("y", self.batch, self.out_size, self.out_channels)
+        shape = self._shape(self.batch, self.out_size, self.out_channels)
+        return Argument("y", shape, self.out_dtype or self.dtype)
 
     @cached_property
     def outputs(self) -> tuple[Argument, ...]:
         return (self.output,)
 
-    def _argument(self, name: str, count: int, size: Shape, channels: int) -> Argument:
-        shape = (count, *size, channels) if self.layout == "nhwc" else (count, channels, *size)
-        return Argument(name, shape, self.dtype)
+    def _shape(self, count: int, size: Shape, channels: int) -> Shape:
+        return (count, *size, channels) if self.layout == "nhwc" else (count, channels, *size)
 
     def problems(self, target: Target | None = None) -> list[Problem]:
         found = [
@@ -194,6 +222,25 @@ class Conv(Workload):
                 f"{_by(self.padded_size)}. Make the kernel or its dilation smaller, or add padding."
             )
             found.append(Problem("kernel", message))
+        return found + self._type_problems(target)
+
+    def _type_problems(self, target: Target | None) -> list[Problem]:
+        found = []
+        if self.dtype == "uint8" and target and target.kind != "cpu":
+            found.append(Problem("dtype", "uint8 is for the CPU. Use int8, or target: cpu."))
+        if self.is_integer and self.depth > LONGEST_SUM:
+            message = f"a sum of over {LONGEST_SUM} 8-bit products may overflow. "
+            found.append(Problem("in_channels", message + "Use fewer channels or taps."))
+        if not self.is_integer and COLUMN_SCALE in self.epilogue:
+            message = f"{COLUMN_SCALE} is for 8-bit inputs. Multiply w by it."
+            found.append(Problem("epilogue", message))
+        if not self.is_integer and self.out_dtype not in ("", "float32"):
+            allowed = " or ".join(dict.fromkeys((self.dtype, "float32")))
+            message = f"{self.dtype} inputs can't give {self.out_dtype}. Use {allowed}."
+            found.append(Problem("out_dtype", message))
+        if self.is_integer and self.out_dtype == "float16" and COLUMN_SCALE not in self.epilogue:
+            message = f"sums of 8-bit products overflow float16. Add {COLUMN_SCALE} to epilogue."
+            found.append(Problem("out_dtype", message))
         return found
 
     def case(self, seed: int) -> Case:
@@ -203,7 +250,12 @@ class Conv(Workload):
     def allowed_error(
         self, output: Argument, expected: Array, target: Target, is_baseline: bool
     ) -> Tolerance:
-        return sum_error(self.depth, tensor_cores=target.kind == "cuda"), EPSILON[self.dtype]
+        if not self.is_integer:
+            return sum_error(self.depth, tensor_cores=target.kind == "cuda"), EPSILON[output.dtype]
+        error = 4 * sum_error(self.depth, tensor_cores=False) * typical(expected)
+        if output.dtype in BYTES:  # which is expected before it is rounded
+            return 0.5 + max(error, 1e-3), 0
+        return error + 2.0**-24, 4 * EPSILON[output.dtype]
 
     @property
     def checking_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
@@ -36,10 +36,12 @@ class Pool(Kernel):
     stride: Shape
     padding: Shape  # before each axis, then after each
     epilogue: Formula
+    out_dtype: str = field(default="", metadata={"added_later": True})  # if it isn't x's
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        x, y = (Operand(self.dtype, Layout.dense(shape)) for shape in (self.x, self.y))
+        x = Operand(self.dtype, Layout.dense(self.x))
+        y = Operand(self.out_dtype or self.dtype, Layout.dense(self.y))
         return flat_arguments(x, *self.epilogue.operands, y)
 
 
@@ -57,7 +59,9 @@ def match_pool(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
         tuple, (numbers[:rank], numbers[rank : 2 * rank], numbers[2 * rank :])
     )
     kinds = node.op.startswith("avg"), bool(counts_padding)
-    pool = Pool(x.shape, node.shape, node.dtype, *kinds, window, stride, padding, epilogue)
+    out_dtype = "" if group[-1].dtype == node.dtype else group[-1].dtype
+    windows = window, stride, padding
+    pool = Pool(x.shape, node.shape, node.dtype, *kinds, *windows, epilogue, out_dtype)
     return Step(pool, (Place(source.name, x.offset), *reads), tuple(each.name for each in group))
 
 

@@ -190,11 +190,20 @@ def channel_epilogue(
     """
     result, domain = group[-1], (math.prod(anchor.shape[:-1]), anchor.shape[-1])
     back, reached = inverse_moves(group, anchor)
-    if reached is not anchor or result.dtype != anchor.dtype:
+    if reached is not anchor or not _may_write(graph, result, anchor):
         raise Inexpressible
     moves, builder = (*back, ("reshape", domain)), FormulaBuilder(graph, group, domain)
     formula, reads = builder.finish(builder.value(result.name, moves), _MOST_EPILOGUE_TERMS)
     return Layout.dense(result.shape).after(moves), formula, reads
+
+
+def _may_write(graph: Graph, result: Node, anchor: Node) -> bool:
+    """Return whether an anchor's kernel can write this value. Only narrowing changes the type."""
+    if result.dtype == anchor.dtype:
+        return True
+    while result.kind is Kind.VIEW and result is not anchor:
+        result = graph.nodes[result.inputs[0]]
+    return result.op == "saturate" or (graph.is_narrowed and is_storable(result))
 
 
 def _fallback(graph: Graph, group: Sequence[Node]) -> Step:

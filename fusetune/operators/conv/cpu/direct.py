@@ -113,18 +113,19 @@ def _write_back(
     width: int,
 ) -> None:
     """Add what earlier blocks of inputs left in y, and apply the epilogue after the last."""
+    held = output.unfinished or output.y
 
     def add_earlier() -> None:
         for row in range(height):
             for at in range(0, width, sums.lanes):
                 own = row * round_up(width, sums.lanes) + at
-                earlier = output.y.load((first + row) * output.pitch + column + at, width - at)
+                earlier = held.load((first + row) * output.pitch + column + at, width - at)
                 sums.store(own, sums.load(own) + earlier)
 
-    place, partial_sums = (sums, first, height, column, width), Output(output.y, output.pitch)
+    place, partial_sums = (sums, first, height, column, width), Output(held, output.pitch)
     branch(in_block > 0, add_earlier)
     branch(
-        len(output.epilogue.terms) == 1 or in_block >= tiling.in_blocks - 1,
+        (held is output.y and len(output.epilogue.terms) == 1) or in_block >= tiling.in_blocks - 1,
         partial(output.write_tile, *place),
         partial(partial_sums.write_tile, *place),
     )

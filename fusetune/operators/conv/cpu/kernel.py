@@ -37,6 +37,8 @@ def conv_program(kernel: Conv | FusedConv, tiling: Tiling) -> Program:
         if not fused.y.is_dense:
             scratch = Memory.scratch(conv.output.size, "float32", lanes)
             output = Output(scratch, channels) if by_channel else replace(output, y=scratch)
+        if output.y.dtype != "float32" and tiling.algorithm == DIRECT and tiling.in_blocks > 1:
+            output = replace(output, unfinished=Memory.scratch(conv.output.size, "float32", lanes))
         with each_thread(tiling.threads) as thread:
             algorithm(tiling, source, w, output, thread)
         if not fused.y.is_dense:

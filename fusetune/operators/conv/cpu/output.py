@@ -27,6 +27,7 @@ class Output:
     epilogue: Formula = BARE
     operands: Sequence[Memory] = ()
     aligned: bool = True  # whether every vector starts at a multiple of the number of lanes
+    unfinished: Memory | None = None  # holds partial sums, if y is too narrow to
 
     def row(self, row: Expr) -> Callable[[Expr, Expr, int], None]:
         """Return a function that finishes a vector of this row: (column, sums, valid lanes)."""

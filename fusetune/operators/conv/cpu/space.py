@@ -85,9 +85,9 @@ def _algorithms(conv: Conv, lanes: int) -> list[str]:
         and conv.kernel[-1] * conv.group_inputs <= _MOST_DEPTHWISE_TAPS
     ):
         found = [DEPTHWISE] if conv.group_inputs == 1 else [DEPTHWISE, DIRECT]
-    is_plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
     is_wide = min(conv.in_channels, conv.out_channels) >= _LEAST_WINOGRAD_CHANNELS
-    return [*found, *WINOGRAD] if is_plain and is_wide and max(conv.padding) <= 2 else found
+    transforms = conv.suits_winograd and is_wide and max(conv.padding) <= 2
+    return [*found, *WINOGRAD] if transforms else found
 
 
 def _splits(threads: int) -> tuple[tuple[int, int], ...]:

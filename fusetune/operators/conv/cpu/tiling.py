@@ -55,7 +55,7 @@ class Tiling:
         parts = channel_parts // math.gcd(channel_parts, conv.groups)
         blocks = parts * ceil_div(panels, parts * max(1, config["out_block"] // columns))
         chunk = conv.group_inputs
-        if algorithm == DIRECT and conv.dtype == "float32":  # a narrow y can't hold partial sums
+        if algorithm == DIRECT and conv.dtype == "float32":
             fitting = (n for n in range(min(chunk, config["in_block"]), 0, -1) if chunk % n == 0)
             chunk = next((n for n in fitting if 4 * n > config["in_block"]), chunk)
         thread_tiles = ceil_div(ceil_div(rows, height), row_parts)
