@@ -1,0 +1,151 @@
+"""The loop nest around the register tile: threads, blocks of rows, blocks of B, rows of tiles.
+
+The blocks of B are packed in the order that a single row of tiles reads them, so that B is one
+stream from memory. A shallow block keeps the scales, which aren't packed, to a few streams more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import tvm
+
+from fusetune.operators.gemm.grouped.activations import prepare
+from fusetune.operators.gemm.grouped.blocking import Blocking
+from fusetune.operators.gemm.grouped.tile import Rows, dequantised_tile, float_tile, integer_tile
+from fusetune.operators.gemm.grouped.weights import Block, Weights, dequantise, pack
+from fusetune.spaces.codegen.evaluation import Row
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    each_thread,
+    function,
+    let,
+    loop,
+    share,
+    smaller,
+    splat,
+)
+from fusetune.workloads.graph.formula import Term
+
+
+@dataclass(frozen=True)
+class _Arrays:
+    a: Memory
+    weights: Weights
+    others: Sequence[Memory]  # the epilogue's operands
+    c: Memory
+
+
+def gemm_module(blocking: Blocking) -> Any:
+    """Build the IRModule of `gemm`. One that stands alone also has `pack_b(b, packed_b)`."""
+    functions = {"gemm": _gemm_function(blocking)}
+    if blocking.gemm.b_constant and not blocking.in_model:
+        functions["pack_b"] = _pack_function(blocking)
+    return tvm.IRModule(functions)
+
+
+def _pack_function(blocking: Blocking) -> Any:
+    with function("pack_b") as builder:
+        arguments = [blocking.gemm.inputs[1], blocking.packed]
+        b, packed = Memory.parameters(arguments, "int32", blocking.lanes)
+        pack(blocking, b, packed)
+    return builder.get()
+
+
+def _gemm_function(blocking: Blocking) -> Any:
+    gemm, lanes = blocking.gemm, blocking.lanes
+    arguments = list(blocking.in_model.arguments if blocking.in_model else gemm.arguments)
+    if gemm.b_constant:
+        arguments[1] = blocking.packed
+    with function("gemm") as builder:
+        a, b, *others, c = Memory.parameters(arguments, "float32", lanes)
+        words = b = replace(b, sum_dtype="int32")
+        if not gemm.b_constant:  # as when a model reads a slice of its weights
+            words = Memory.scratch(blocking.packed.size, "int32", lanes)
+            pack(blocking, b, words)
+        sides = len(gemm.group_inputs)
+        arrays = _Arrays(a, Weights(words, *others[:sides]), others[sides:], c)
+        with each_thread(blocking.threads) as thread:
+            _thread(blocking, arrays, thread)
+    return builder.get()
+
+
+@contextmanager
+def _each_block(first: Expr, end: Expr, size: int) -> Iterator[tuple[Expr, Expr]]:
+    with loop(0, (end - first + size - 1) // size) as block:
+        start = let(first + block * size)
+        yield start, let(smaller(start + size, end))
+
+
+def _thread(blocking: Blocking, arrays: _Arrays, thread: Expr) -> None:
+    """Emit one thread's share of the GEMM."""
+    m, lanes, height = blocking.gemm.m, blocking.lanes, blocking.rows
+    row_parts, column_parts = blocking.split
+    row_tiles = share(blocking.row_tiles, row_parts, thread // column_parts)
+    panels = share(blocking.panels, column_parts, thread % column_parts)
+    block_columns = blocking.block_panels * blocking.columns
+    floats = None
+    if blocking.dequantises:
+        floats = Memory.scratch(blocking.depth * block_columns, "float32", lanes)
+    # With a single block of K, a row of tiles is finished at once, and the next takes its place.
+    kept_tiles, stride = blocking.block_tiles if blocking.k_blocks > 1 else 1, block_columns + lanes
+    totals = Memory.scratch(kept_tiles * height * stride, "float32", lanes)
+
+    with _each_block(*row_tiles, blocking.block_tiles) as (first_tile, end_tile):
+        a = prepare(
+            blocking, arrays.a, let(first_tile * height), let(smaller(end_tile * height, m))
+        )
+        with _each_block(*panels, blocking.block_panels) as span, loop(0, blocking.k_blocks) as k:
+            block = Block(blocking, arrays.weights, k, *span)
+            if floats:
+                block.each_panel(partial(dequantise, block, floats))
+            with loop(first_tile, end_tile) as tile:
+                start = let((tile - first_tile) * height * stride) if kept_tiles > 1 else 0
+                rows = Rows(block, a, let(tile * height), height, totals, start, stride)
+                tall = partial(_multiply, rows, floats)
+                short = partial(_multiply, replace(rows, count=m % height), floats)
+                branch(k < 1, partial(_clear, rows))
+                branch(not m % height or tile < m // height, tall, short)
+                branch(k >= blocking.k_blocks - 1, partial(_finish, rows, arrays))
+
+
+def _multiply(rows: Rows, floats: Memory | None) -> None:
+    if floats:
+        rows.block.each_panel(partial(dequantised_tile, rows, floats))
+    else:
+        rows.block.each_panel(partial(integer_tile if rows.a.rounding else float_tile, rows))
+
+
+def _clear(rows: Rows) -> None:
+    lanes = rows.totals.lanes
+    with loop(0, rows.count * rows.totals_stride // lanes) as vector:
+        rows.totals.store(rows.totals_start + vector * lanes, splat(0, "float32", lanes))
+
+
+def _finish(rows: Rows, arrays: _Arrays) -> None:
+    """Emit the epilogue of a row of tiles, and the store to C."""
+    block, blocking = rows.block, rows.block.blocking
+    gemm, lanes, epilogue = blocking.gemm, blocking.lanes, blocking.matmul.epilogue
+    first = let(block.first_panel * blocking.columns)
+    end = let(smaller(block.end_panel * blocking.columns, gemm.n))
+    with loop(rows.first, smaller(rows.first + rows.count, gemm.m)) as row:
+        line = Row(epilogue, arrays.others, row, "float32", lanes)
+        source = let(rows.total_at(row - rows.first, 0))
+        target = let(blocking.matmul.c.row_start(0, row))
+
+        def write(column: Expr, valid: int) -> None:
+            known = {epilogue.terms.index(Term("product")): rows.totals.load(source + column)}
+            value = line.compute(len(epilogue.terms) - 1, known, column, valid)
+            arrays.c.store(target + column, value, valid)
+
+        if gemm.n >= lanes:
+            with loop(first // lanes, end // lanes) as vector:
+                write(let(vector * lanes), lanes)
+        if rest := gemm.n % lanes:
+            branch(end >= gemm.n, partial(write, gemm.n - rest, rest))

@@ -1,0 +1,188 @@
+"""Pack B's weights into words, and take them out again: as integers, or as float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import or_
+
+import numpy as np
+from tvm import tirx
+
+from fusetune.operators.gemm.grouped.blocking import WORD_BITS, Blocking
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    each_run,
+    hold,
+    let,
+    loop,
+    smaller,
+    splat,
+)
+
+_MANTISSA_BITS = 23
+_LINE_WORDS = 16  # in a cache line
+_PANELS_AHEAD = 2  # for the prefetch of scales
+
+
+@dataclass(frozen=True)
+class Weights:
+    """B as the kernel reads it. The scales and any zero points are [groups, n]."""
+
+    words: Memory
+    scales: Memory
+    zeros: Memory | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    """A block of B: the panels from `first_panel` up to `end_panel`, over one block of K."""
+
+    blocking: Blocking
+    weights: Weights
+    k_block: Expr
+    first_panel: Expr
+    end_panel: Expr
+
+    @property
+    def first_k(self) -> Expr:
+        return self.k_block * self.blocking.depth
+
+    @property
+    def depth(self) -> Expr:
+        """The number of steps of K in this block, which is fewer if the blocks don't divide K."""
+        length, depth = self.blocking.length, self.blocking.depth
+        return let(smaller(depth, length - self.first_k)) if length % depth else depth
+
+    def each_panel(self, body: Callable[[Expr, int], None]) -> None:
+        """Emit `body(panel, width)` for the whole panels, then for the last, narrow one."""
+        whole, rest = divmod(self.blocking.gemm.n, self.blocking.columns)
+        if whole:
+            end = smaller(self.end_panel, whole) if rest else self.end_panel
+            with loop(self.first_panel, end) as panel:
+                body(panel, self.blocking.columns)
+        if rest:
+            branch(self.end_panel > whole, partial(body, whole, rest))
+
+    def load_words(self, panel: Expr, word: Expr, width: int) -> list[Expr]:
+        """Load one row of a panel's words, and prefetch as many from further on."""
+        blocking, words = self.blocking, self.weights.words
+        _, panels, height, columns = blocking.packed.shape
+        start = let(((self.k_block * panels + panel) * height + word) * columns)
+        for column in range(0, width, _LINE_WORDS) if blocking.prefetch else ():
+            words.prefetch(start + (column + blocking.prefetch // 4))
+        return [let(words.load(start + column)) for column in range(0, width, blocking.lanes)]
+
+    def load_group(self, array: Memory | None, panel: Expr, group: Expr, width: int) -> list[Expr]:
+        """Load a panel's scales or zero points for one group. With no array, there are none."""
+        if array is None:
+            return []
+        blocking = self.blocking
+        start = let(group * blocking.gemm.n + panel * blocking.columns)
+        for column in range(0, width, _LINE_WORDS) if blocking.prefetch else ():
+            array.prefetch(start + (column + _PANELS_AHEAD * blocking.columns))
+        starts = range(0, width, blocking.lanes)
+        return [let(array.load(start + column, width - column)) for column in starts]
+
+    def float_offset(self, panel: Expr) -> Expr:
+        """Return a panel's offset in the dequantised block."""
+        return (panel - self.first_panel) * (self.blocking.depth * self.blocking.columns)
+
+
+def _constant(bits: int, lanes: int) -> Expr:
+    return splat(int(np.uint32(bits).astype(np.int32)), "int32", lanes)
+
+
+def _shifted_down(words: Expr, shift: int, lanes: int) -> Expr:
+    if not shift:
+        return words
+    unsigned = tirx.reinterpret(f"uint32x{lanes}", words) >> splat(shift, "uint32", lanes)
+    return tirx.reinterpret(f"int32x{lanes}", unsigned)
+
+
+def integer_part(blocking: Blocking, words: Expr, part: int) -> Expr:
+    """Return one part of each word as a dot instruction takes it, with `bias` still added."""
+    lanes, bits = blocking.lanes, blocking.bits
+    mask = sum((2**bits - 1) << blocking.shift(step) for step in range(blocking.part_steps))
+    return let(_shifted_down(words, part * bits, lanes) & _constant(mask, lanes))
+
+
+def float_part(blocking: Blocking, words: Expr, part: int, zero: Expr | None) -> Expr:
+    """Return one weight of each word as float32, less any zero point.
+
+    The weight's bits are left where they lie, as the mantissa of a number whose exponent makes
+    their lowest worth 1. That number is then subtracted, which is exact. Flipping the sign bit on
+    the way adds half of the range, and so that half is subtracted too.
+    """
+    lanes, bits = blocking.lanes, blocking.bits
+    half, shift = divmod(part * bits, WORD_BITS // 2)
+    offset = np.float32(2 ** (_MANTISSA_BITS - shift) + 2 ** (bits - 1))
+    masked = _shifted_down(words, half * WORD_BITS // 2, lanes)
+    masked &= _constant((2**bits - 1) << shift, lanes)
+    raised = masked ^ _constant(int(offset.view(np.uint32)), lanes)
+    weight = tirx.reinterpret(f"float32x{lanes}", raised) - splat(float(offset), "float32", lanes)
+    weight = hold(weight, "float32", lanes)
+    return weight if zero is None else let(weight - zero)
+
+
+def dequantise(block: Block, floats: Memory, panel: Expr, width: int) -> None:
+    """Emit the copy of one panel of a block, as the float32 numbers that its weights stand for."""
+    blocking, weights = block.blocking, block.weights
+    with loop(0, block.depth // blocking.word_steps) as word:
+        k = let(word * blocking.word_steps)
+        group = let((block.first_k + k) // blocking.group)
+        scales = block.load_group(weights.scales, panel, group, width)
+        zeros = block.load_group(weights.zeros, panel, group, width)
+        start = let(block.float_offset(panel) + k * blocking.columns)
+        words = block.load_words(panel, word, width)
+        for part in range(blocking.word_steps):
+            for place, vector in enumerate(words):
+                weight = float_part(blocking, vector, part, zeros[place] if zeros else None)
+                at = part * blocking.columns + place * blocking.lanes
+                floats.store(start + at, weight * scales[place])
+
+
+def pack(blocking: Blocking, b: Memory, packed: Memory) -> None:
+    """Emit the packing of all of B, which `Blocking.pack` does in numpy."""
+    gemm, lanes, stride = blocking.gemm, blocking.lanes, blocking.matmul.b.row_stride
+    _, panels, height, columns = blocking.packed.shape
+    bias, mask = _constant(blocking.bias, lanes), _constant(2**blocking.bits - 1, lanes)
+
+    def weights_at(k: Expr, column: Expr, valid: int) -> Expr:
+        if not gemm.b_transposed:
+            return b.load(k * stride + column, valid)
+        gathered = Memory.stack(lanes, "int32", lanes)
+        gathered.store(0, _constant(0, lanes))
+        for lane in range(valid):
+            gathered.store_scalar(lane, b.scalar((column + lane) * stride + k))
+        return gathered.load(0)
+
+    def store_words(word: Expr, steps: int, column: Expr, valid: int) -> None:
+        fields = []
+        for step in range(blocking.word_steps):
+            k, value = word * blocking.word_steps + step, _constant(0, lanes)
+            if step < steps and valid:
+                value = weights_at(k, column, valid)
+            fields.append(let((value + bias & mask) << _constant(blocking.shift(step), lanes)))
+        panel = word // height * panels + column // columns
+        at = (panel * height + word % height) * columns + column % columns
+        packed.store(at, reduce(or_, fields))
+
+    def strip(column: Expr, width: int, valid: int, word: Expr, steps: int) -> None:
+        each_run(valid, lanes, lambda at, count: store_words(word, steps, column + at, count))
+        if (padding := (width - valid) // lanes) > 0:
+            with loop(0, padding) as vector:
+                store_words(word, 0, column + width - (vector + 1) * lanes, 0)
+
+    def panel(column: Expr, valid: int) -> None:
+        row = partial(strip, column, columns, valid)
+        steps = blocking.word_steps
+        each_run(gemm.k, steps, lambda k, count: row(k // steps, count))
+        if (filled := -(-gemm.k // steps)) < blocking.k_blocks * height:
+            with loop(filled, blocking.k_blocks * height) as word:
+                row(word, 0)
+
+    each_run(gemm.n, columns, panel)
