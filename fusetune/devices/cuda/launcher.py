@@ -16,7 +16,8 @@ from fusetune.devices.cuda.streams import Stream
 from fusetune.devices.target import CudaTarget
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
-_MAP_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
+# CUtensorMapDataType, which has no signed byte. A copy only needs the size.
+_MAP_TYPES = {"int8": 0, "uint8": 0, "int32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 128
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
+from string import Template
 
 C_TYPES = {
     "float32": "float",
     "float16": "Half",
     "bfloat16": "BFloat",
     "int8": "signed char",
+    "uint8": "unsigned char",
     "int32": "int",
 }
 WARP_SIZE = 32
@@ -17,6 +19,11 @@ WARP_SIZE = 32
 def source_beside(module_file: str, name: str) -> str:
     """Read a C++ file from the same folder as a Python module."""
     return Path(module_file).with_name(name).read_text("utf-8")  # NVRTC 12 resets the locale
+
+
+def template_beside(module_file: str, name: str, **fields: object) -> str:
+    """Read a C++ file as `source_beside` does, and fill in each $field."""
+    return Template(source_beside(module_file, name)).substitute(fields)
 
 
 def common_source() -> str:

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES
 from fusetune.operators.gemm.fused import FusedGemm
+from fusetune.operators.gemm.gpu.source import is_scaled
+from fusetune.operators.gemm.quantising import SCALE_STEPS
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, stride_of
@@ -53,6 +55,9 @@ def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
         m, n, k, batch, lhs.dtype, result.dtype, transposed, packs, a_transposed=a_transposed
     )
     gemm = _narrowed(gemm, matmul, rhs)
+    if on_gpu and is_scaled(gemm) and len(epilogue.terms) > 1:
+        # Tuned with no scale, its sums would overflow a narrow result, and need fewer registers.
+        gemm = replace(gemm, epilogue=SCALE_STEPS)
     smooths = bool(sides) and not gemm.group_size
     fused = FusedGemm(gemm, Layout(a.axes), Layout(b.axes), c, epilogue, smooths)
     factors = Place(a_source.name, a.offset), Place(b_source.name, b.offset)

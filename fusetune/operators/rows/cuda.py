@@ -67,7 +67,7 @@ def row_program(kernel: RowKernel, threads: int, run: int) -> DeviceProgram:
         store = f"write_run({output} + column, run);"
         body += _pass(formula, result, known, run, sweep, f"narrow(run.at[i], t{result});", store)
     head = f'extern "C" __global__ void __launch_bounds__({threads}) rows({", ".join(parameters)})'
-    parts = [formula_source(), source_beside(__file__, "rows.cuh"), head + " {"]
+    parts = [formula_source(kernel.output.dtype), source_beside(__file__, "rows.cuh"), head + " {"]
     source = "\n".join([*parts, *(f"  {line}" for line in body), "}\n"])
     grid = (ceil_div(rows * threads_per_row, threads), 1)
     return DeviceProgram(source, (Launch("rows", names, grid, (threads, 1)),))

@@ -58,7 +58,7 @@ struct Epilogue {{
   }}
 }};
 
-constexpr unsigned OUTPUT_RUN = {aligned_run(output, width)};
+constexpr unsigned OUTPUT_RUN = {output_run(output, width)};
 DEVICE Size output_offset(const Place& place) {{ return {_offset(output, "place.column")}; }}
 """
 
@@ -70,6 +70,11 @@ def aligned_run(array: Operand, width: int) -> int:
         return 1
     strides = (stride for _, stride in (*rows, *columns[:-1]))
     return math.gcd(GPU_ALIGNMENT_BYTES // ITEM_BYTES[array.dtype], width, columns[-1][0], *strides)
+
+
+def output_run(output: Operand, width: int) -> int:
+    """Return the columns that a thread stores at once. A warp has only 8 of a fragment for each."""
+    return math.gcd(aligned_run(output, width), 8)
 
 
 def _offset(array: Operand, column: str) -> str:

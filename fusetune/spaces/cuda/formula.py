@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from fusetune.devices.cuda.source import C_TYPES, common_source, source_beside
 from fusetune.workloads.graph.formula import Term
 from fusetune.workloads.graph.layout import Runs
+from fusetune.workloads.graph.nodes import BYTES
 
 TYPES = C_TYPES | {
     "float64": "double",
     "int64": "long long",
     "int16": "short",
     "uint32": "unsigned",
-    "uint8": "unsigned char",
     "bool": "unsigned char",
 }
 SPELLINGS = {
@@ -35,12 +35,16 @@ SPELLINGS = {
     "abs": "fabsf({})",
     "maximum": "larger({}, {})",
     "minimum": "-larger(-{}, -{})",
+    "round_even": "rintf({})",
+    # Floats near 1.5 × 2²³ are whole numbers. Two additions are quicker than one conversion.
+    "saturate": "fminf(fmaxf({}, {}), {}) + 12582912.f - 12582912.f",
 }
 
 
-def formula_source() -> str:
-    """Return the source that must come before any code that computes a formula."""
-    return f"{common_source()}\n{source_beside(__file__, 'formula.cuh')}"
+def formula_source(out_dtype: str = "") -> str:
+    """Return the source that must come before any code that computes a formula, and stores it."""
+    names = ("formula.cuh", "bytes.cuh") if out_dtype in BYTES else ("formula.cuh",)
+    return "\n".join([common_source(), *(source_beside(__file__, name) for name in names)])
 
 
 def expression(term: Term, spellings: Mapping[str, str] = SPELLINGS) -> str:

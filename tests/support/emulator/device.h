@@ -23,6 +23,7 @@
 #define powf __builtin_powf
 #define sinf __builtin_sinf
 #define atanf __builtin_atanf
+#define rintf __builtin_rintf
 #define floorf __builtin_floorf
 #define isnan __builtin_isnan
 #define CUDART_INF_F __builtin_inff()
@@ -62,11 +63,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 
 namespace ptx {
 using Registers = std::initializer_list<const void*>;
-enum Type { f16, bf16, f32, s8, s32 };
+enum Type { f16, bf16, f32, s8, u8, s32 };
 float to_float(Type type, unsigned short bits);
 unsigned short from_float(Type type, float value);
 void ldmatrix(bool transposed, Registers to, unsigned address);
-void mma(Type sum, Type item, unsigned depth, Registers d, Registers a, Registers b, Registers c);
+void mma(Type sum, Type a_type, Type b_type, unsigned depth, Registers d, Registers a, Registers b, Registers c);
 void cp_async(unsigned to, const void* from, unsigned bytes, unsigned taken);
 void mbarrier_init(unsigned barrier, unsigned arrivals);
 void mbarrier_arrive(unsigned barrier, unsigned expected_bytes, bool remote);
@@ -77,7 +78,7 @@ void fence_proxy();
 void tensor_load(unsigned to, const void* map, int x, int y, int z, unsigned barrier, int ranks);
 void tensor_store(const void* map, int x, int y, int z, unsigned from);
 void wgmma_fence();
-void wgmma(Type item, unsigned columns, Registers d, unsigned long long a, unsigned long long b, bool adds,
+void wgmma(Type a_type, Type b_type, unsigned columns, Registers d, unsigned long long a, unsigned long long b, bool adds,
            int a_sign, int b_sign, bool a_transposed, bool b_transposed);
 enum Queue { copies, stores, products };
 void commit(Queue queue);

@@ -32,10 +32,13 @@ unsigned short from_float(Type type, float value) {
 
 static double item(Type type, const void* items, unsigned at) {
   if (type == s8) return ((const int8_t*)items)[at];
+  if (type == u8) return ((const uint8_t*)items)[at];
   if (type == s32) return read<int32_t>((const char*)items + 4 * at);
   if (type == f32) return read<float>((const char*)items + 4 * at);
   return to_float(type, read<uint16_t>((const char*)items + 2 * at));
 }
+
+static bool is_byte(Type type) { return type == s8 || type == u8; }
 
 void ldmatrix(bool transposed, Registers to, unsigned address) {
   const unsigned lane = self->number % 32;
@@ -51,8 +54,9 @@ void ldmatrix(bool transposed, Registers to, unsigned address) {
   __syncwarp();
 }
 
-void mma(Type sum, Type type, unsigned depth, Registers d, Registers a, Registers b, Registers c) {
-  const unsigned lane = self->number % 32, run = type == s8 ? 4 : 2;
+void mma(Type sum, Type a_type, Type b_type, unsigned depth, Registers d, Registers a, Registers b, Registers c) {
+  const unsigned lane = self->number % 32, run = is_byte(a_type) ? 4 : 2;
+  if (is_byte(a_type) ? !is_byte(b_type) || sum != s32 : a_type != b_type || sum == s32) fault("mma has no such mix of types");
   if (depth != 8 * run) fault("this shape of mma has no model");
   auto& posted = self->warp->posted;
   uint32_t sums[4];
@@ -65,8 +69,8 @@ void mma(Type sum, Type type, unsigned depth, Registers d, Registers a, Register
     double total = item(sum, sums, i);
     for (unsigned k = 0; k < depth; ++k) {
       const unsigned quad = k / run % 4, upper = k / (4 * run);
-      total += item(type, &posted[row % 8 * 4 + quad][row / 8 + 2 * upper], k % run) *
-               item(type, &posted[column * 4 + quad][4 + upper], k % run);
+      total += item(a_type, &posted[row % 8 * 4 + quad][row / 8 + 2 * upper], k % run) *
+               item(b_type, &posted[column * 4 + quad][4 + upper], k % run);
     }
     const uint16_t half = from_float(f16, total);
     if (sum == f16) memcpy((char*)sums + 2 * i, &half, 2);
@@ -179,33 +183,35 @@ void tensor_store(const void* encoded, int x, int y, int z, unsigned from) {
 
 void wgmma_fence() { self->wgmma_fenced = true; }
 
-// Sixteen values along K, of one row of A or one column of B.
+// The 32 bytes along K, of one row of A or one column of B.
 static void read_line(float* to, Type type, uint64_t descriptor, bool transposed, unsigned line) {
   if (descriptor >> 62 != 1 || descriptor >> 49 & 7) fault("only the plain 128-byte swizzle has a model");
   const auto field = [=](int shift) { return unsigned(descriptor >> shift & 0x3fff) << 4; };
   const unsigned start = mapa(field(0), self->block->rank), leading = field(16), stride = field(32);
-  for (unsigned k = 0; k < 16; ++k) {
+  const unsigned bytes = is_byte(type) ? 1 : 2;
+  for (unsigned k = 0; k < 32 / bytes; ++k) {
     const unsigned offset = transposed ? line / 64 * leading + line % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                       : line / 8 * stride + line % 8 * 128 + 2 * k;
-    to[k] = to_float(type, read<uint16_t>(shared_at(swizzled(start + offset), 2, 2)));
+                                       : line / 8 * stride + line % 8 * 128 + bytes * k;
+    to[k] = item(type, shared_at(swizzled(start + offset), bytes, bytes), 0);
   }
 }
 
-void wgmma(Type type, unsigned columns, Registers d, unsigned long long a, unsigned long long b, bool adds,
+void wgmma(Type a_type, Type b_type, unsigned columns, Registers d, unsigned long long a, unsigned long long b, bool adds,
            int a_sign, int b_sign, bool a_transposed, bool b_transposed) {
   if (!self->wgmma_fenced) fault("wgmma comes with no wgmma.fence before it");
   if (d.size() != columns / 2) fault("wgmma has the wrong number of registers");
   const unsigned lane = self->number % 32, top = self->number / 32 % 4 * 16 + lane / 4;
   self->queues[products].open.push_back([=, sums = std::vector<const void*>(d)] {
-    float rows[2][16], column[16];
-    for (unsigned lower = 0; lower < 2; ++lower) read_line(rows[lower], type, a, a_transposed, top + 8 * lower);
+    float rows[2][32], column[32];
+    for (unsigned lower = 0; lower < 2; ++lower) read_line(rows[lower], a_type, a, a_transposed, top + 8 * lower);
     for (unsigned held = 0; held < columns / 4; ++held) {
-      read_line(column, type, b, b_transposed, held / 2 * 8 + lane % 4 * 2 + held % 2);
+      read_line(column, b_type, b, b_transposed, held / 2 * 8 + lane % 4 * 2 + held % 2);
       for (unsigned lower = 0; lower < 2; ++lower) {
-        float& sum = *(float*)sums[held / 2 * 4 + 2 * lower + held % 2];
-        double total = adds ? sum : 0;
-        for (unsigned k = 0; k < 16; ++k) total += a_sign * b_sign * rows[lower][k] * column[k];
-        sum = total;
+        void* sum = (void*)sums[held / 2 * 4 + 2 * lower + held % 2];
+        double total = adds ? item(is_byte(a_type) ? s32 : f32, sum, 0) : 0;
+        for (unsigned k = 0; k < (is_byte(a_type) ? 32 : 16); ++k) total += a_sign * b_sign * rows[lower][k] * column[k];
+        if (is_byte(a_type)) *(uint32_t*)sum = int64_t(total);  // with no .satfinite, it wraps round
+        else *(float*)sum = total;
       }
     }
   });

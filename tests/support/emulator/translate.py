@@ -15,6 +15,7 @@ from pathlib import Path
 # By opcode. {0}, {1} and so on are its operands, and the named fields are parts of the opcode.
 _TENSOR = r"cp\.async\.bulk\.tensor\.3d\."
 _TENSOR_LOAD = _TENSOR + r"shared::cluster\.global\.mbarrier::complete_tx::bytes"
+_MMA = r"mma\.sync\.aligned\.m16n8k(?P<k>\d+)\.row\.col\."
 _MODELS = {
     r"\.reg": "bool {1}",
     r"setp\.ne\.b32": "{0} = {1} != {2}",
@@ -26,8 +27,8 @@ _MODELS = {
     r"rcp\.approx\.ftz\.f32": "{0} = 1 / {1}",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16": "ldmatrix(false, {0}, {1})",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4\.trans\.shared\.b16": "ldmatrix(true, {0}, {1})",
-    r"mma\.sync\.aligned\.m16n8k(?P<k>\d+)\.row\.col\.(?P<s>\w+)\.(?P<t>\w+)\.(?P=t)\.(?P=s)": (
-        "mma({s}, {t}, {k}, {0}, {1}, {2}, {3})"
+    _MMA + r"(?P<s>\w+)\.(?P<a>\w+)\.(?P<b>\w+)\.(?P=s)": (
+        "mma({s}, {a}, {b}, {k}, {0}, {1}, {2}, {3})"
     ),
     r"prefetch\.global\.L1": "*(const volatile char*){0}",
     r"cp\.async\.c[ag]\.shared\.global(\.L2::128B)?": "cp_async({0}, {1}, {2}, {3})",
@@ -49,7 +50,11 @@ _MODELS = {
     r"cp\.async\.bulk\.wait_group\.read": "wait(stores, {0})",
     r"wgmma\.fence\.sync\.aligned": "wgmma_fence()",
     r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k16\.f32\.(?P<t>\w+)\.(?P=t)": (
-        "wgmma({t}, {n}, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7})"
+        "wgmma({t}, {t}, {n}, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7})"
+    ),
+    # Integers can be neither negated nor transposed, so the instruction has no such operands.
+    r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k32\.s32\.(?P<a>[su]8)\.(?P<b>[su]8)": (
+        "wgmma({a}, {b}, {n}, {0}, {1}, {2}, {3}, 1, 1, false, false)"
     ),
     r"wgmma\.commit_group\.sync\.aligned": "commit(products)",
     r"wgmma\.wait_group\.sync\.aligned": "wait(products, {0})",
@@ -100,8 +105,9 @@ def _asm_as_calls(statement):
     calls = []
     for instruction in filter(None, map(str.strip, re.sub(r"^\{|\}$", "", text).split(";"))):
         opcode, rest = re.fullmatch(r"([\w.:]+)(.*)", instruction).groups()
-        operands = map(operand, re.findall(r"\[.*?\]|\{.*?\}|[^\s,]+", rest))
+        operands = [*map(operand, re.findall(r"\[.*?\]|\{.*?\}|[^\s,]+", rest))]
         ((parts, model),) = [(m, v) for k, v in _MODELS.items() if (m := re.fullmatch(k, opcode))]
+        assert f"{{{len(operands) - 1}}}" in model or not (model and operands), instruction
         calls.append(model.format(*operands, **parts.groupdict()))
     return "{ using namespace ptx; " + "".join(f"{call}; " for call in calls) + "}"
 

@@ -7,23 +7,54 @@ from dataclasses import dataclass
 
 from fusetune.arrays import Argument, ceil_div
 from fusetune.devices.cuda.program import WORKSPACE, DeviceProgram, Launch
-from fusetune.devices.cuda.source import C_TYPES, source_beside
+from fusetune.devices.cuda.source import C_TYPES, source_beside, template_beside
+from fusetune.errors import Problem
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu.model import Blocking
 from fusetune.operators.gemm.workload import Gemm
-from fusetune.spaces.cuda.epilogue import aligned_run, epilogue_source
+from fusetune.spaces.cuda.epilogue import epilogue_source, output_run
 from fusetune.spaces.cuda.formula import formula_source
 from fusetune.workloads.graph.formula import Formula, Operand
 from fusetune.workloads.graph.layout import Layout, stride_of
 
 KERNEL = "multiply_tiles"
-PTX_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "s8", "int32": "s32"}
+PTX_TYPES = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "int8": "s8",
+    "uint8": "u8",
+    "int32": "s32",
+}
 _FINISH_THREADS = 256
 
 
 def registers(first: int, count: int) -> str:
     """Return a vector operand of inline PTX, such as "{%0, %1}"."""
     return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
+
+
+def product_types(gemm: Gemm) -> str:
+    """Return the types of the sums, of A and of B, as an instruction's name has them."""
+    return ".".join(PTX_TYPES[each] for each in (gemm.sum_dtype, gemm.dtype, gemm.inputs[1].dtype))
+
+
+def sum_constraint(gemm: Gemm) -> str:
+    """Return the letter by which inline PTX asks for a register that holds a sum."""
+    return "f" if gemm.sum_dtype == "float32" else "r"
+
+
+def is_scaled(gemm: Gemm) -> bool:
+    """Return whether integer sums go through a float32 epilogue."""
+    return gemm.sum_dtype != gemm.epilogue_dtype
+
+
+def mixed_problems(family: str, gemm: Gemm) -> list[Problem]:
+    """Return a problem if the GEMM rounds A or unpacks B as it reads them, as no GPU's does."""
+    keys = [key for key in ("b_dtype", "compute_dtype") if getattr(gemm, key)]
+    return [
+        Problem(key, f"{family} takes no {key}. Give a and b in one dtype.") for key in keys[:1]
+    ]
 
 
 def stored_dtype(gemm: Gemm, split_k: int) -> str:
@@ -46,6 +77,7 @@ class ImplicitGemm:
     epilogue: Formula
     side_by_side: bool = False
     matrix_a: str = ""  # C++ that defines MatrixA, as in matrices.cuh, if A isn't dense
+    zero_point: int = 0  # is subtracted from what A stores. Only the simt kernels can do so
 
     @classmethod
     def of(cls, kernel: Gemm | FusedGemm) -> ImplicitGemm:
@@ -101,7 +133,7 @@ def epilogue_program(gemm: Gemm) -> DeviceProgram:
 
 def _finish(implicit: ImplicitGemm, planes: str) -> Launch:
     """Return the launch that adds up the partial sums in `planes` and applies the epilogue."""
-    run = aligned_run(implicit.result, implicit.gemm.n)
+    run = output_run(implicit.result, implicit.gemm.n)
     blocks = ceil_div(implicit.gemm.output.size, run * _FINISH_THREADS)
     return Launch("finish", (planes, *implicit.names[2:]), (blocks, 1), (_FINISH_THREADS, 1))
 
@@ -109,12 +141,9 @@ def _finish(implicit: ImplicitGemm, planes: str) -> Launch:
 def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]) -> str:
     """Return the source that comes before a template: types, constants and shared headers."""
     gemm = implicit.gemm
-    types = {
-        "Item": gemm.dtype,
-        "Sum": gemm.sum_dtype,
-        "Out": gemm.out_dtype,
-        "Stored": stored_dtype(gemm, split_k),
-    }
+    types = {"Item": C_TYPES[gemm.inputs[1].dtype], "Sum": C_TYPES[gemm.sum_dtype]}
+    types["Out"] = "struct Scaled" if is_scaled(gemm) else C_TYPES[gemm.out_dtype]
+    types["Stored"] = types["Out" if split_k == 1 else "Sum"]
     values = {
         "M": gemm.m,
         "N": gemm.n,
@@ -131,14 +160,32 @@ def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]
     return "\n".join(
         [
             f"// {implicit.title}",
-            formula_source(),
-            *(f"using {name} = {C_TYPES[dtype]};" for name, dtype in types.items()),
+            formula_source(gemm.out_dtype),
+            *(f"using {name} = {spelt};" for name, spelt in types.items()),
             *(f"constexpr unsigned {name} = {value:d};" for name, value in values.items()),
             source_beside(__file__, "matrices.cuh"),
-            implicit.matrix_a
-            or f"using MatrixA = Dense<{'K, M' if gemm.a_transposed else 'M, K'}>;",
+            _matrix_a(implicit),
             f"using MatrixB = Dense<{'N, K' if gemm.b_transposed else 'K, N'}>;\n",
-            epilogue_source(implicit.epilogue, implicit.result, gemm.n),
+            _epilogue(implicit),
             source_beside(__file__, "gemm.cuh"),
         ]
     )
+
+
+def _matrix_a(implicit: ImplicitGemm) -> str:
+    gemm = implicit.gemm
+    dense = f"using MatrixA = Dense<{'K, M' if gemm.a_transposed else 'M, K'}>;"
+    stored = implicit.matrix_a or dense
+    if gemm.dtype != "uint8" and not implicit.zero_point:
+        return stored
+    levels = f"Levels<stored::MatrixA, {C_TYPES[gemm.dtype]}, {implicit.zero_point:d}>"
+    header = source_beside(__file__, "levels.cuh")
+    return f"namespace stored {{\n{stored}\n}}\n{header}\nusing MatrixA = {levels};"
+
+
+def _epilogue(implicit: ImplicitGemm) -> str:
+    text = epilogue_source(implicit.epilogue, implicit.result, implicit.gemm.n)
+    if not is_scaled(implicit.gemm):
+        return text
+    header = template_beside(__file__, "scaled.cuh", result=C_TYPES[implicit.gemm.out_dtype])
+    return f"namespace floats {{\nusing Sum = float;\n{text}}}\n{header}"

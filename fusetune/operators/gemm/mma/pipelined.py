@@ -79,13 +79,13 @@ def blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
 
 def _multiply(gemm: Gemm) -> str:
     """Return the source of a function for one mma: 16 rows by 8 columns by 32 bytes of K."""
-    item, total = source.PTX_TYPES[gemm.dtype], source.PTX_TYPES[gemm.sum_dtype]
+    types = f"{source.product_types(gemm)}.{source.PTX_TYPES[gemm.sum_dtype]}"
     shape = f"m16n8k{STEP_BYTES // ITEM_BYTES[gemm.dtype]}"
     operands = ", ".join(source.registers(*each) for each in ((0, 4), (4, 4), (8, 2), (0, 4)))
-    kind = "f" if gemm.sum_dtype == "float32" else "r"
+    kind = source.sum_constraint(gemm)
     return f"""
 DEVICE void multiply(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {{
-  asm volatile("mma.sync.aligned.{shape}.row.col.{total}.{item}.{item}.{total} {operands};"
+  asm volatile("mma.sync.aligned.{shape}.row.col.{types} {operands};"
       : {", ".join(f'"+{kind}"(d[{i}])' for i in range(4))}
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }}

@@ -38,6 +38,7 @@ def workload_problems(gemm: Gemm) -> list[Problem]:
     """Return the reasons why `mma_schedule` can't take this GEMM on any GPU."""
     rules = [
         ("dtype", gemm.dtype not in ("float16", "int8"), f"float16 or int8, not {gemm.dtype}"),
+        ("out_dtype", gemm.dtype == "int8" and not gemm.is_plain, "int8 only to give int32"),
         ("batch", gemm.batch > 1, "no batch"),
         ("a_transposed", gemm.a_transposed, "no transposed a"),
         ("epilogue", gemm.epilogue, "no epilogue"),

@@ -16,12 +16,13 @@ from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu import guesses, model
 from fusetune.operators.gemm.gpu.guesses import BlockingOf
 from fusetune.operators.gemm.gpu.model import Blocking
-from fusetune.operators.gemm.gpu.source import ImplicitGemm
+from fusetune.operators.gemm.gpu.source import ImplicitGemm, mixed_problems
 from fusetune.operators.gemm.mma import pipelined, plain
 from fusetune.operators.gemm.mma.factors import MAX_SUM_REGISTERS, SCOPES, MmaShape, factor_problems
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, Space
+from fusetune.workloads.graph.nodes import BYTES
 
 _WARPS, _FRAGMENTS, _STEPS = (1, 2, 4), (1, 2, 3, 4, 8), (1, 2, 4, 8)
 _MAX_STEPS = 16
@@ -76,7 +77,7 @@ def _ruled_space(
             if size < 2 * extent and size <= 16
         )
 
-    counts = (*_STEPS, _MAX_STEPS) if gemm.dtype == "int8" else _STEPS
+    counts = (*_STEPS, _MAX_STEPS) if gemm.dtype in BYTES else _STEPS
     depths = tuple((ceil_div(deep, steps), steps, 1) for steps in counts if steps < 2 * deep)
     choices = {
         "i_factors": tiles(down),
@@ -103,7 +104,7 @@ def _ruled_space(
         },
         refined=["raster", "k_factors", "shared_scope", "stages", "swizzle", "split_k"],
     )
-    if gemm.dtype != "int8":
+    if gemm.dtype not in BYTES:
         return space
     deeper = _with_deeper_tiles(space, depths)
     return replace(space, guesses=(*space.guesses[:1], *deeper, *space.guesses[1:]))
@@ -178,7 +179,7 @@ def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> Devi
 
 
 def _declines(gemm: Gemm, target: CudaTarget) -> list[Problem]:
-    found = []
+    found = mixed_problems("mma", gemm)
     if compute_capability(target.arch) < 80:
         found.append(Problem("target", f"mma needs sm_80 or later, and this is {target.arch}."))
     if gemm.dtype == "float32":

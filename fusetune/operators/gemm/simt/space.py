@@ -1,4 +1,4 @@
-"""The simt family's knobs, rules and source. It takes every workload, on every GPU."""
+"""The simt family's knobs, rules and source. It takes every shape, on every GPU."""
 
 from __future__ import annotations
 
@@ -132,4 +132,8 @@ def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> Devic
     )
 
 
-SIMT = Family("simt", 1, "gemm", ("cuda",), _space, _lower, in_models=True)
+def _declines(gemm: Gemm, target: CudaTarget) -> list[Problem]:
+    return source.mixed_problems("simt", gemm)
+
+
+SIMT = Family("simt", 1, "gemm", ("cuda",), _space, _lower, _declines, in_models=True)

@@ -1,4 +1,4 @@
-"""The tiled family's knobs, rules and source. It takes every GEMM."""
+"""The tiled family's knobs, rules and source. It takes every GEMM whose a and b have one type."""
 
 from __future__ import annotations
 
@@ -124,4 +124,10 @@ def _lower(gemm: Gemm, target: OpenClTarget, config: Config) -> OpenClProgram:
     return OpenClProgram("\n".join([*lines, "", source_beside(__file__, "gemm.cl")]), [launch])
 
 
-TILED = Family("tiled", 1, "gemm", ("opencl",), _space, _lower)
+def _declines(gemm: Gemm, target: OpenClTarget) -> list[Problem]:
+    if gemm.is_plain:
+        return []
+    return [Problem("dtype", "tiled takes a and b of one type, and int8 only to give int32.")]
+
+
+TILED = Family("tiled", 1, "gemm", ("opencl",), _space, _lower, _declines)

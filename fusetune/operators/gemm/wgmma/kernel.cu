@@ -3,7 +3,7 @@
 // producer is loading the next tile while the consumers write this one back.
 //
 // A cluster's blocks take neighbouring tiles. Each loads its part of the strips that they share.
-constexpr unsigned BLOCK_M = 64 * SLABS * CONSUMERS, BLOCK_K = 64, ROW_BYTES = 128;
+constexpr unsigned BLOCK_M = 64 * SLABS * CONSUMERS, BLOCK_K = $depth, ROW_BYTES = 128;
 constexpr unsigned CLUSTER = CLUSTER_DOWN * CLUSTER_ACROSS, CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr unsigned A_BYTES = BLOCK_M * ROW_BYTES, STAGE_BYTES = A_BYTES + BLOCK_N * ROW_BYTES;
 constexpr unsigned PANEL_BYTES = BLOCK_K * ROW_BYTES;  // 64 columns of a plain B, or a slab of A
@@ -12,7 +12,7 @@ constexpr unsigned BOXES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = BOXES_AT + CON
 static_assert(1024 + BARRIERS_AT + 16 * STAGES <= SHARED_BYTES);
 
 using ClusterTiles = Tiles<BLOCK_M * CLUSTER_DOWN, BLOCK_N * CLUSTER_ACROSS, BLOCK_K>;
-using Sums = float[SLABS][BLOCK_N / 2];
+using Sums = $sum[SLABS][BLOCK_N / 2];
 
 // A place in the ring. `full` ends a phase when its tiles have landed, and `empty` when every
 // consumer warp of the cluster has done with them.
@@ -83,7 +83,7 @@ DEVICE void pin(Sums& sums) {
 #pragma unroll
   for (unsigned slab = 0; slab < SLABS; ++slab)
 #pragma unroll
-    for (unsigned i = 0; i < BLOCK_N / 2; ++i) asm volatile("" : "+f"(sums[slab][i]) :: "memory");
+    for (unsigned i = 0; i < BLOCK_N / 2; ++i) asm volatile("" : "+$register"(sums[slab][i]) :: "memory");
 }
 
 // One step's products run while the next are issued, so a slot is released a step late.
@@ -97,11 +97,11 @@ DEVICE void sum_tile(Sums& sums, Slot& slot, unsigned top, unsigned steps) {
     const Size b = describe(slot.tiles() + A_BYTES, B_TRANSPOSED ? 16 : PANEL_BYTES);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (unsigned k = 0; k < BLOCK_K; k += 16)
+    for (unsigned k = 0; k < BLOCK_K; k += $step)
 #pragma unroll
       for (unsigned slab = 0; slab < SLABS; ++slab)
-        multiply(sums[slab], a + (slab * PANEL_BYTES + k * (A_TRANSPOSED ? ROW_BYTES : 2)) / 16,
-                 b + k * (B_TRANSPOSED ? 2 : ROW_BYTES) / 16, k > 0 || step > 0);
+        multiply(sums[slab], a + (slab * $slab_bytes + k * (A_TRANSPOSED ? ROW_BYTES : $item_bytes)) / 16,
+                 b + k * (B_TRANSPOSED ? $item_bytes : ROW_BYTES) / 16, k > 0 || step > 0);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     wait_for_products<1>();
     if (step > 0) release(previous);

@@ -8,7 +8,7 @@ from functools import partial
 
 from fusetune.arrays import ITEM_BYTES, ceil_div, round_up
 from fusetune.devices.cuda.program import DeviceProgram, Launch, TensorMap
-from fusetune.devices.cuda.source import WARP_SIZE, source_beside
+from fusetune.devices.cuda.source import C_TYPES, WARP_SIZE, source_beside, template_beside
 from fusetune.devices.target import CudaTarget, compute_capability
 from fusetune.errors import Problem
 from fusetune.operators.gemm.fused import FusedGemm
@@ -18,9 +18,11 @@ from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, Space
+from fusetune.workloads.graph.nodes import BYTES
 
 _SLAB = 64  # rows of one wgmma, and columns of a panel of B
-_DEPTH, _ROW_BYTES = 64, 128  # one row of the 128-byte swizzle
+_ROW_BYTES = 128  # of the 128-byte swizzle, which is a tile's depth
+_STEP_BYTES = 32  # along K, that one wgmma takes
 _WARPGROUP = 128
 _MAX_BOX = 256  # the longest side of a TMA box, and the most columns of one wgmma
 _STORE_ROWS = 16
@@ -30,12 +32,22 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 _LARGEST_SIZE = 2**31 - 4 * _MAX_BOX  # TMA's coordinates are signed
 
 
-def _space(gemm: Gemm, target: CudaTarget) -> Space:
-    def sides(size: int) -> range:
-        return range(_SLAB, min(_MAX_BOX, round_up(size, _SLAB)) + 1, _SLAB)
+def _depth(gemm: Gemm) -> int:
+    return _ROW_BYTES // ITEM_BYTES[gemm.dtype]
 
+
+def _column_step(gemm: Gemm) -> int:
+    """Return what a tile's width is a multiple of: whole panels of B, and whole boxes of C."""
+    return max(_SLAB, _ROW_BYTES // ITEM_BYTES[gemm.out_dtype])
+
+
+def _space(gemm: Gemm, target: CudaTarget) -> Space:
+    def sides(size: int, step: int = _SLAB) -> range:
+        return range(step, min(_MAX_BOX, round_up(size, step)) + 1, step)
+
+    widths = sides(gemm.n, _column_step(gemm))
     choices = {
-        "tile": tuple((rows, columns) for rows in sides(gemm.m) for columns in sides(gemm.n)),
+        "tile": tuple((rows, columns) for rows in sides(gemm.m) for columns in widths),
         "consumers": tuple(range(1, len(sides(gemm.m)) + 1)),
         "stages": (2, 3, 4, 5, 6, 8),
         "persistent": (True, False),
@@ -65,13 +77,13 @@ def _blocking(gemm: Gemm, target: CudaTarget, config: Config) -> Blocking:
     store_bytes = consumers * _WARPGROUP // WARP_SIZE * 2 * _STORE_ROWS * _ROW_BYTES
     # Each wgmma reads its slab of A and all of B from shared memory.
     read_cycles = rows / _SLAB * (_SLAB + columns) * _ROW_BYTES / model.SHARED_BYTES_PER_CYCLE
-    math_cycles = rows * columns * _DEPTH / target.chip.tensor_products_per_cycle
+    math_cycles = rows * columns * _ROW_BYTES / 2 / target.chip.tensor_products_per_cycle
     losses = 1 + 0.05 / consumers  # a lone warpgroup leaves gaps between its steps
     fuses = bool(gemm.epilogue) and config["split_k"] == 1
     return Blocking(
         rows,
         columns,
-        _DEPTH,
+        _depth(gemm),
         threads=consumers * _WARPGROUP + WARP_SIZE,
         registers=rows * columns // (consumers * _WARPGROUP)
         + _SPARE_REGISTERS
@@ -107,6 +119,11 @@ def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
             "a wgmma tile's sides are 64, 128, 192 or 256.",
         ),
         (
+            "tile",
+            columns % _SLAB == 0 and columns % _column_step(gemm),
+            f"a wgmma tile of {gemm.out_dtype} results has 128 or 256 columns.",
+        ),
+        (
             "consumers",
             rows % (_SLAB * consumers),
             f"{consumers} consumers can't share {rows} rows in slabs of 64.",
@@ -121,18 +138,20 @@ def _problems(gemm: Gemm, target: CudaTarget, config: Config) -> list[Problem]:
 
 
 def _multiply(gemm: Gemm, columns: int) -> str:
-    """Return the source of a function for one wgmma: 64 rows by `columns` by 16 of K.
+    """Return the source of a function for one wgmma: 64 rows by `columns` by 32 bytes of K.
 
     It overwrites the sums unless its argument `adds` is set.
     """
-    count, item = columns // 2, source.PTX_TYPES[gemm.dtype]
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{item}.{item}"
-    # Neither A nor B is negated, and each is flagged if its rows don't run along K.
-    switches = f"1, 1, {gemm.a_transposed:d}, {not gemm.b_transposed:d}"
-    operands = f"{source.registers(0, count)}, %{count}, %{count + 1}, p, {switches}"
-    return f"""DEVICE void multiply(float (&d)[{count}], Size a, Size b, int adds) {{
+    count, shape = columns // 2, f"m64n{columns}k{_STEP_BYTES // ITEM_BYTES[gemm.dtype]}"
+    instruction = f"wgmma.mma_async.sync.aligned.{shape}.{source.product_types(gemm)}"
+    operands = f"{source.registers(0, count)}, %{count}, %{count + 1}, p"
+    if gemm.dtype not in BYTES:
+        # Neither A nor B is negated, and each is flagged if its rows don't run along K.
+        operands += f", 1, 1, {gemm.a_transposed:d}, {not gemm.b_transposed:d}"
+    total, kind = C_TYPES[gemm.sum_dtype], source.sum_constraint(gemm)
+    return f"""DEVICE void multiply({total} (&d)[{count}], Size a, Size b, int adds) {{
   asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {instruction} {operands}; }}"
-      : {", ".join(f'"+f"(d[{i}])' for i in range(count))}
+      : {", ".join(f'"+{kind}"(d[{i}])' for i in range(count))}
       : "l"(a), "l"(b), "r"(adds));
 }}
 """
@@ -147,15 +166,16 @@ def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> Devic
     gemm = implicit.gemm
     blocking = _blocking(gemm, target, config)
     rows, columns, (down, across) = blocking.rows, blocking.columns, blocking.cluster
+    depth, item_bytes = blocking.depth, ITEM_BYTES[gemm.dtype]
     a, b, *operands, c = implicit.arrays(blocking.split_k)
     stored = source.stored_dtype(gemm, blocking.split_k)
     (a_rows, a_columns), (b_rows, b_columns) = (each.shape[-2:] for each in gemm.inputs[:2])
-    a_box_rows = (_DEPTH if gemm.a_transposed else rows) // across
-    b_box_rows = (columns if gemm.b_transposed else _DEPTH) // down
+    a_box_rows = (depth if gemm.a_transposed else rows) // across
+    b_box_rows = (columns if gemm.b_transposed else depth) // down
     c_box = (_ROW_BYTES // ITEM_BYTES[stored], _STORE_ROWS, 1)
     arguments: tuple[str | TensorMap, ...] = (
-        TensorMap(a, gemm.dtype, (a_columns, a_rows, gemm.batch), (_SLAB, a_box_rows, 1)),
-        TensorMap(b, gemm.dtype, (b_columns, b_rows, gemm.batch), (_SLAB, b_box_rows, 1)),
+        TensorMap(a, gemm.dtype, (a_columns, a_rows, gemm.batch), (depth, a_box_rows, 1)),
+        TensorMap(b, gemm.inputs[1].dtype, (b_columns, b_rows, gemm.batch), (depth, b_box_rows, 1)),
         *operands,
         TensorMap(c, stored, (gemm.n, gemm.m, gemm.batch * blocking.split_k), c_box),
     )
@@ -186,19 +206,32 @@ def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> Devic
         f"#define CLUSTER_DIMS{cluster_dims}",
         source_beside(__file__, "hopper.cuh"),
         _multiply(gemm, columns),
-        source_beside(__file__, "kernel.cu"),
+        template_beside(
+            __file__,
+            "kernel.cu",
+            depth=depth,
+            step=_STEP_BYTES // item_bytes,
+            item_bytes=item_bytes,
+            slab_bytes="PANEL_BYTES" if item_bytes == 2 else _SLAB * _ROW_BYTES,
+            sum=C_TYPES[gemm.sum_dtype],
+            register=source.sum_constraint(gemm),
+        ),
     )
 
 
 def _declines(gemm: Gemm, target: CudaTarget) -> list[Problem]:
-    found = []
+    found = source.mixed_problems("wgmma", gemm)
     if compute_capability(target.arch) != 90:
         found.append(Problem("target", f"wgmma needs sm_90a, and this is {target.arch}."))
-    if gemm.dtype not in ("float16", "bfloat16"):
-        return [*found, Problem("dtype", f"wgmma takes float16 or bfloat16, not {gemm.dtype}.")]
+    if gemm.dtype == "float32":
+        return [*found, Problem("dtype", "wgmma takes float16, bfloat16 or int8, not float32.")]
+    if gemm.dtype in BYTES and (gemm.a_transposed or not gemm.b_transposed):
+        message = f"wgmma can't transpose {gemm.dtype}. It needs b_transposed, and no a_transposed."
+        return [*found, Problem("a_transposed" if gemm.a_transposed else "b_transposed", message)]
     # The size that each array's rows run along, with the narrowest type that has such rows.
     a_along, b_along = "m" if gemm.a_transposed else "k", "k" if gemm.b_transposed else "n"
-    for name, dtype in {a_along: gemm.dtype, "n": gemm.out_dtype, b_along: gemm.dtype}.items():
+    rows = (a_along, gemm.dtype), ("n", gemm.out_dtype), (b_along, gemm.dtype)
+    for name, dtype in dict(sorted(rows, key=lambda row: -ITEM_BYTES[row[1]])).items():
         if (size := getattr(gemm, name)) % (step := _TMA_ALIGNMENT // ITEM_BYTES[dtype]):
             found.append(Problem(name, f"TMA needs {name} to be a multiple of {step}, not {size}."))
     if max(gemm.m, gemm.n, gemm.k) > _LARGEST_SIZE:
