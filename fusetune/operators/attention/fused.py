@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
 
-from fusetune.arrays import Argument
+from fusetune.arrays import Argument, Array, Bounds
+from fusetune.operators.attention.bounds import attention_bounds
 from fusetune.operators.attention.workload import Attention
 from fusetune.workloads.graph.formula import Formula, Operand, Term, Value
 from fusetune.workloads.graph.kernels import flat_arguments
@@ -71,6 +73,9 @@ class FusedAttention(Kernel):
         layouts = self.q, self.k, self.v, self.y
         q, k, v, y = (Operand(self.attention.dtype, each) for each in layouts)
         return flat_arguments(q, k, v, *self.scores.operands, y)
+
+    def bounds(self, inputs: Sequence[Array]) -> Bounds:
+        return attention_bounds(self, inputs)
 
     @property
     def plain_scale(self) -> float | None:

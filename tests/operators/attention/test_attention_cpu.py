@@ -1,4 +1,5 @@
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from fusetune.devices.target import VECTOR_UNITS, CpuTarget, Cross
 from fusetune.export import tensors
 from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.cpu.space import ATTENTION_CPU
+from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.workload import Attention
 from fusetune.operators.gemm.cpu.space import CPU
 from fusetune.operators.gemm.workload import Gemm
@@ -22,13 +24,30 @@ UNITS = [isa for isa in VECTOR_UNITS if isa != "avx512" or HOST.isa == isa]
 MASKS = [(), (), ("key",), ("batch", "key"), ("query", "key"), ("batch", "head", "query", "key")]
 
 
-def run(kernel, target, config, inputs):
+def built(kernel, target, config):
     """LLVM splits vectors that are too wide, so any unit's code runs here but AVX-512's."""
     program = ATTENTION_CPU.lower(kernel, target, config)
     module = tvm.tirx.build(program.module, HOST.tvm_target(), pipeline=program.pipeline)
-    arrays = [fenced(*pair) for pair in zip(kernel.arguments, [*inputs, None], strict=True)]
-    module["attention"](*map(tensors.host_tensor, arrays))
-    return arrays[-1].astype("float32")
+
+    def call(inputs):
+        arrays = [fenced(*pair) for pair in zip(kernel.arguments, [*inputs, None], strict=True)]
+        module["attention"](*map(tensors.host_tensor, arrays))
+        return arrays[-1].astype("float32")
+
+    return call
+
+
+@cache
+def built_once(attention):
+    return built(attention, HOST, ATTENTION_CPU.space(attention, HOST).default)
+
+
+def run(kernel, target, config, inputs):
+    return built(kernel, target, config)(inputs)
+
+
+def bounds_of(attention, inputs):
+    return FusedAttention.of(attention).bounds([each.reshape(-1) for each in inputs])
 
 
 def random_case(seed):
@@ -63,7 +82,22 @@ def test_any_valid_config_is_correct_and_stays_in_bounds(seed):
     attention, target, config = random_case(seed)
     inputs, (expected,) = attention.case(seed)
     tolerance = attention.allowed_error(attention.output, expected, target, False)
-    assert not mismatch(run(attention, target, config, inputs), expected, *tolerance)
+    result = run(attention, target, config, inputs)
+    assert not mismatch(result, expected, *tolerance)
+    assert not bounds_of(attention, inputs).complaint(result)
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, np.finfo("float32").min, -np.inf])
+def test_bounds_allow_any_mask_and_show_a_missing_key(hidden):
+    attention = Attention(1, 2, 2, 20, 40, 16, mask=("query", "key"))
+    inputs, _ = attention.case(0)
+    inputs[3][:] = 0
+    inputs[3][..., 30:] = inputs[3][..., 5, :] = hidden
+    bounds = bounds_of(attention, inputs)
+    assert not bounds.complaint(built_once(attention)(inputs))
+    assert np.mean(bounds.most - bounds.least < 1e-3) >= 0.95
+    inputs[3][..., 29] = hidden
+    assert bounds.complaint(built_once(attention)(inputs))
 
 
 def test_the_knobs_are_not_a_gemms():
