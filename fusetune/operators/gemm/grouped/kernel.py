@@ -17,7 +17,13 @@ import tvm
 from fusetune.operators.gemm.grouped.activations import prepare
 from fusetune.operators.gemm.grouped.blocking import Blocking
 from fusetune.operators.gemm.grouped.tile import Rows, dequantised_tile, float_tile, integer_tile
-from fusetune.operators.gemm.grouped.weights import Block, Weights, dequantise, pack
+from fusetune.operators.gemm.grouped.weights import (
+    Block,
+    Weights,
+    dequantise,
+    pack,
+    refuse_wide_weights,
+)
 from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.vector import (
     Expr,
@@ -54,6 +60,8 @@ def _pack_function(blocking: Blocking) -> Any:
     with function("pack_b") as builder:
         arguments = [blocking.gemm.inputs[1], blocking.packed]
         b, packed = Memory.parameters(arguments, "int32", blocking.lanes)
+        if blocking.bits == 4:
+            refuse_wide_weights(b, arguments[0].size)
         pack(blocking, b, packed)
     return builder.get()
 

@@ -40,7 +40,7 @@ class Rows:
         return self.totals_start + row * self.totals_stride + columns
 
     def places(self, panel: Expr, width: int) -> Iterator[tuple[int, int, int, Expr]]:
-        """Yield each vector of a tile: its row, place in the row, and offsets in sums and totals."""
+        """Yield each vector's row, its place in the row, and its offsets in sums and totals."""
         lanes, start = self.totals.lanes, let(self.total_at(0, panel))
         vectors = len(range(0, width, lanes))
         for row in range(self.count):
@@ -70,7 +70,7 @@ def dequantised_tile(rows: Rows, floats: Memory, panel: Expr, width: int) -> Non
 
 @contextmanager
 def _each_group(block: Block) -> Iterator[tuple[Expr, Expr]]:
-    """Emit a loop over a block's groups. Yield each one's number, and its first step in the block."""
+    """Emit a loop over a block's groups. Yield each one's number, and its start in the block."""
     size = block.blocking.group
     with loop(0, (block.depth + size - 1) // size) as place:
         yield let(block.first_k // size + place), let(place * size)

@@ -9,14 +9,18 @@ from operator import or_
 
 import numpy as np
 from tvm import tirx
+from tvm.script.ir_builder import tirx as T
 
 from fusetune.operators.gemm.grouped.blocking import WORD_BITS, Blocking
+from fusetune.operators.gemm.quantising import WEIGHT_RANGES
+from fusetune.spaces.codegen.registers import zeroed
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
     branch,
     each_run,
     hold,
+    lane_sum,
     let,
     loop,
     smaller,
@@ -143,6 +147,21 @@ def dequantise(block: Block, floats: Memory, panel: Expr, width: int) -> None:
                 weight = float_part(blocking, vector, part, zeros[place] if zeros else None)
                 at = part * blocking.columns + place * blocking.lanes
                 floats.store(start + at, weight * scales[place])
+
+
+def refuse_wide_weights(b: Memory, size: int) -> None:
+    """Emit a check that raises ValueError unless every value of B fits in four bits."""
+    lanes, (least, most) = b.lanes, WEIGHT_RANGES["int4"]
+    seen = zeroed(1, "int32", lanes)
+
+    def look(at: Expr, valid: int) -> None:
+        seen.store(0, seen.load(0) | b.load(at, valid) - _constant(least, lanes))
+
+    each_run(size, lanes, look)
+    high_bits = lane_sum(let(seen.load(0) & _constant(0xF0, lanes)), lanes)
+    message = f"b holds a value outside {least} to {most}, which is the range of int4 weights."
+    with T.Assert(high_bits == 0, message, "ValueError"):
+        T.evaluate(0)
 
 
 def pack(blocking: Blocking, b: Memory, packed: Memory) -> None:
