@@ -88,3 +88,19 @@ def check(gemm, target, config, seed=0):
 )
 def test_any_valid_config_is_correct_and_stays_in_bounds(seed):
     check(*random_case(seed), seed)
+
+
+@pytest.mark.parametrize("wide", [8, -9, 127, -128])
+def test_pack_b_refuses_a_weight_that_does_not_fit_in_four_bits(wide, small_int4):
+    gemm, program, module = small_int4
+    b = np.resize(np.arange(-8, 8, dtype=np.int8), (gemm.k, gemm.n))
+    module["pack_b"](b, fenced(program.packed_b))
+    b.flat[wide] = wide
+    with pytest.raises(ValueError, match="b holds a value outside -8 to 7"):
+        module["pack_b"](b, fenced(program.packed_b))
+
+
+@pytest.fixture(scope="module")
+def small_int4():
+    gemm = grouped(1, 11, 17)
+    return gemm, *build(gemm, HOST, CPU_GROUPED.space(gemm, HOST).default)

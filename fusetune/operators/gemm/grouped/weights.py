@@ -155,7 +155,7 @@ def refuse_wide_weights(b: Memory, size: int) -> None:
     seen = zeroed(1, "int32", lanes)
 
     def look(at: Expr, valid: int) -> None:
-        seen.store(0, seen.load(0) | b.load(at, valid) - _constant(least, lanes))
+        seen.store(0, seen.load(0) | (b.load(at, valid) + _constant(-least, lanes)))
 
     each_run(size, lanes, look)
     high_bits = lane_sum(let(seen.load(0) & _constant(0xF0, lanes)), lanes)
