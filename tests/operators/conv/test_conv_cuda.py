@@ -25,6 +25,7 @@ from tests.support.graphs import Sketch
 
 BENCHMARK = [ROOT / "benchmarks/gpu_convolution.py"]
 SEEDS = range(*map(int, os.environ.get("CONV_SEEDS", "0 3").split()))
+NARROW_SEEDS = range(*map(int, os.environ.get("NARROW_SEEDS", "0 1").split()))
 
 
 def random_conv(rng, family=None, scale=1):
@@ -62,6 +63,28 @@ def random_conv(rng, family=None, scale=1):
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):
     rng = random.Random(f"{family.name} {seed}")
     convs = (random_conv(rng, family) for _ in range(5000))
+    small = (each for each in convs if not each.problems() and each.flops < 3e6)
+    if not (conv := next((each for each in small if not family.declines(each, gpu.target)), None)):
+        pytest.skip("this GPU is not of the family's architecture")
+    config = random_config(rng, family.space(conv, gpu.target))
+    assert gpu.failure(conv, family.lower(conv, gpu.target, config)) is None, (conv.name, config)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in NARROW_SEEDS]
+)
+@pytest.mark.parametrize("family", CUDA_FAMILIES, ids=lambda family: family.name)
+def test_y_may_have_another_type_than_x(gpu, family, seed):
+    rng = random.Random(f"{family.name} {seed}")
+
+    def mixed(conv):
+        if family is CONV_DEPTHWISE or seed % 3 == 2:
+            return replace(conv, dtype=rng.choice(["float16", "bfloat16"]), out_dtype="float32")
+        out_dtype = rng.choice(["", "uint8", "float32", "float16", "bfloat16"])
+        steps = ("column_scale", *conv.epilogue)
+        return replace(conv, dtype="int8", out_dtype=out_dtype, epilogue=steps)
+
+    convs = (mixed(random_conv(rng, family)) for _ in range(5000))
     small = (each for each in convs if not each.problems() and each.flops < 3e6)
     if not (conv := next((each for each in small if not family.declines(each, gpu.target)), None)):
         pytest.skip("this GPU is not of the family's architecture")

@@ -48,7 +48,7 @@ DEVICE void add_taps(Sums& sums, const Item* x, const Item* weights, Index row, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-depthwise(const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAMETERS Item* __restrict__ y) {
+depthwise(const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAMETERS $result* __restrict__ y) {
   // w has a channel's taps together. Here they are [tap][channel], so that a thread reads vectors.
   extern __shared__ __align__(16) unsigned char shared[];
   Item* weights = (Item*)shared;
@@ -88,10 +88,10 @@ depthwise(const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAME
     epilogue.apply(sums[pixel], {number, channel, VECTOR});
 #pragma unroll
     for (unsigned start = 0; start < VECTOR; start += RUN) {
-      Pack<Item, RUN> run;
+      Pack<$result, RUN> run;
 #pragma unroll
       for (unsigned i = 0; i < RUN; ++i) narrow(run.at[i], sums[pixel][start + i]);
-      *(Pack<Item, RUN>*)(y + output_offset({number, channel + start, RUN})) = run;
+      *(Pack<$result, RUN>*)(y + output_offset({number, channel + start, RUN})) = run;
     }
   }
 }

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES, ceil_div
 from fusetune.devices.cuda.program import DeviceProgram, Launch
-from fusetune.devices.cuda.source import C_TYPES, WARP_SIZE, source_beside
+from fusetune.devices.cuda.source import C_TYPES, WARP_SIZE, template_beside
 from fusetune.devices.target import STATIC_SHARED_BYTES, CudaTarget
 from fusetune.errors import Problem
 from fusetune.operators.conv.cuda.axes import axes_source, size_problems
@@ -207,14 +207,16 @@ def _lower(kernel: Conv | FusedConv, target: CudaTarget, config: Config) -> Devi
         "UNROLL": plan.unroll,
         "HELD": plan.held,
     }
+    y = Operand(conv.output.dtype, fused.y)
+    result = "Item" if y.dtype == conv.dtype else C_TYPES[y.dtype]
     parts = [
         f"// {conv.name}",
-        formula_source(),
+        formula_source(y.dtype),
         f"using Item = {C_TYPES[conv.dtype]};\nusing Sum = float;",
         *(f"constexpr unsigned {name} = {value};" for name, value in constants.items()),
         axes_source(fused),
-        epilogue_source(fused.epilogue, Operand(conv.dtype, fused.y), conv.out_channels),
-        source_beside(__file__, "depthwise.cu"),
+        epilogue_source(fused.epilogue, y, conv.out_channels),
+        template_beside(__file__, "depthwise.cu", result=result),
     ]
     names = tuple(each.name for each in kernel.arguments)
     launch = Launch("depthwise", names, (plan.blocks, 1), (plan.threads, 1), plan.shared_bytes)
@@ -224,6 +226,8 @@ def _lower(kernel: Conv | FusedConv, target: CudaTarget, config: Config) -> Devi
 def _declines(conv: Conv, target: CudaTarget) -> list[Problem]:
     if conv.group_inputs > 1:
         return [Problem("groups", "conv_depthwise needs one input channel in each group.")]
+    if conv.is_integer:
+        return [Problem("dtype", f"conv_depthwise takes floats, not {conv.dtype}.")]
     return size_problems(conv, target) or _Plan(conv, 1, 1, 1, 256, 1).problems()
 
 

@@ -6,6 +6,7 @@ kernel gathers from x as it loads a tile, and B is w as it is stored.
 
 from __future__ import annotations
 
+from fusetune.operators.conv.keys import COLUMN_SCALE
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,9 +40,8 @@ _SIMT_RUN = 4
 def as_gemm(conv: Conv) -> Gemm:
     """Return the GEMM that has the convolution's sums."""
     sizes = conv.pixels, conv.group_outputs, conv.depth, conv.groups
-    return Gemm(
-        *sizes, conv.dtype, conv.dtype, b_transposed=True, a_transposed=conv.layout == "nchw"
-    )
+    gemm = Gemm(*sizes, conv.dtype, conv.output.dtype, True, a_transposed=conv.layout == "nchw")
+    return replace(gemm, epilogue=(COLUMN_SCALE,)) if conv.is_integer else gemm
 
 
 def _is_pointwise(conv: Conv) -> bool:
@@ -119,6 +119,14 @@ def _lower(
     return program(implicit, target, config)
 
 
+def _lower_wgmma(kernel: Conv | FusedConv, target: CudaTarget, config: Config) -> DeviceProgram:
+    """Lower by wgmma, or else by mma if a model wants a narrower y than the config can store."""
+    conv = FusedConv.of(kernel).conv
+    if wgmma.can_store(as_gemm(conv), config):
+        return _lower(wgmma.program, kernel, target, config)
+    return _lower(pipelined.program, kernel, target, _mma_space(conv, target).default)
+
+
 def _mma_declines(conv: Conv, target: CudaTarget) -> list[Problem]:
     if conv.groups > 1 and conv.group_inputs == 1:
         return [Problem("groups", "conv_mma needs more than one input channel in a group.")]
@@ -134,7 +142,7 @@ def _wgmma_declines(conv: Conv, target: CudaTarget) -> list[Problem]:
 
 _family = partial(Family, version=1, operator=Conv.op, targets=("cuda",), in_models=True)
 CONV_WGMMA = _family(
-    "conv_wgmma", space=_wgmma_space, lower=partial(_lower, wgmma.program), declines=_wgmma_declines
+    "conv_wgmma", space=_wgmma_space, lower=_lower_wgmma, declines=_wgmma_declines
 )
 CONV_MMA = _family(
     "conv_mma", space=_mma_space, lower=partial(_lower, pipelined.program), declines=_mma_declines

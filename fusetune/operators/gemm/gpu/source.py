@@ -77,7 +77,6 @@ class ImplicitGemm:
     epilogue: Formula
     side_by_side: bool = False
     matrix_a: str = ""  # C++ that defines MatrixA, as in matrices.cuh, if A isn't dense
-    zero_point: int = 0  # is subtracted from what A stores. Only the simt kernels can do so
 
     @classmethod
     def of(cls, kernel: Gemm | FusedGemm) -> ImplicitGemm:
@@ -176,11 +175,9 @@ def _matrix_a(implicit: ImplicitGemm) -> str:
     gemm = implicit.gemm
     dense = f"using MatrixA = Dense<{'K, M' if gemm.a_transposed else 'M, K'}>;"
     stored = implicit.matrix_a or dense
-    if gemm.dtype != "uint8" and not implicit.zero_point:
+    if gemm.dtype != "uint8":
         return stored
-    levels = f"Levels<stored::MatrixA, {C_TYPES[gemm.dtype]}, {implicit.zero_point:d}>"
-    header = source_beside(__file__, "levels.cuh")
-    return f"namespace stored {{\n{stored}\n}}\n{header}\nusing MatrixA = {levels};"
+    return f"namespace stored {{\n{stored}\n}}\n{source_beside(__file__, 'unsigned.cuh')}"
 
 
 def _epilogue(implicit: ImplicitGemm) -> str:

@@ -7,7 +7,7 @@ import math
 from fusetune.arrays import ITEM_BYTES, ceil_div
 from fusetune.devices.cuda.program import DeviceProgram, Launch
 from fusetune.devices.cuda.source import WARP_SIZE, ampere_source, source_beside
-from fusetune.devices.target import CudaTarget
+from fusetune.devices.target import STATIC_SHARED_BYTES, CudaTarget
 from fusetune.operators.gemm.gpu import model, source
 from fusetune.operators.gemm.gpu.model import Blocking
 from fusetune.operators.gemm.gpu.source import ImplicitGemm
@@ -94,7 +94,9 @@ DEVICE void multiply(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned 
 
 def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
     gemm = implicit.gemm
-    blocks, static = blocking(gemm, target, config), config["shared_scope"] == "shared"
+    blocks = blocking(gemm, target, config)
+    # A model's convolution may write a wider type than it was tuned with, through more memory.
+    static = config["shared_scope"] == "shared" and blocks.shared_bytes <= STATIC_SHARED_BYTES
     launch = Launch(
         source.KERNEL,
         implicit.arrays(blocks.split_k),

@@ -41,6 +41,12 @@ def _column_step(gemm: Gemm) -> int:
     return max(_SLAB, _ROW_BYTES // ITEM_BYTES[gemm.out_dtype])
 
 
+def can_store(gemm: Gemm, config: Config) -> bool:
+    """Return whether a config that is valid for another type of C is so for this one."""
+    is_aligned = gemm.n * ITEM_BYTES[gemm.out_dtype] % _TMA_ALIGNMENT == 0
+    return is_aligned and config["tile"][1] % _column_step(gemm) == 0
+
+
 def _space(gemm: Gemm, target: CudaTarget) -> Space:
     def sides(size: int, step: int = _SLAB) -> range:
         return range(step, min(_MAX_BOX, round_up(size, step)) + 1, step)
