@@ -6,7 +6,6 @@ kernel gathers from x as it loads a tile, and B is w as it is stored.
 
 from __future__ import annotations
 
-from fusetune.operators.conv.keys import COLUMN_SCALE
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +18,7 @@ from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
 from fusetune.operators.conv.cuda.axes import axes_source, size_problems
 from fusetune.operators.conv.fused import FusedConv
+from fusetune.operators.conv.keys import COLUMN_SCALE
 from fusetune.operators.conv.workload import Conv
 from fusetune.operators.gemm.gpu.guesses import BlockingOf
 from fusetune.operators.gemm.gpu.model import Blocking
@@ -141,9 +141,7 @@ def _wgmma_declines(conv: Conv, target: CudaTarget) -> list[Problem]:
 
 
 _family = partial(Family, version=1, operator=Conv.op, targets=("cuda",), in_models=True)
-CONV_WGMMA = _family(
-    "conv_wgmma", space=_wgmma_space, lower=_lower_wgmma, declines=_wgmma_declines
-)
+CONV_WGMMA = _family("conv_wgmma", space=_wgmma_space, lower=_lower_wgmma, declines=_wgmma_declines)
 CONV_MMA = _family(
     "conv_mma", space=_mma_space, lower=partial(_lower, pipelined.program), declines=_mma_declines
 )
