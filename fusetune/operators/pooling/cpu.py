@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 
 from fusetune.devices.target import CpuTarget
-from fusetune.operators.conv.cpu.output import Output
+from fusetune.operators.conv.cpu.output import BARE, Output
 from fusetune.operators.conv.cpu.staging import strides_of, unravel
 from fusetune.operators.pooling.kernel import Pool
 from fusetune.spaces.codegen.functions import Functions
@@ -28,6 +28,7 @@ from fusetune.spaces.codegen.vector import (
     splat,
 )
 from fusetune.workloads.graph.layout import Layout
+from fusetune.workloads.graph.nodes import BYTES
 
 _VECTORS = 4
 _ELEMENTS_PER_THREAD = 16384  # with fewer, waking a thread costs more than it saves
@@ -36,9 +37,12 @@ _ELEMENTS_PER_THREAD = 16384  # with fewer, waking a thread costs more than it s
 def pool_module(pool: Pool, target: CpuTarget) -> Any:
     lanes, pixels, channels = target.unit.lanes, math.prod(pool.y[:-1]), pool.y[-1]
     threads = max(1, min(target.threads, pixels, math.prod(pool.x) // _ELEMENTS_PER_THREAD))
+    dtype, on_x86 = "float32", target.unit.machine == "x86_64"
+    if pool.dtype in BYTES and pool.epilogue == BARE and not pool.averages:
+        dtype, lanes = pool.dtype, 4 * lanes  # bytes are compared as they are
     with function(pool.function) as builder:
-        x, *operands, y = Memory.parameters(pool.arguments, "float32", lanes)
-        output = Output(y, channels, pool.epilogue, operands)
+        x, *operands, y = Memory.parameters(pool.arguments, dtype, lanes)
+        output = Output(y, channels, pool.epilogue, operands, on_x86=on_x86)
         with each_thread(threads) as thread, loop(*share(pixels, threads, thread)) as pixel:
             places = unravel(let(pixel), pool.y[:-1])
             each_run(channels, _VECTORS * lanes, partial(_window, pool, x, output, pixel, places))
@@ -50,11 +54,12 @@ def _window(
 ) -> None:
     """Emit one pixel of y, for `width` channels from `first` on."""
     lanes, rank, strides = x.lanes, len(pool.window), strides_of(Layout.dense(pool.x))
-    functions, starts = Functions("float32", lanes), range(0, width, lanes)
+    functions, starts = Functions(x.sum_dtype, lanes), range(0, width, lanes)
     join = functions.add if pool.averages else functions.maximum
-    totals, spans, count = Memory.stack(_VECTORS * lanes, "float32", lanes), [], 1
+    totals, spans, count = Memory.stack(_VECTORS * lanes, x.sum_dtype, lanes), [], 1
+    least = BYTES[x.dtype][0] if x.dtype in BYTES else -math.inf
     for at in starts:
-        totals.store(at, functions.constant(0 if pool.averages else -math.inf))
+        totals.store(at, functions.constant(0 if pool.averages else least))
     for axis, (window, size) in enumerate(zip(pool.window, pool.x[1:], strict=False)):
         start = let(places[1 + axis] * pool.stride[axis] - pool.padding[axis])
         spans.append((let(larger(start, 0)), let(smaller(start + window, size))))

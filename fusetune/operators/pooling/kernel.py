@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import ClassVar
 
-from fusetune.arrays import Argument
+import numpy as np
+
+from fusetune.arrays import Argument, Array, Bounds, widen
 from fusetune.devices.target import CpuTarget
 from fusetune.spaces.family import Family, Program, no_knobs
 from fusetune.spaces.space import Config
+from fusetune.workloads.graph.bounds import formula_bounds, product_error
 from fusetune.workloads.graph.formula import Formula, Operand
 from fusetune.workloads.graph.kernels import Place, Step, flat_arguments
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Shape
@@ -43,6 +47,30 @@ class Pool(Kernel):
         x = Operand(self.dtype, Layout.dense(self.x))
         y = Operand(self.out_dtype or self.dtype, Layout.dense(self.y))
         return flat_arguments(x, *self.epilogue.operands, y)
+
+    def bounds(self, inputs: Sequence[Array]) -> Bounds:
+        x, error = widen(inputs[0], "float64").reshape(self.x), np.zeros(())
+        with np.errstate(all="ignore"):
+            if self.averages:
+                counted = np.ones((1, *self.x[1:-1], 1))
+                counts = self._joined(np.add, counted, self.counts_padding, 0)
+                values, sizes = (self._joined(np.add, each, 0, 0) / counts for each in (x, abs(x)))
+                error = product_error(sizes, math.prod(self.window))
+            else:
+                values = self._joined(np.maximum, x, -np.inf, -np.inf)
+        y = Operand(self.out_dtype or self.dtype, Layout.dense(self.y))
+        return formula_bounds(self.epilogue, inputs[1:], y, values, error)
+
+    def _joined(self, join: np.ufunc, x: Array, padding: float, beyond: float) -> Array:
+        """Join each window, as (pixel, channel). The last ones may reach `beyond` the padding."""
+        rank = len(self.window)
+        for axis, (window, step) in enumerate(zip(self.window, self.stride, strict=True)):
+            x, others = np.moveaxis(x, 1 + axis, 0), [(0, 0)] * (rank + 1)
+            x = np.pad(x, [self.padding[axis::rank], *others], constant_values=padding)
+            x = np.pad(x, [(0, window + step), *others], constant_values=beyond)
+            taps = (x[tap::step][: self.y[1 + axis]] for tap in range(window))
+            x = np.moveaxis(reduce(join, taps), 0, 1 + axis)
+        return x.reshape(-1, x.shape[-1])
 
 
 def match_pool(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:

@@ -113,22 +113,47 @@ class _Narrowing:
         )
 
     def _convolved(self, name: str, precision: str) -> _Stored:
-        """Return a value as the convolutions of this precision read it. It is converted once."""
+        """Return a value as the convolutions of this precision read it. It is converted once.
+
+        Rounding keeps the order of values, so it may come before a transpose or a max pool.
+        """
         if (name, precision) not in self._stored:
-            stored = (
-                self._quantised(name)
-                if precision == INT8
-                else _Stored(self._rounded(name, precision))
-            )
+            value = self._graph.nodes[name]
+            source = self._graph.nodes[value.inputs[0]] if self._converts_early(value) else value
+            if precision == INT8:
+                stored = self._quantised(value, source)
+            else:
+                stored = _Stored(self._rounded(source.name, precision))
+            if source is not value:
+                moved = replace(value, name=f"{name}#{precision}", dtype=stored.node.dtype)
+                moved = replace(moved, inputs=(stored.node.name,))
+                stored = stored._replace(node=self._writer.add(moved))
             self._stored[name, precision] = stored
         return self._stored[name, precision]
 
-    def _quantised(self, name: str) -> _Stored:
-        """Add a value's 8-bit levels, with a step for each channel that calibration fixes.
+    def _converts_early(self, value: Node) -> bool:
+        """Return whether a value's own input is what the CPU converts faster.
 
-        A scale that is known ahead lets the kernel that computes the value write these levels.
+        The kernel before a max pool can write it narrow. A channels-first array that is stored
+        anyway is converted in its own order, and the convolution transposes the fewer bytes.
         """
-        writer, value, users = self._writer, self._graph.nodes[name], self._graph.users[name]
+        if self._on_gpu or not value.inputs:
+            return False
+        graph, source = self._graph, self._graph.nodes[value.inputs[0]]
+        is_shared = len(graph.users[source.name]) > 1 or source.name in graph.outputs
+        if value.op.startswith("max_pool") and value.numbers:
+            return not is_shared and self._sole_precision(value.name) is not None
+        to_last = ("permute", (0, *range(2, len(value.shape)), 1))
+        is_stored = is_shared or source.kind not in (Kind.MAP, Kind.VIEW, Kind.ROW)
+        return value.moves == (to_last,) and is_stored and source.name not in self._chosen
+
+    def _quantised(self, value: Node, source: Node) -> _Stored:
+        """Add the 8-bit levels of `source`, with the steps that calibration fixes for `value`.
+
+        There is one for each channel. A scale that is known ahead lets the kernel that computes the
+        value write these levels.
+        """
+        writer, name, users = self._writer, value.name, self._graph.users[value.name]
         reader = self._weights(
             next(n for n in self._convolutions(name) if self._chosen[n.name] == INT8)
         )
@@ -140,12 +165,15 @@ class _Narrowing:
             return 1 / scales.fixed_steps(constants.statistics(reader.anchor), sizes, levels)
 
         key = ("multiplier", reader.key, levels, len(users) > 1)
-        multiplier = writer.constant(key, value.shape[-1:], recipe)
-        multiplier = writer.add(replace(multiplier, op=POSITIVE))
-        scaled = writer.apply(f"{name}#levels", "multiply", value, multiplier)
+        factor = multiplier = writer.constant(key, value.shape[-1:], recipe)
+        if source is not value and value.kind is Kind.VIEW:
+            shape = (value.shape[-1], *[1] * (len(value.shape) - 2))
+            factor = writer.constant(multiplier, shape, lambda c: c.read(multiplier))
+        factor = writer.add(replace(factor, op=POSITIVE))
+        scaled = writer.apply(f"{name}#levels", "multiply", source, factor)
         if zero_point:
             scaled = writer.apply(f"{name}#shifted", "add", scaled, writer.number(zero_point))
-        stored = writer.cast(f"{name}#int8", scaled, INT8 if self._on_gpu else "uint8")
+        stored = writer.cast(f"{name}#rounded", scaled, INT8 if self._on_gpu else "uint8")
         return _Stored(stored, multiplier, zero_point)
 
     def _convolutions(self, name: str) -> list[Node]:
@@ -153,23 +181,26 @@ class _Narrowing:
         readers = (self._graph.nodes[user] for user in self._graph.users[name])
         return [n for n in readers if n.name in self._chosen and n.kind is not Kind.MATMUL]
 
-    def _for_reader(self, name: str, reader: Node) -> str:
-        """Return the value that a float32 operator reads in the place of `name`.
-
-        If only convolutions of one precision and additions read a value, as in a residual network,
-        it is stored narrow alone, and each addition restores it.
-        """
-        if reader.op != "add" or reader.kind is not Kind.MAP:
-            return name
+    def _sole_precision(self, name: str) -> str | None:
+        """Return the convolutions' one precision, if only they and additions read a value."""
         graph, convolutions = self._graph, self._convolutions(name)
         precisions = {self._chosen[each.name] for each in convolutions}
         others = (graph.nodes[user] for user in graph.users[name])
         only_added = all(n in convolutions or (n.op, n.kind) == ("add", Kind.MAP) for n in others)
         is_own = graph.nodes[name].computed and name not in graph.outputs
-        if not (len(precisions) == 1 and only_added and is_own):
+        return precisions.pop() if len(precisions) == 1 and only_added and is_own else None
+
+    def _for_reader(self, name: str, reader: Node) -> str:
+        """Return the value that a float32 operator reads in the place of `name`.
+
+        A value with a sole precision, as in a residual network, is stored narrow alone, and each
+        addition restores it.
+        """
+        is_addition = (reader.op, reader.kind) == ("add", Kind.MAP)
+        if not (is_addition and (precision := self._sole_precision(name))):
             return name
         writer, own = self._writer, f"{name}#for#{reader.name}"
-        stored, multiplier, zero_point = self._convolved(name, *precisions)
+        stored, multiplier, zero_point = self._convolved(name, precision)
         value = writer.cast(own, stored, FLOAT32)
         if zero_point:
             value = writer.apply(f"{own}#centred", "add", value, writer.number(-zero_point))

@@ -86,7 +86,7 @@ def _tile(
             weights = [let(w.load(w_at + tap * lanes)) for tap in range(taps)]
             picks = [lane // outputs * inputs + channel for lane in range(lanes)]
             for column, readers in sorted(uses.items()):
-                x = source.x.load(x_at + column * source.strides[-2], valid // outputs * inputs)
+                x = source.load(x_at + column * source.strides[-2], valid // outputs * inputs)
                 x = let(tirx.Shuffle([x], picks) if outputs > 1 else x)
                 for pixel, tap in readers:
                     sums.store(pixel * lanes, x * weights[tap] + sums.load(pixel * lanes))

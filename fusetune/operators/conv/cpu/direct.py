@@ -7,27 +7,32 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 
 from fusetune.arrays import round_up
 from fusetune.operators.conv.cpu.output import Output
 from fusetune.operators.conv.cpu.staging import Input, unravel
-from fusetune.operators.conv.cpu.tile import LINE, Sums, each_band, each_panel, own_blocks
+from fusetune.operators.conv.cpu.tile import Sums, each_band, each_panel, own_blocks
 from fusetune.operators.conv.cpu.tiling import Tiling
 from fusetune.spaces.codegen.vector import Expr, Memory, branch, let, loop
 from fusetune.workloads.graph.layout import Runs, address, merged
 
 _PREFETCH_DEPTH = 32  # in a shallower block, the tile is done before a prefetch of y would arrive
 
+Summing = Callable[[Tiling, Memory, Expr, int, int, Expr], Sums]
 
-def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Expr) -> None:
-    """Emit one thread's share of the convolution."""
+
+def direct(
+    tiling: Tiling, source: Input, w: Memory, output: Output, thread: Expr, summing: Summing = Sums
+) -> None:
+    """Emit one thread's share of the convolution. `summing` starts each tile's sums."""
     conv, (image_stride, *strides, channel_stride) = source.conv, source.strides
 
     def along_axes(extents: tuple[int, ...], steps: tuple[int, ...]) -> list[tuple[int, int]]:
         return [(n, step * stride) for n, step, stride in zip(extents, steps, strides, strict=True)]
 
     pixels = merged([(conv.batch, image_stride), *along_axes(conv.out_size, conv.stride)])
-    steps = merged([*along_axes(conv.kernel, conv.dilation), (tiling.chunk, channel_stride)])
+    steps = tiling.steps(tuple(along_axes(conv.kernel, conv.dilation)), channel_stride)
 
     if any(conv.padding):
         zeros = Memory.zeros(tiling.chunk, tiling.lanes)
@@ -41,15 +46,15 @@ def direct(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Exp
             add = _padded_rows(tiling, source, zeros, first, height, channel)
         else:
             starts = _row_starts(tiling, pixels, first, height, channel * channel_stride)
-            add = partial(Sums.add, rows=[(source.x, start) for start in starts], steps=steps)
+            add = methodcaller("add", [(source.x, start) for start in starts], steps)
         first_panel = let((block * tiling.in_blocks + in_block) * tiling.block_panels)
 
         def tile(place: Expr, width: int) -> None:
             panel = out_block * tiling.block_panels + place
             column = let(group * conv.group_outputs + panel * tiling.columns)
             if tiling.depth >= _PREFETCH_DEPTH:
-                output.prefetch(first, height, column, width, LINE)
-            add(sums := Sums(tiling, w, first_panel + place, height, width, turn))
+                output.prefetch(first, height, column, width)
+            add(sums := summing(tiling, w, first_panel + place, height, width, turn))
             _write_back(tiling, output, in_block, sums.registers, first, height, column, width)
 
         each_panel(tiling, out_block, tile)

@@ -59,6 +59,8 @@ def _depthwise(tiling: Tiling, target: CpuTarget) -> _Parts:
 
 def _gemm(tiling: Tiling, target: CpuTarget) -> _Parts:
     conv, lanes, width = tiling.conv, tiling.lanes, tiling.columns // tiling.lanes
+    item = tiling.item_bytes
+    block_bytes = item * tiling.block_size
     height, row_tiles = tiling.rows / tiling.row_tiles, ceil_div(tiling.row_tiles, tiling.split[0])
     blocks = ceil_div(conv.groups * tiling.out_blocks, tiling.split[1])
     groups = min(conv.groups, blocks * tiling.block_panels / tiling.panels)
@@ -74,13 +76,14 @@ def _gemm(tiling: Tiling, target: CpuTarget) -> _Parts:
         tiling.band_tiles * tiling.height,
         tiling.block_panels * tiling.columns,
     )
-    band_bytes = 4 * band_rows * conv.group_inputs * math.prod(map(min, conv.stride, conv.kernel))
+    band_bytes = item * band_rows * conv.group_inputs
+    band_bytes *= math.prod(map(min, conv.stride, conv.kernel))
     if tiling.algorithm in WINOGRAD:
         overhead += rows * tiling.points * (conv.in_channels + columns) / lanes * _TRANSFORM_CYCLES
         band_bytes = 4 * band_rows * tiling.points * (conv.in_channels + block_columns)
-    weight_bytes = 4 * groups * tiling.points * tiling.in_blocks * tiling.panels
-    weight_bytes *= tiling.depth * tiling.columns
-    bands, held_bytes = ceil_div(row_tiles, tiling.band_tiles), band_bytes + 8 * tiling.block_size
+    weight_bytes = item * groups * tiling.points * tiling.in_blocks * tiling.panels
+    weight_bytes *= tiling.panel_size
+    bands, held_bytes = ceil_div(row_tiles, tiling.band_tiles), band_bytes + 2 * block_bytes
 
     def missing(size: float) -> float:
         """Return the share of the reads of something this large that miss L2."""
@@ -88,8 +91,9 @@ def _gemm(tiling: Tiling, target: CpuTarget) -> _Parts:
 
     moved_bytes = weight_bytes * (1 + (bands - 1) * missing(weight_bytes + band_bytes) / 2)
     moved_bytes += bands * band_bytes * (blocks - 1) * missing(held_bytes) / 2
-    moved_bytes += weight_bytes * row_tiles * missing(8 * tiling.block_size) / 2
-    moved_bytes += 4 * (conv.inputs[0].size / tiling.split[0] + conv.output.size / tiling.threads)
+    moved_bytes += weight_bytes * row_tiles * missing(2 * block_bytes) / 2
+    moved_bytes += item * conv.inputs[0].size / tiling.split[0]
+    moved_bytes += item * conv.output.size / tiling.threads
     features = {
         "register_use": (height * width + width + 1) / target.unit.registers,
         "loads_per_fma": (height + width) / (height * width),
@@ -98,8 +102,8 @@ def _gemm(tiling: Tiling, target: CpuTarget) -> _Parts:
         "block_columns": block_columns,
         "bands": bands,
         "band_over_l2": band_bytes / target.l2_bytes,
-        "block_over_l2": 4 * tiling.block_size / target.l2_bytes,
-        "block_over_l1": 4 * tiling.block_size / target.l1_bytes,
+        "block_over_l2": block_bytes / target.l2_bytes,
+        "block_over_l1": block_bytes / target.l1_bytes,
         "unrolled_fmas": tiling.unroll * height * width,
     }
     return passes * step * tiling.depth, overhead, moved_bytes, features

@@ -16,7 +16,7 @@ from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
 from fusetune.operators.gemm.cpu.model import Analysis
 from fusetune.operators.gemm.cpu.shapes import register_tiles, thread_counts, tile_registers, up_to
-from fusetune.spaces.family import Family, Program
+from fusetune.spaces.family import FAMILY, Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
@@ -57,7 +57,7 @@ def conv_space(conv: Conv, target: CpuTarget) -> Space:
     guesses = [best[0], *close, *best[1:], *(own[0] for own in others if own[0] not in close)]
 
     knobs = [Knob("algorithm", tuple(algorithms), best[0]["algorithm"])]
-    choices = {algorithm: _choices(conv, target, algorithm) for algorithm in algorithms}
+    choices = {algorithm: knob_choices(conv, target, algorithm) for algorithm in algorithms}
     for name in dict.fromkeys(name for own in choices.values() for name in own):
         takers = tuple(algorithm for algorithm in algorithms if name in choices[algorithm])
         values = tuple(sorted({value for each in takers for value in choices[each][name]}))
@@ -66,7 +66,7 @@ def conv_space(conv: Conv, target: CpuTarget) -> Space:
         knobs.append(Knob(name, values, default, when))
     return Space(
         tuple(knobs),
-        problems=partial(_problems, conv, target),
+        problems=partial(config_problems, conv, target),
         features=lambda config: analysed(fit(config)).features,
         estimate_ms=estimate_ms,
         signature=fit,
@@ -74,20 +74,19 @@ def conv_space(conv: Conv, target: CpuTarget) -> Space:
     )
 
 
+def fills_lanes(conv: Conv, lanes: int) -> bool:
+    """Return whether several groups fill a vector, as the depthwise algorithm needs."""
+    is_narrow = conv.group_inputs <= conv.group_outputs < lanes and lanes % conv.group_outputs == 0
+    is_short = conv.kernel[-1] * conv.group_inputs <= _MOST_DEPTHWISE_TAPS
+    return is_narrow and is_short and conv.groups > 1
+
+
 def _algorithms(conv: Conv, lanes: int) -> list[str]:
-    found = [DIRECT]
-    fills_lanes = (
-        conv.group_inputs <= conv.group_outputs < lanes and lanes % conv.group_outputs == 0
-    )
-    if (
-        fills_lanes
-        and conv.groups > 1
-        and conv.kernel[-1] * conv.group_inputs <= _MOST_DEPTHWISE_TAPS
-    ):
-        found = [DEPTHWISE] if conv.group_inputs == 1 else [DEPTHWISE, DIRECT]
+    if fills_lanes(conv, lanes):
+        return [DEPTHWISE] if conv.group_inputs == 1 or conv.is_integer else [DEPTHWISE, DIRECT]
     is_wide = min(conv.in_channels, conv.out_channels) >= _LEAST_WINOGRAD_CHANNELS
     transforms = conv.suits_winograd and is_wide and max(conv.padding) <= 2
-    return [*found, *WINOGRAD] if transforms else found
+    return [DIRECT, *WINOGRAD] if transforms else [DIRECT]
 
 
 def _splits(threads: int) -> tuple[tuple[int, int], ...]:
@@ -96,7 +95,7 @@ def _splits(threads: int) -> tuple[tuple[int, int], ...]:
     return tuple((n, used // n) for used in counts for n in range(used, 0, -1) if used % n == 0)
 
 
-def _choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
+def knob_choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
     splits = _splits(target.threads)
     if algorithm == DEPTHWISE:
         width, most = conv.out_size[-1], min(_MOST_PIXELS, target.unit.registers - 2)
@@ -120,7 +119,7 @@ def _choices(conv: Conv, target: CpuTarget, algorithm: str) -> _Choices:
 
 def _guesses(conv: Conv, target: CpuTarget, algorithm: str) -> list[Config]:
     """Return a few configs for one algorithm, the likeliest first, with no choice of threads."""
-    choices = _choices(conv, target, algorithm)
+    choices = knob_choices(conv, target, algorithm)
     if algorithm == DEPTHWISE:
         room = target.unit.registers - conv.kernel[-1] - 2
         sizes = sorted(choices["pixels"], key=lambda n: (n > room, conv.out_size[-1] % n > 0, -n))
@@ -138,11 +137,11 @@ def _guesses(conv: Conv, target: CpuTarget, algorithm: str) -> list[Config]:
                 "pixel_block": max(4 * tile[0], floats // 2 // patch) * side**2,
             }
         else:  # a block and the next take half of L2 at most
-            inputs = _within(choices["in_block"], floats // 4 // (conv.taps * columns))
+            inputs = largest_within(choices["in_block"], floats // 4 // (conv.taps * columns))
             depth = conv.taps * min(inputs, conv.group_inputs)
             sizes = {
                 "in_block": inputs,
-                "out_block": _within(choices["out_block"], floats // 4 // depth),
+                "out_block": largest_within(choices["out_block"], floats // 4 // depth),
             }
             sizes["pixel_block"] = max(256, floats // 4 // conv.group_inputs)
         fixed = {"algorithm": algorithm, "register_tile": tile, "sum_unroll": 4}
@@ -153,11 +152,11 @@ def _guesses(conv: Conv, target: CpuTarget, algorithm: str) -> list[Config]:
     return [first, *map(guess, tiles[1:3]), narrower]
 
 
-def _within(sizes: Sequence[int], most: int) -> int:
+def largest_within(sizes: Sequence[int], most: int) -> int:
     return max((size for size in sizes if size <= most), default=sizes[0])
 
 
-def _problems(conv: Conv, target: CpuTarget, config: Config) -> list[Problem]:
+def config_problems(conv: Conv, target: CpuTarget, config: Config) -> list[Problem]:
     found, unit = [], target.unit
     if config["algorithm"] == DEPTHWISE:
         if config["pixels"] > 2 * _MOST_PIXELS:
@@ -177,10 +176,16 @@ def _problems(conv: Conv, target: CpuTarget, config: Config) -> list[Problem]:
     return found
 
 
+def _declines(conv: Conv, target: CpuTarget) -> list[Problem]:
+    if conv.is_integer and not fills_lanes(conv, target.unit.lanes):
+        return [Problem(FAMILY, "family conv takes 8-bit inputs only if they are depthwise.")]
+    return []
+
+
 def _lower(kernel: Conv | FusedConv, target: CpuTarget, config: Config) -> Program:
     from fusetune.operators.conv.cpu.kernel import conv_program
 
-    return conv_program(kernel, Tiling.fit(kernel.tuned_as, target.unit.lanes, config))
+    return conv_program(kernel, Tiling.fit(kernel.tuned_as, target.unit.lanes, config), target)
 
 
-CONV = Family("conv", 1, Conv.op, ("cpu",), conv_space, _lower, in_models=True)
+CONV = Family("conv", 1, Conv.op, ("cpu",), conv_space, _lower, _declines, in_models=True)

@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import and_
 
+from tvm import tirx
+
+from fusetune.arrays import numpy_dtype
 from fusetune.operators.conv.cpu.output import Output
 from fusetune.operators.conv.workload import Conv
 from fusetune.spaces.codegen.vector import (
@@ -25,6 +28,8 @@ from fusetune.spaces.codegen.vector import (
 )
 from fusetune.workloads.graph.layout import Layout, Shape, stride_of
 
+_MOST_INTERLEAVED = 4  # so few planes are shuffled together, with no whole transpose
+
 
 @dataclass(frozen=True)
 class Input:
@@ -33,6 +38,11 @@ class Input:
     x: Memory
     strides: Shape  # of the batch, each axis and the channels
     conv: Conv
+    shift: int = 0  # is added to each value of x as it is loaded
+
+    def load(self, at: Expr, valid: int) -> Expr:
+        x, vector = self.x, self.x.load(at, valid)
+        return vector + splat(self.shift, x.sum_dtype, x.lanes) if self.shift else vector
 
     def offset(self, places: Sequence[Expr]) -> Expr:
         """Return the offset of a place in the batch and along the first axes."""
@@ -57,19 +67,28 @@ def unravel(number: Expr, shape: Shape) -> list[Expr]:
     return [number if shape[0] > 1 else 0, *reversed(places)]
 
 
-def _clear(memory: Memory, start: Expr, length: int) -> None:
-    zeros = splat(0, memory.dtype, memory.lanes)
-    each_run(length, memory.lanes, lambda at, valid: memory.store(start + at, zeros, valid))
+def _filling(memory: Memory) -> Memory:
+    """View an array with as many lanes as fill a register."""
+    return replace(memory, lanes=memory.lanes * 4 // numpy_dtype(memory.sum_dtype).itemsize)
 
 
-def stage(source: Input, threads: int, pads: bool) -> Input:
-    """Emit a copy of x that is dense, float32 and channels last, with its zeros if `pads`."""
-    conv, lanes = source.conv, source.x.lanes
+def stage(source: Input, threads: int, pads: bool, zero: int = 0, spare: int = 0) -> Input:
+    """Emit a copy of x that is dense and channels last, in the type that x is loaded as.
+
+    If it `pads`, the padding holds `zero`. `spare` more elements after the copy may be read.
+    """
+    conv, lanes, dtype = source.conv, source.x.lanes, source.x.sum_dtype
     size = conv.padded_size if pads else conv.size
     before = conv.padding[: conv.rank] if pads else (0,) * conv.rank
     shape = (conv.batch, *size, conv.in_channels)
-    copy, line_size = Memory.scratch(math.prod(shape), "float32", lanes), math.prod(shape[-2:])
+    copy, line_size = Memory.scratch(math.prod(shape) + spare, dtype, lanes), math.prod(shape[-2:])
 
+    def clear(start: Expr, length: int) -> None:
+        wide = _filling(copy)
+        zeros = splat(zero, dtype, wide.lanes)
+        each_run(length, wide.lanes, lambda at, valid: wide.store(start + at, zeros, valid))
+
+    clear(math.prod(shape), spare)
     with (
         each_thread(threads) as thread,
         loop(*share(math.prod(shape[:-2]), threads, thread)) as line,
@@ -80,12 +99,12 @@ def stage(source: Input, threads: int, pads: bool) -> Input:
 
         def copy_line() -> None:
             left, length = before[-1] * conv.in_channels, conv.size[-1] * conv.in_channels
-            _clear(copy, start, left)
+            clear(start, left)
             _copy_line(source, let(source.offset([image, *places])), copy, let(start + left))
-            _clear(copy, start + left + length, line_size - left - length)
+            clear(start + left + length, line_size - left - length)
 
         is_inside = size[:-1] == conv.size[:-1] or source.holds(places)
-        branch(is_inside, copy_line, partial(_clear, copy, start, line_size))
+        branch(is_inside, copy_line, partial(clear, start, line_size))
     left_to_do = replace(conv, size=size, padding=(0, 0) * conv.rank) if pads else conv
     return Input(copy, strides_of(Layout.dense(shape)), left_to_do)
 
@@ -95,19 +114,34 @@ def _copy_line(source: Input, origin: Expr, copy: Memory, start: Expr) -> None:
     pixels, channels = source.conv.size[-1], source.conv.in_channels
     if channel_stride == 1:
         runs, length = (1, pixels * channels) if pixel_stride == channels else (pixels, channels)
+        wide, store_wide = replace(source, x=_filling(x)), _filling(copy).store
         with loop(0, runs) as run:
             here, there = let(origin + run * pixel_stride), let(start + run * length)
-            each_run(length, x.lanes, lambda at, n: copy.store(there + at, x.load(here + at, n), n))
+            each_run(
+                length,
+                wide.x.lanes,
+                lambda at, n: store_wide(there + at, wide.load(here + at, n), n),
+            )
+    elif pixel_stride == 1 and channels <= _MOST_INTERLEAVED and x.sum_dtype != "float32":
+
+        def interleave(pixel: Expr, count: int) -> None:
+            starts = (origin + n * channel_stride + pixel for n in range(channels))
+            planes = [let(source.load(at, count)) for at in starts]
+            order = [n * x.lanes + at for at in range(x.lanes) for n in range(channels)]
+            whole, values = replace(copy, lanes=len(order)), tirx.Shuffle(planes, order)
+            whole.store(start + pixel * channels, values, count * channels)
+
+        each_run(pixels, x.lanes, interleave)
     elif pixel_stride == 1:
 
         def store(pixel: Expr, channel: Expr, vector: Expr, valid: int) -> None:
             copy.store(start + pixel * channels + channel, vector, valid)
 
-        _transposed(x, origin, channel_stride, (channels, pixels), store)
+        _transposed(source, origin, channel_stride, (channels, pixels), store)
     else:
         with loop(0, pixels) as pixel, loop(0, channels) as channel:
-            value = x.scalar(origin + pixel * pixel_stride + channel * channel_stride)
-            copy.store_scalar(start + pixel * channels + channel, value)
+            value = source.load(origin + pixel * pixel_stride + channel * channel_stride, 1)
+            copy.store(start + pixel * channels + channel, value, 1)
 
 
 def write_channels_first(conv: Conv, sums: Memory, output: Output, threads: int) -> None:
@@ -130,19 +164,20 @@ def write_channels_first(conv: Conv, sums: Memory, output: Output, threads: int)
 
 
 def _transposed(
-    source: Memory,
+    source: Input | Memory,
     start: Expr,
     pitch: int,
     shape: Shape,
     store: Callable[[Expr, Expr, Expr, int], None],
 ) -> None:
     """Emit `store(column, first row, vector, valid lanes)` for the columns of a matrix."""
-    lanes = source.lanes
+    memory = source.x if isinstance(source, Input) else source
+    lanes = memory.lanes
 
     def square(column: Expr, width: int, row: Expr, height: int) -> None:
         corner = let(start + row * pitch + column)
         rows = [let(source.load(corner + n * pitch, width)) for n in range(height)]
-        turned = Memory.stack(lanes * lanes, "float32", lanes)
+        turned = Memory.stack(lanes * lanes, memory.sum_dtype, lanes)
         for n, vector in enumerate(transpose([*rows, *rows[:1] * (lanes - height)])[:width]):
             turned.store(n * lanes, vector)
         with loop(0, width) as n:

@@ -9,7 +9,8 @@ from functools import partial
 
 from tvm import tirx
 
-from fusetune.arrays import ceil_div
+from fusetune.arrays import ITEM_BYTES, ceil_div
+from fusetune.operators.conv.cpu.output import LINE_BYTES
 from fusetune.operators.conv.cpu.tiling import Tiling, evenly
 from fusetune.spaces.codegen.registers import add_outer_product, zeroed
 from fusetune.spaces.codegen.vector import (
@@ -24,8 +25,6 @@ from fusetune.spaces.codegen.vector import (
     smaller,
 )
 from fusetune.workloads.graph.layout import Runs
-
-LINE = 16  # the float32 values in a cache line
 
 Cursor = tuple[Memory, Expr]  # an array, and a place in it
 
@@ -90,12 +89,16 @@ class Sums:
         self, tiling: Tiling, w: Memory, panel: Expr, height: int, width: int, turn: Expr
     ) -> None:
         self._tiling, self._w, self._width = tiling, w, width
-        size = tiling.depth * tiling.columns
+        size = tiling.panel_size
         self._start = let(panel * size)
         self._ahead = let(
             self._start + tiling.block_size + turn * ceil_div(size, tiling.band_tiles)
         )
-        self.registers = zeroed(height * ceil_div(width, tiling.lanes), "float32", tiling.lanes)
+        self.registers = self._initial(height)
+
+    def _initial(self, height: int) -> Memory:
+        lanes = self._tiling.lanes
+        return zeroed(height * ceil_div(self._width, lanes), "float32", lanes)
 
     def add(self, rows: Sequence[Cursor], steps: Runs, done: Expr = 0, offset: Expr = 0) -> None:
         """Emit the outer products for `steps`, which lead on from each row's cursor plus `offset`.
@@ -107,18 +110,28 @@ class Sums:
             with loop(0, extent) as place:
                 self.add(rows, tuple(inner), done * extent + place, offset + place * stride)
             return
+        self._run(rows, extent, stride, done * extent, offset)
+
+    def _run(
+        self, rows: Sequence[Cursor], length: int, stride: int, done: Expr, offset: Expr
+    ) -> None:
+        """Emit `length` steps that lie `stride` apart in x, and follow `done` others."""
+        tiling, w, size = self._tiling, self._w, self._tiling.step_size
 
         def unrolled(first: Expr, count: int) -> None:
-            tiling, w, columns = self._tiling, self._w, self._tiling.columns
-            a_at, passed = let(offset + first * stride), let((done * extent + first) * columns)
+            a_at, passed = let(offset + first * stride), let((done + first) * size)
             if tiling.lookahead:
                 ahead = let(self._ahead + tirx.truncdiv(index(passed), index(tiling.band_tiles)))
-                for at in range(0, ceil_div(count * columns, tiling.band_tiles), LINE):
+                line = LINE_BYTES // ITEM_BYTES[w.dtype]
+                for at in range(0, ceil_div(count * size, tiling.band_tiles), line):
                     w.prefetch(ahead + at, locality=2)
             for n in range(count):
-                starts = range(n * columns, n * columns + self._width, tiling.lanes)
-                vectors = [let(w.load(self._start + passed + at)) for at in starts]
-                values = (a.scalar(at + a_at + n * stride) for a, at in rows)
-                add_outer_product(self.registers, values, vectors)
+                cursors = [(a, at + a_at + n * stride) for a, at in rows]
+                self._multiply(cursors, self._start + passed + n * size)
 
-        each_run(extent, evenly(extent, self._tiling.unroll), unrolled)
+        each_run(length, evenly(length, tiling.unroll), unrolled)
+
+    def _multiply(self, rows: Sequence[Cursor], w_at: Expr) -> None:
+        """Emit one step."""
+        vectors = [let(self._w.load(w_at + at)) for at in range(0, self._width, self._w.lanes)]
+        add_outer_product(self.registers, (a.scalar(at) for a, at in rows), vectors)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from fusetune.arrays import ceil_div
 from fusetune.operators.conv.workload import Conv
-from fusetune.workloads.graph.layout import Shape
+from fusetune.workloads.graph.layout import Runs, Shape, merged
 
 DIRECT, DEPTHWISE = "direct", "depthwise"
 WINOGRAD = {"winograd2": 2, "winograd4": 4}  # with the side of the patch of y that each gives
@@ -43,7 +43,7 @@ class Tiling:
     lookahead: bool = False
 
     @classmethod
-    def fit(cls, conv: Conv, lanes: int, config: Mapping[str, Any]) -> Tiling:
+    def fit(cls, conv: Conv, lanes: int, config: Mapping[str, Any]) -> Self:
         algorithm, (row_parts, channel_parts) = config["algorithm"], config["thread_split"]
         split = row_parts, channel_parts
         if algorithm == DEPTHWISE:
@@ -115,6 +115,10 @@ class Tiling:
         """The steps that a tile sums over."""
         return self.chunk * (self.conv.taps if self.algorithm == DIRECT else 1)
 
+    def steps(self, taps: Runs, channel_stride: int) -> Runs:
+        """Return a direct tile's steps through x, given those from tap to tap."""
+        return merged([*taps, (self.chunk, channel_stride)])
+
     @property
     def pads_by_pointer(self) -> bool:
         """Whether a direct kernel reads zeros in place of x at the taps that lie in the padding.
@@ -126,8 +130,22 @@ class Tiling:
         return is_plain and is_long and any(self.conv.padding)
 
     @property
+    def step_size(self) -> int:
+        """The packed weights that one step of a tile reads."""
+        return self.columns
+
+    @property
+    def panel_size(self) -> int:
+        return self.depth * self.step_size
+
+    @property
     def block_size(self) -> int:
-        return self.block_panels * self.depth * self.columns
+        return self.block_panels * self.panel_size
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of a packed weight, and about that of a value of x as the tiles read it."""
+        return 4
 
 
 def patches(conv: Conv, algorithm: str) -> Shape:

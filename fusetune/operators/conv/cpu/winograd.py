@@ -12,9 +12,9 @@ from functools import partial, reduce
 from operator import add
 
 from fusetune.arrays import round_up
-from fusetune.operators.conv.cpu.output import Output
+from fusetune.operators.conv.cpu.output import LINE_BYTES, Output
 from fusetune.operators.conv.cpu.staging import Input, unravel
-from fusetune.operators.conv.cpu.tile import LINE, Sums, each_band, each_panel, own_blocks
+from fusetune.operators.conv.cpu.tile import Sums, each_band, each_panel, own_blocks
 from fusetune.operators.conv.cpu.tiling import WINOGRAD, Tiling, patches
 from fusetune.operators.conv.cpu.transforms import transforms
 from fusetune.spaces.codegen.vector import (
@@ -43,7 +43,8 @@ class _Matrices:
     def allocate(cls, tiling: Tiling, columns: int) -> _Matrices:
         def spread(size: int) -> int:
             """Round up to an odd number of cache lines, so that neighbours use different sets."""
-            return (round_up(size, LINE) // LINE | 1) * LINE
+            line = LINE_BYTES // 4
+            return (round_up(size, line) // line | 1) * line
 
         pitch = spread(columns)
         size = spread(tiling.band_tiles * tiling.height * pitch)
