@@ -7,6 +7,7 @@ copied one tile's rows at a time. If A is stored transposed, each thread first c
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -65,33 +66,40 @@ def _pack_function(tiling: Tiling, layout: Argument) -> Any:
     return builder.get()
 
 
+def thread_shares(tiling: Tiling, thread: Expr) -> tuple[Span, Span, Span]:
+    """Return the entries of the batch, the rows of tiles and the panels that a thread takes."""
+    batch_parts, row_parts, column_parts = tiling.split
+    return (
+        share(tiling.gemm.batch, batch_parts, thread // (row_parts * column_parts)),
+        share(tiling.row_tiles, row_parts, thread // column_parts % row_parts),
+        share(tiling.panels, column_parts, thread % column_parts),
+    )
+
+
 def _thread(tiling: Tiling, arrays: Operands, thread: Expr) -> None:
     """Emit one thread's share of the GEMM."""
     gemm, lanes = tiling.gemm, tiling.lanes
-    batch_parts, row_parts, column_parts = tiling.split
-    batches = share(gemm.batch, batch_parts, thread // (row_parts * column_parts))
-    row_tiles = share(tiling.row_tiles, row_parts, thread // column_parts % row_parts)
-    first_panel, end_panel = share(tiling.panels, column_parts, thread % column_parts)
+    batches, row_tiles, (first_panel, end_panel) = thread_shares(tiling, thread)
     n_blocks = (end_panel - first_panel + tiling.block_panels - 1) // tiling.block_panels
 
     packs = tiling.method == "packed" and not tiling.packed_b
     tile_arrays = arrays
     if packs:
-        size = tiling.block_panels * tiling.depth * tiling.columns
+        size = tiling.block_panels * tiling.panel_size
         tile_arrays = replace(tile_arrays, b=Memory.scratch(size, gemm.sum_dtype, lanes))
     if tiling.copy_a:
         size = tiling.rows * tiling.copied_a_stride
         tile_arrays = replace(tile_arrays, a=Memory.scratch(size, gemm.sum_dtype, lanes))
 
     if gemm.a_transposed:
-        height = min(gemm.m, ceil_div(tiling.row_tiles, row_parts) * tiling.rows) + 2 * lanes
+        height = min(gemm.m, ceil_div(tiling.row_tiles, tiling.split[1]) * tiling.rows) + 2 * lanes
         size = height * tiling.transposed_a_stride
         tile_arrays = replace(tile_arrays, a=Memory.scratch(size, gemm.sum_dtype, lanes))
 
     start, stop = row_tiles
     with loop(*batches) as batch:
         if gemm.a_transposed:
-            span = _first_copied_row(tiling, start), let(_first_row(tiling, stop))
+            span = first_copied_row(tiling, start), let(first_row(tiling, stop))
             transpose_a(tiling, arrays.a, tile_arrays.a, batch, *span)
         with loop(0, n_blocks) as n_block:
             first = let(first_panel + n_block * tiling.block_panels)
@@ -107,13 +115,13 @@ def _thread(tiling: Tiling, arrays: Operands, thread: Expr) -> None:
                 _rows_of_tiles(block, arrays, tile_arrays, start, span)
 
 
-def _first_row(tiling: Tiling, row_tile: Expr) -> Expr:
+def first_row(tiling: Tiling, row_tile: Expr) -> Expr:
     return row_tile * (tiling.rows - 1) + smaller(row_tile, tiling.tall_tiles)
 
 
-def _first_copied_row(tiling: Tiling, first_row_tile: Expr) -> Expr:
+def first_copied_row(tiling: Tiling, first_row_tile: Expr) -> Expr:
     """Return the row that a thread's copy of a transposed A starts with."""
-    return let(_first_row(tiling, first_row_tile) // tiling.lanes * tiling.lanes)
+    return let(first_row(tiling, first_row_tile) // tiling.lanes * tiling.lanes)
 
 
 def _rows_of_tiles(
@@ -121,14 +129,19 @@ def _rows_of_tiles(
 ) -> None:
     """Emit the loop over the rows of tiles in `span`, for one block of B."""
     tiling = block.tiling
-    top = _first_copied_row(tiling, first_row_tile) if tiling.gemm.a_transposed else 0
+    top = first_copied_row(tiling, first_row_tile) if tiling.gemm.a_transposed else 0
     with loop(*span) as row_tile:
         ahead = _lookahead(block, arrays.b, row_tile - first_row_tile)
         emit = partial(_row_of_tiles, block, arrays.a, tile_arrays, ahead, top)
-        tall = partial(emit, row_tile * tiling.rows, tiling.rows)
-        short = partial(emit, row_tile * (tiling.rows - 1) + tiling.tall_tiles, tiling.rows - 1)
-        all_tall = tiling.tall_tiles == tiling.row_tiles
-        branch(all_tall or row_tile < tiling.tall_tiles, tall, short)
+        at_its_height(tiling, row_tile, emit)
+
+
+def at_its_height(tiling: Tiling, row_tile: Expr, emit: Callable[[Expr, int], None]) -> None:
+    """Call `emit(first row, height)` for a row of tiles, under a branch if heights differ."""
+    tall = partial(emit, row_tile * tiling.rows, tiling.rows)
+    short = partial(emit, row_tile * (tiling.rows - 1) + tiling.tall_tiles, tiling.rows - 1)
+    all_tall = tiling.tall_tiles == tiling.row_tiles
+    branch(all_tall or row_tile < tiling.tall_tiles, tall, short)
 
 
 def _row_of_tiles(

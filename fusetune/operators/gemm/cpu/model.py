@@ -12,11 +12,11 @@ from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
 from fusetune.operators.gemm.cpu.tiling import Tiling
 
-_CYCLES_PER_MS = 3e6
+CYCLES_PER_MS = 3e6
 SUMS_IN_FLIGHT = 8  # two FMA units with a latency of four cycles need this many independent sums
-_BYTES_PER_CYCLE = 12  # from beyond L2, for one core
-_FROM_L3 = 0.3  # what such a read costs if it is repeated soon, and is easy to prefetch
-_WAKING_CYCLES = 10_000  # of the other threads
+BYTES_PER_CYCLE = 12  # from beyond L2, for one core
+FROM_L3 = 0.3  # what such a read costs if it is repeated soon, and is easy to prefetch
+WAKING_CYCLES = 10_000  # of the other threads
 
 
 class Analysis(NamedTuple):
@@ -47,6 +47,7 @@ def analyse(tiling: Tiling, target: CpuTarget) -> Analysis:
     )
     steps = ceil_div(gemm.k, lanes) if is_dot else gemm.k
     multiplying = share_of_b * row_tiles * row_of_tiles * steps
+    multiplying *= 2 if gemm.sum_dtype == "int32" else 1  # integers have no multiply-add
     # Each block of K starts the pipeline again, and loads and stores the tile's sums.
     tile_ends = (
         batches * row_tiles * panels * tiling.k_blocks * (20 + rows * width * (3 if is_dot else 1))
@@ -67,11 +68,11 @@ def analyse(tiling: Tiling, target: CpuTarget) -> Analysis:
     block_columns = tiling.block_panels * tiling.columns
     block_over_l2 = 4 * block_columns * tiling.depth / target.l2_bytes
     # A block that outgrows L2 is read again for each row of tiles.
-    b_reads = 1 + (row_tiles - 1) * _FROM_L3 * min(1, max(0, block_over_l2 - 0.75))
+    b_reads = 1 + (row_tiles - 1) * FROM_L3 * min(1, max(0, block_over_l2 - 0.75))
     c_elements = batches * row_tiles * rows * panels * tiling.columns * tiling.k_blocks
     moved_bytes = 4 * (b_vectors * lanes * b_reads + a_elements + c_elements)
-    moving = moved_bytes / _BYTES_PER_CYCLE
-    waking = _WAKING_CYCLES if tiling.threads > 1 else 0
+    moving = moved_bytes / BYTES_PER_CYCLE
+    waking = WAKING_CYCLES if tiling.threads > 1 else 0
     cycles = math.hypot(multiplying + tile_ends + packing + copying, moving) + waking
     ideal = gemm.flops / (4 * lanes * target.threads)
     features = {
@@ -93,4 +94,4 @@ def analyse(tiling: Tiling, target: CpuTarget) -> Analysis:
         "thread_use": tiling.threads / target.threads,
         "column_padding": tiling.panels * tiling.columns / gemm.n,
     }
-    return Analysis(cycles / _CYCLES_PER_MS, features)
+    return Analysis(cycles / CYCLES_PER_MS, features)

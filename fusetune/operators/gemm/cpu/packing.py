@@ -63,7 +63,7 @@ class Block:
             place = (self.batch * tiling.k_blocks + self.k_block) * tiling.panels + panel
         else:
             place = panel - self.first_panel
-        return place * (tiling.depth * tiling.columns)
+        return place * tiling.panel_size
 
     def each_panel(self, body: Callable[[Expr, int], None]) -> None:
         """Emit `body(panel, width)` for the whole panels, then for the last, narrow one."""
@@ -113,7 +113,7 @@ def _pack_transposed_panel(
 
     def square(k: Expr, steps: int, column: Expr, valid: int) -> None:
         source = block.b_offset(k, panel * tiling.columns + column)
-        vectors = _transposed(b, source, tiling.matmul.b.row_stride, valid, steps)
+        vectors = load_transposed(b, source, tiling.matmul.b.row_stride, valid, steps)
         target = let(block.packed_offset(panel) + k * tiling.columns + column)
         for step, vector in enumerate(vectors):
             packed.store(target + step * tiling.columns, vector)
@@ -139,7 +139,9 @@ def transpose_a(
     whole, rest = divmod(gemm.m, lanes)
 
     def square(row: Expr, height: int, k: Expr, steps: int) -> None:
-        vectors = _transposed(a, layout.row_start(batch, k) + row, layout.row_stride, steps, height)
+        vectors = load_transposed(
+            a, layout.row_start(batch, k) + row, layout.row_stride, steps, height
+        )
         target = let((row - first) * tiling.transposed_a_stride + k)
         for down, vector in enumerate(vectors):
             copy.store(target + down * tiling.transposed_a_stride, vector)
@@ -154,7 +156,9 @@ def transpose_a(
     _in_vectors(gemm.k, lanes, strip)
 
 
-def _transposed(memory: Memory, start: Expr, stride: int, rows: int, columns: int) -> list[Expr]:
+def load_transposed(
+    memory: Memory, start: Expr, stride: int, rows: int, columns: int
+) -> list[Expr]:
     """Load up to a square of values, and return a vector for each column, padded with zeros."""
     start, zero = let(start), splat(0, memory.sum_dtype, memory.lanes)
     loaded = [let(memory.load(start + row * stride, columns)) for row in range(rows)]

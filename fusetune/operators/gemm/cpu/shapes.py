@@ -6,7 +6,9 @@ import math
 from functools import lru_cache
 
 from fusetune.arrays import ceil_div
+from fusetune.devices.target import CpuTarget
 from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
+from fusetune.operators.gemm.workload import Gemm
 
 _MAX_TILE_ROWS = 14
 MAX_TILE_WIDTH = 8
@@ -63,3 +65,24 @@ def register_tiles(
 def thread_counts(threads: int) -> list[int]:
     """Return all the threads, half of them, and so on down to one, the fewest first."""
     return [threads >> halvings for halvings in reversed(range(threads.bit_length()))]
+
+
+def thread_splits(gemm: Gemm, target: CpuTarget) -> tuple[tuple[int, int, int], ...]:
+    """Return the ways to divide the batch, rows and columns among all the threads, or fewer."""
+    return tuple(
+        (batch, rows, count // (batch * rows))
+        for count in thread_counts(target.threads)
+        for batch in range(1, min(count, gemm.batch) + 1)
+        for rows in range(1, min(count // batch, gemm.m) + 1)
+        if count % (batch * rows) == 0 and count // (batch * rows) <= gemm.n
+    )
+
+
+def split_cost(gemm: Gemm, lanes: int, tile: tuple[int, int], split: tuple[int, ...]) -> float:
+    """Estimate the slowest thread's work, in multiply-adds."""
+    rows = ceil_div(ceil_div(gemm.m, tile[0]), split[1]) * tile[0]
+    panel = min(tile[1] * lanes, gemm.n)
+    columns = ceil_div(ceil_div(gemm.n, panel), split[2]) * panel
+    # Reading a value of B costs about as much as 8 rows, and one of A as much as 4 columns.
+    work = ceil_div(gemm.batch, split[0]) * (rows + 8) * (columns + 4) * gemm.k
+    return work + 50_000 * math.log2(math.prod(split))  # waking the threads

@@ -13,7 +13,8 @@ from fusetune.operators.gemm.cpu.model import Analysis, analyse
 from fusetune.operators.gemm.cpu.shapes import (
     MAX_TILE_WIDTH,
     register_tiles,
-    thread_counts,
+    split_cost,
+    thread_splits,
     tile_registers,
     up_to,
 )
@@ -25,7 +26,7 @@ from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
 _K_BLOCKS = (4, 6, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
-_N_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
+N_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
 _CACHE_SIZE = 4096
 _MAX_UNROLL = 16
 # With at most this many rows, streaming B from memory costs as much as the arithmetic.
@@ -45,11 +46,11 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
         "method": tuple(methods),
         "tile": tuple(sorted({t for method in methods for t in _tiles(gemm, target, method)})),
         "k_block": up_to(_K_BLOCKS, gemm.k),
-        "n_block": up_to(_N_BLOCKS, gemm.n),
+        "n_block": up_to(N_BLOCKS, gemm.n),
         "unroll": (1, 2, 4, 8),
         "copy_a": (False,) if gemm.a_transposed else (False, True),
         "prefetch": (False, True),
-        "split": _splits(gemm, target),
+        "split": thread_splits(gemm, target),
     }
     guesses = _guesses(gemm, target, methods)
     knobs = tuple(
@@ -67,7 +68,7 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
 
     return Space(
         knobs,
-        problems=partial(_problems, gemm, target),
+        problems=partial(tile_problems, target),
         features=lambda config: model_of(config).features,
         estimate_ms=lambda config: model_of(config).estimate_ms,
         signature=partial(Tiling.fit, gemm, target.unit.lanes),
@@ -83,30 +84,9 @@ def _tiles(gemm: Gemm, target: CpuTarget, method: str) -> list[tuple[int, int]]:
     return register_tiles(gemm.m, ceil_div(gemm.n, unit.lanes), unit.registers)
 
 
-def _splits(gemm: Gemm, target: CpuTarget) -> tuple[tuple[int, int, int], ...]:
-    """Return the ways to divide the batch, rows and columns among all the threads, or fewer."""
-    return tuple(
-        (batch, rows, count // (batch * rows))
-        for count in thread_counts(target.threads)
-        for batch in range(1, min(count, gemm.batch) + 1)
-        for rows in range(1, min(count // batch, gemm.m) + 1)
-        if count % (batch * rows) == 0 and count // (batch * rows) <= gemm.n
-    )
-
-
-def _split_cost(gemm: Gemm, lanes: int, tile: tuple[int, int], split: tuple[int, ...]) -> float:
-    """Estimate the slowest thread's work, in multiply-adds."""
-    rows = ceil_div(ceil_div(gemm.m, tile[0]), split[1]) * tile[0]
-    panel = min(tile[1] * lanes, gemm.n)
-    columns = ceil_div(ceil_div(gemm.n, panel), split[2]) * panel
-    # Reading a value of B costs about as much as 8 rows, and one of A as much as 4 columns.
-    work = ceil_div(gemm.batch, split[0]) * (rows + 8) * (columns + 4) * gemm.k
-    return work + 50_000 * math.log2(math.prod(split))  # waking the threads
-
-
 def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
     """Return a config for each regime that could win, the likeliest first."""
-    lanes, splits = target.unit.lanes, _splits(gemm, target)
+    lanes, splits = target.unit.lanes, thread_splits(gemm, target)
 
     def guess(method: str, k_block: int, rank: int = 0, **changes: object) -> Config:
         tiles = _tiles(gemm, target, method)
@@ -121,7 +101,7 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
             "unroll": 2 if method == "dot" else 4,
             "copy_a": gemm.dtype != "float32" and method in PACKING,
             "prefetch": method in PACKING,
-            "split": min(splits, key=partial(_split_cost, gemm, lanes, tile)),
+            "split": min(splits, key=partial(split_cost, gemm, lanes, tile)),
             **changes,
         }
 
@@ -144,14 +124,15 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
     return deep + in_place if reuses_b else in_place + deep
 
 
-def _problems(gemm: Gemm, target: CpuTarget, config: Config) -> list[Problem]:
+def tile_problems(target: CpuTarget, config: Config) -> list[Problem]:
+    """Return what is wrong with a config's tile, unroll and split."""
     found = []
     rows, width = config["tile"]
     unit, threads = target.unit, math.prod(config["split"])
     if (needed := tile_registers(rows, width)) > unit.registers:
         message = f"tile {rows} × {width} needs {needed} vector registers"
         found.append(Problem("tile", f"{message}, but {target.isa} has {unit.registers}."))
-    if config["method"] == "dot" and width > unit.lanes:
+    if config.get("method") == "dot" and width > unit.lanes:
         found.append(Problem("tile", f"a dot tile is at most {unit.lanes} columns wide."))
     if config["unroll"] > _MAX_UNROLL:
         found.append(Problem("unroll", f"unroll is at most {_MAX_UNROLL}."))

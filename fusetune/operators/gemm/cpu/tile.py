@@ -51,7 +51,7 @@ def outer_tile(
     b_start = let(
         block.packed_offset(panel) if packed else block.b_offset(0, panel * tiling.columns)
     )
-    c_start = let(_c_offset(block, rows, panel))
+    c_start = let(c_offset(block, rows, panel))
 
     def b_vector_at(k: Expr, row_at: Expr, column: int) -> Expr:
         if arrays.unpacked_b is None:
@@ -71,7 +71,7 @@ def outer_tile(
             add_outer_product(sums, (arrays.a.scalar(a_at + at) for at in offsets), b_row)
 
     if tiling.depth >= _PREFETCH_C_DEPTH:
-        _prefetch_c(tiling, arrays.c, c_start, rows.count, width)
+        prefetch_c(tiling, arrays.c, c_start, rows.count, width)
     depth = let(block.depth)
     if tiling.depth >= tiling.unroll:
         with loop(0, depth // tiling.unroll) as group:
@@ -119,7 +119,7 @@ def dot_tile(
         for column in range(width):
             vector = let(partial_sums.load((row * width + column) * lanes))
             sums.store_scalar(row * lanes + column, lane_sum(vector, lanes))
-    _write_back(block, arrays, sums, let(_c_offset(block, rows, panel)), rows, panel, width)
+    _write_back(block, arrays, sums, let(c_offset(block, rows, panel)), rows, panel, width)
 
 
 # In a shallower block, the tile is done before a prefetch of C would arrive.
@@ -130,11 +130,11 @@ def _zeroed(tiling: Tiling, vectors: int) -> Memory:
     return zeroed(vectors, tiling.gemm.sum_dtype, tiling.lanes)
 
 
-def _c_offset(block: Block, rows: Rows, panel: Expr) -> Expr:
+def c_offset(block: Block, rows: Rows, panel: Expr) -> Expr:
     return block.tiling.matmul.c.row_start(block.batch, rows.first) + panel * block.tiling.columns
 
 
-def _prefetch_c(tiling: Tiling, c: Memory, start: Expr, height: int, width: int) -> None:
+def prefetch_c(tiling: Tiling, c: Memory, start: Expr, height: int, width: int) -> None:
     for row in range(height):
         for column in (*range(0, width - 1, CACHE_LINE_BYTES // 4), width - 1):
             c.prefetch(start + (row * tiling.matmul.c.row_stride + column))
@@ -147,7 +147,7 @@ def _write_back(
 
     It adds what earlier blocks of K left there, and applies the epilogue after the last block.
     """
-    tiling, gemm, lanes = block.tiling, block.tiling.gemm, block.tiling.lanes
+    tiling, lanes = block.tiling, block.tiling.lanes
     height, pitch = rows.count, ceil_div(width, lanes) * lanes
     c_stride, epilogue = tiling.matmul.c.row_stride, tiling.matmul.epilogue
     places = [
@@ -170,14 +170,31 @@ def _write_back(
         for at, _, _ in places:
             staged.store(at, sums.load(at))
         with loop(0, height) as row:
-            number = block.batch * gemm.m + rows.first + row
-            line = Row(epilogue, arrays.others, number, sums.dtype, lanes)
-            for column in range(0, width, lanes):
-                known = {sum_term: staged.load(row * pitch + column)}
-                at, aligned = panel * tiling.columns + column, tiling.columns % lanes == 0
-                value = line.compute(len(epilogue.terms) - 1, known, at, width - column, aligned)
-                arrays.c.store(start + row * c_stride + column, value, width - column)
+            products = [staged.load(row * pitch + at) for at in range(0, width, lanes)]
+            finish_row(
+                block, arrays, products, start + row * c_stride, rows.first + row, panel, width
+            )
 
-    sum_term = epilogue.terms.index(Term("product"))
     branch(block.k_block > 0, add_earlier)
     branch(len(epilogue.terms) > 1 and block.k_block >= tiling.k_blocks - 1, finish, store)
+
+
+def finish_row(
+    block: Block,
+    arrays: Operands,
+    products: Sequence[Expr],
+    start: Expr,
+    row: Expr,
+    panel: Expr,
+    width: int,
+) -> None:
+    """Emit the epilogue of one row of a tile, and its store to C at `start`."""
+    tiling, lanes, epilogue = block.tiling, block.tiling.lanes, block.tiling.matmul.epilogue
+    line = Row(
+        epilogue, arrays.others, block.batch * tiling.gemm.m + row, arrays.c.sum_dtype, lanes
+    )
+    for column, product in zip(range(0, width, lanes), products, strict=True):
+        known = {epilogue.terms.index(Term("product")): product}
+        at, aligned = panel * tiling.columns + column, tiling.columns % lanes == 0
+        value = line.compute(len(epilogue.terms) - 1, known, at, width - column, aligned)
+        arrays.c.store(start + column, value, width - column)

@@ -90,6 +90,11 @@ class Tiling:
         return ceil_div(self.gemm.n, self.columns)
 
     @property
+    def panel_size(self) -> int:
+        """The number of elements in one packed panel."""
+        return self.depth * self.columns
+
+    @property
     def k_blocks(self) -> int:
         return ceil_div(self.gemm.k, self.depth)
 
@@ -105,12 +110,12 @@ class Tiling:
     @property
     def copied_a_stride(self) -> int:
         """The row stride of the copy of one tile's rows of A."""
-        return _odd_lines(self.depth)
+        return odd_lines(self.depth)
 
     @property
     def transposed_a_stride(self) -> int:
         """The row stride of the copy that a thread makes of its share of a transposed A."""
-        return _odd_lines(self.gemm.k)
+        return odd_lines(self.gemm.k)
 
     @property
     def threads(self) -> int:
@@ -142,7 +147,7 @@ class Tiling:
         return np.ascontiguousarray(blocks.swapaxes(2, 3))
 
 
-def _odd_lines(length: int) -> int:
+def odd_lines(length: int, item_bytes: int = 4) -> int:
     """Round a row up to an odd number of cache lines, so that rows fall in different sets of L1."""
-    line = CACHE_LINE_BYTES // 4
+    line = CACHE_LINE_BYTES // item_bytes
     return (ceil_div(length, line) | 1) * line

@@ -1,17 +1,102 @@
 """The family's knobs, rules, features and first guesses."""
 
-from fusetune.errors import Problem
-from fusetune.spaces.family import FAMILY, Family, no_knobs
+from __future__ import annotations
 
-CPU_DOT = Family(
-    "cpu_dot",
-    1,
-    "gemm",
-    ("cpu",),
-    no_knobs,
-    NotImplemented,
-    lambda gemm, target: [
-        Problem(FAMILY, "family cpu_dot takes only bfloat16 and 8-bit GEMMs with no groups.")
-    ],
-    in_models=True,
-)
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from fusetune.arrays import ITEM_BYTES, ceil_div
+from fusetune.devices.target import CpuTarget
+from fusetune.errors import Problem
+from fusetune.operators.gemm.cpu.shapes import register_tiles, split_cost, thread_splits, up_to
+from fusetune.operators.gemm.cpu.space import N_BLOCKS, tile_problems
+from fusetune.operators.gemm.dots.model import analyse
+from fusetune.operators.gemm.dots.tiling import DotTiling, can_read_a_in_place, dot_of
+from fusetune.operators.gemm.fused import FusedGemm
+from fusetune.operators.gemm.workload import Gemm
+from fusetune.spaces.family import FAMILY, Family, Program
+from fusetune.spaces.knob import Knob
+from fusetune.spaces.space import Config, Space
+
+_M_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 4096)
+_CACHE_SIZE = 4096
+
+
+@lru_cache(8)  # so that the search and the cost model share its analyses
+def _space(gemm: Gemm, target: CpuTarget) -> Space:
+    choices: dict[str, tuple[object, ...]] = {
+        "tile": tuple(sorted(_tiles(gemm, target))),
+        "m_block": up_to(_M_BLOCKS, gemm.m),
+        "n_block": up_to(N_BLOCKS, gemm.n),
+        "unroll": (1, 2, 4, 8),
+        "copy_a": (False, True) if can_read_a_in_place(gemm, dot_of(gemm, target)) else (True,),
+        "prefetch": (False, True) if gemm.b_constant else (False,),
+        "split": thread_splits(gemm, target),
+    }
+    first, *others = _guesses(gemm, target)
+    knobs = tuple(
+        Knob(name, values, Knob(name, values, values[0]).closest(first[name]))
+        for name, values in choices.items()
+    )
+    tiling_of = partial(DotTiling.of, gemm, target)
+    analysed = lru_cache(_CACHE_SIZE)(partial(analyse, target=target))
+    return Space(
+        knobs,
+        problems=partial(tile_problems, target),
+        features=lambda config: analysed(tiling_of(config)).features,
+        estimate_ms=lambda config: analysed(tiling_of(config)).estimate_ms,
+        signature=tiling_of,
+        guesses=tuple(map(Space(knobs).snap, others)),
+    )
+
+
+def _tiles(gemm: Gemm, target: CpuTarget) -> list[tuple[int, int]]:
+    """Return the tiles that fit the registers and are worth a trial, the most promising first."""
+    # These keep their products in registers of their own, until they are added.
+    spare = {"pmaddwd": 1, "smlal": 4}.get(dot_of(gemm, target).name, 0)
+    unit = target.unit
+    return register_tiles(gemm.m, ceil_div(gemm.n, unit.lanes), unit.registers - spare)
+
+
+def _guesses(gemm: Gemm, target: CpuTarget) -> list[Config]:
+    """Return a config for each regime that could win, the likeliest first."""
+    dot, lanes, tiles = dot_of(gemm, target), target.unit.lanes, _tiles(gemm, target)
+    # The numbers of A's rows, and of B's columns, that would fill L2.
+    rows, columns = (target.l2_bytes / (gemm.k * ITEM_BYTES[x]) for x in (dot.a_dtype, dot.b_dtype))
+
+    def guess(rank: int, m_block: float, n_block: float, **changes: object) -> Config:
+        tile = tiles[min(rank, len(tiles) - 1)]
+        return {
+            "tile": tile,
+            "m_block": max(1, int(m_block)),
+            "n_block": max(1, int(n_block)),
+            "unroll": 4,
+            "copy_a": False,
+            "prefetch": True,
+            "split": min(thread_splits(gemm, target), key=partial(split_cost, gemm, lanes, tile)),
+            **changes,
+        }
+
+    # Either one panel at a time passes over a block of rows, or the rows pass over a block of B.
+    by_panel = [guess(rank, rows / 4, 1) for rank in range(3)]
+    by_rows = [guess(rank, gemm.m, columns / 4) for rank in range(2)]
+    by_rows.append(guess(0, gemm.m, columns / 2, prefetch=False))
+    first, second = (by_panel, by_rows) if gemm.b_constant else (by_rows, by_panel)
+    return [each for pair in zip(first, second, strict=True) for each in pair]
+
+
+def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Program:
+    from fusetune.operators.gemm.dots.kernel import gemm_module
+
+    in_model = kernel if isinstance(kernel, FusedGemm) else None
+    tiling = replace(DotTiling.of(kernel.tuned_as, target, config), in_model=in_model)
+    return Program(gemm_module(tiling), "tirx", tiling.packed_b, tiling.pack, tiling.dot.extensions)
+
+
+def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
+    if (gemm.compute_dtype or gemm.dtype) in ("bfloat16", "int8", "uint8") and not gemm.group_size:
+        return []
+    return [Problem(FAMILY, "family cpu_dot takes only bfloat16 and 8-bit GEMMs with no groups.")]
+
+
+CPU_DOT = Family("cpu_dot", 1, "gemm", ("cpu",), _space, _lower, _declines, in_models=True)
