@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fusetune.arrays import EPSILON, Array, Bounds, widen
+from fusetune.operators.attention import quantising
 from fusetune.workloads.cases import sum_error
 from fusetune.workloads.graph.bounds import evaluate, viewed
 from fusetune.workloads.graph.layout import Layout, Runs, address
@@ -60,26 +61,48 @@ def _head(
     kernel: FusedAttention, operands: Sequence[Array], rows: Array, q: Array, k: Array, v: Array
 ) -> tuple[Array, Array]:
     """Return the results in some rows of one head, and how far from them a kernel may be."""
-    attention = kernel.attention
-    q, k, v = (widen(each, "float64") for each in (q, k, v))
+    attention, compute_dtype = kernel.attention, kernel.attention.compute_dtype
+    keys, values = (quantising.Rounded.of(each, compute_dtype) for each in (k, v))
     is_16_bit = attention.dtype != "float32"  # so tensor cores may multiply it
-    error = np.abs(q) @ np.abs(k).T * sum_error(attention.head_size, is_16_bit)
-    low, high = _scores(kernel, operands, rows, q @ k.T, error)
+    error = _product_sizes(q, keys, compute_dtype) * sum_error(attention.head_size, is_16_bit)
+    low, high = _scores(kernel, operands, rows, quantising.products(q, keys, compute_dtype), error)
     largest = high.max(axis=1, keepdims=True)
     least, most = np.exp(low - largest), np.exp(high - largest)
     if is_16_bit:
         rounding = EPSILON[attention.dtype] / 2 * most + _SMALLEST[attention.dtype]
         least, most = least - rounding, most + rounding
-    weights, doubt = (most + least) / 2, (most - least) / 2
-    total, total_doubt = weights.sum(axis=1, keepdims=True), doubt.sum(axis=1, keepdims=True)
-    middle = weights @ v / total
-    doubt += weights * sum_error(attention.kv_length, is_16_bit) + _SMALLEST["float32"]
-    total_doubt += total * sum_error(attention.kv_length, is_16_bit)
-    room = (doubt @ np.abs(v) + np.abs(middle) * total_doubt) / np.maximum(total - total_doubt, 0)
+    summing = sum_error(attention.kv_length, is_16_bit)
+    sums = (each.sum(axis=1, keepdims=True) for each in (least, most))
+    total, total_doubt = _middle_and_doubt(*sums, summing)
+    if compute_dtype:
+        low_top, high_top = map(quantising.block_largest, (low, high))
+        least = quantising.rounded_weights(low - high_top, compute_dtype) * np.exp(
+            low_top - largest
+        )
+        most = quantising.rounded_weights(high - low_top, compute_dtype) * np.exp(
+            high_top - largest
+        )
+    weights, doubt = _middle_and_doubt(least, most, summing)
+    centred = values.levels * values.steps
+    middle = weights @ centred / total
+    room = doubt @ np.abs(centred) + np.abs(middle) * total_doubt
+    room = room / np.maximum(total - total_doubt, 0) + summing * np.abs(values.means)
+    middle += values.means
     if kernel.guard in ("masked", "nan"):
-        is_zero = np.isneginf(largest) & np.isfinite(v).all(axis=0)
+        is_zero = np.isneginf(largest) & np.isfinite(centred).all(axis=0)
         middle[is_zero] = room[is_zero] = 0
     return middle, room
+
+
+def _middle_and_doubt(least: Array, most: Array, relative_error: float) -> tuple[Array, Array]:
+    return (most + least) / 2, (most - least) / 2 + most * relative_error + _SMALLEST["float32"]
+
+
+def _product_sizes(q: Array, keys: quantising.Rounded, compute_dtype: str) -> Array:
+    """Return the sum of the sizes of each product's terms. A kernel may offset k's int8 levels."""
+    offset = quantising.LEVELS if compute_dtype == "int8" else 0
+    sizes = np.abs(quantising.queries(q, keys, compute_dtype)) @ (np.abs(keys.levels.T) + offset)
+    return np.asarray(sizes + np.abs(q) @ np.abs(keys.means[:, None]))
 
 
 def _scores(

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 
 from fusetune.parsing import choose, same_but_for_case, switch
 from fusetune.workloads.graph.nodes import FLOATS
-from fusetune.workloads.keys import Key, Read, Sizes, one_or_list, one_or_more_of
+from fusetune.workloads.keys import Key, Read, Sizes, one_of, one_or_list, one_or_more_of
 
 AXES = ("batch", "head", "query", "key")  # of the scores
 TOP_LEFT, BOTTOM_RIGHT = ALIGNMENTS = ("top_left", "bottom_right")
 UNALIGNED = "true"  # causal, for lengths that are equal
+COMPUTE_DTYPES = ("bfloat16", "int8")
 _SCALES = 1e-6, 1e6
 
 
@@ -56,6 +57,7 @@ _BOOLEAN = {"type": "boolean"}
 _Causal = Annotated[str, Read(_causal, anyOf=[_BOOLEAN, {"enum": [*ALIGNMENTS]}])]
 _Mask = Annotated[tuple[str, ...], Read(_mask, **one_or_list({"enum": [*AXES, 1]}, [_BOOLEAN]))]
 _Scale = Annotated[float, Read(_scale, type="number", minimum=_SCALES[0], maximum=_SCALES[1])]
+_ComputeDtype = Annotated[str, one_of("float32", *COMPUTE_DTYPES)]
 _Dtypes = Annotated[tuple[str, ...], one_or_more_of(*FLOATS)]
 
 _each = partial(Key, each=True)
@@ -70,4 +72,5 @@ KEYS: Mapping[str, Key] = {
     "causal": Key(_Causal, "Hide later keys. For unequal lengths, name the corner to align.", ""),
     "mask": Key(_Mask, "The axes of a mask that is added to the scores, as in [batch, key].", ()),
     "scale": Key(_Scale | None, "The factor of q·k. The default is 1 / sqrt(head_size).", None),
+    "compute_dtype": Key(_ComputeDtype | None, "The type that both matmuls round to.", None),
 }

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fusetune.devices.target import ARCHS, CudaTarget
 from fusetune.operators.attention.cuda.families import ATTENTION_CUDA_FAMILIES
 from fusetune.operators.attention.fused import FusedAttention, Guard
-from fusetune.operators.attention.keys import AXES
+from fusetune.operators.attention.keys import AXES, COMPUTE_DTYPES
 from fusetune.operators.attention.scores import (
     ScoresBuilder,
     hiding_alignment,
@@ -100,6 +100,11 @@ def match_attention(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step |
     )
     if not lines_up or dtype not in FLOATS or second.dtype != dtype:
         return None
+    compute = first.compute
+    if first.inputs[2:] or second.inputs[2:] or second.compute != compute:
+        raise Inexpressible  # one of them has quantised weights
+    if compute and (on_gpu or compute not in COMPUTE_DTYPES):
+        raise Inexpressible
 
     (q_place, q, q_factor), (k_place, k, k_factor), (v_place, v, v_factor) = (
         _operand(graph, members, name, (batch, heads), dtype)
@@ -125,7 +130,9 @@ def match_attention(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step |
 
     attention = Attention(batch, heads, k.shape[1], length, kv_length, size, dtype)
     causal = "" if on_gpu else hiding_alignment(attention, graph, scores, reads)
-    attention = replace(attention, causal=causal, mask=_mask_axes(attention, scores))
+    attention = replace(
+        attention, causal=causal, mask=_mask_axes(attention, scores), compute_dtype=compute
+    )
     declines = (family.declines(attention, _ANY_GPU) for family in ATTENTION_CUDA_FAMILIES)
     if attention.problems() or (on_gpu and all(declines)):
         raise Inexpressible

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fusetune.arrays import Array, narrow, widen
+from fusetune.operators.attention import quantising
 from fusetune.workloads.cases import draw_factors
 
 if TYPE_CHECKING:
@@ -50,31 +51,38 @@ def _random_mask(rng: np.random.Generator, shape: Sequence[int], dtype: str) -> 
 
 def compute(attention: Attention, inputs: Sequence[Array]) -> Array:
     """Compute a block of queries at a time, so that memory stays linear in the lengths."""
-    q, k, v, *masks = inputs
+    (q, k, v, *masks), compute_dtype = inputs, attention.compute_dtype
     masks = [np.broadcast_to(each, attention.scores_shape) for each in masks]
     y, step = np.empty(q.shape), max(1, _BLOCK_SCORES // attention.kv_length)
     for batch, head in np.ndindex(q.shape[:2]):
-        keys, values = (widen(each[batch, head // attention.group], "float64") for each in (k, v))
+        shared = (batch, head // attention.group)
+        keys, values = (quantising.Rounded.of(each[shared], compute_dtype) for each in (k, v))
         for first in range(0, attention.length, step):
             block = (batch, head, slice(first, first + step))
             seen = attention.kv_length
             if attention.diagonal is not None:
                 seen = min(seen, max(1, first + step + attention.diagonal))
-            scores = widen(q[block], "float64") * attention.factor @ keys[:seen].T
+            scores = quantising.products(q[block], keys.first(seen), compute_dtype)
+            scores *= attention.factor
             for mask in masks:
                 scores += widen(mask[block][:, :seen], "float64")
             if attention.diagonal is not None:
                 start = min(seen, max(0, first + attention.diagonal))  # all see the keys before it
                 corner = first + attention.diagonal - start
                 scores[:, start:][~np.tri(len(scores), seen - start, corner, dtype=bool)] = -np.inf
-            y[block] = _weighted(scores, values[:seen])
+            y[block] = _weighted(scores, values.first(seen), compute_dtype)
     return y
 
 
-def _weighted(scores: Array, values: Array) -> Array:
+def _weighted(scores: Array, values: quantising.Rounded, compute_dtype: str) -> Array:
     """Return softmax(scores) @ values, with zeros for a row whose scores are all minus infinity."""
     largest = scores.max(axis=1, keepdims=True)
     is_empty = np.isneginf(largest)
     scores -= np.where(is_empty, 0, largest)
-    weights = np.exp(scores, out=scores)
-    return np.asarray(weights @ values / np.where(is_empty, 1, weights.sum(axis=1, keepdims=True)))
+    weights = rounded = np.exp(scores)
+    if compute_dtype:
+        tops = quantising.block_largest(scores)
+        rounded = quantising.rounded_weights(scores - tops, compute_dtype) * np.exp(tops)
+    results = rounded @ values.levels * values.steps
+    totals = np.where(is_empty, 1, weights.sum(axis=1, keepdims=True))
+    return np.where(is_empty, 0, results / totals + values.means)

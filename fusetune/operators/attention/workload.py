@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -15,8 +15,15 @@ from fusetune.devices.cpu import Cpu
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import Problem, install_hint
-from fusetune.operators.attention import reference
-from fusetune.operators.attention.keys import AXES, BOTTOM_RIGHT, KEYS, TOP_LEFT, UNALIGNED
+from fusetune.operators.attention import quantising, reference
+from fusetune.operators.attention.keys import (
+    AXES,
+    BOTTOM_RIGHT,
+    COMPUTE_DTYPES,
+    KEYS,
+    TOP_LEFT,
+    UNALIGNED,
+)
 from fusetune.workloads.cases import sum_error
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.keys import Key
@@ -31,6 +38,7 @@ _NAME = re.compile(
     + " ".join(rf"{size}=([1-9]\d{{0,9}})" for size in _SIZES)
     + rf" (\w+)(?: causal=({TOP_LEFT}|{BOTTOM_RIGHT}))?(?: mask=([a-z,]+))?"
     + r"(?: scale=(\d+(?:\.\d+)?(?:e[-+]\d+)?))?"
+    + rf"(?: compute=({'|'.join(COMPUTE_DTYPES)}))?"
 )
 
 
@@ -40,6 +48,7 @@ class Attention(Workload):
 
     q and y are (batch, heads, length, head_size), and k and v are (batch, kv_heads, kv_length,
     head_size). Head h of q uses head h // group of k and v. A query that sees no key gives zeros.
+    `quantising.py` defines the arithmetic for each `compute_dtype`.
     """
 
     op: ClassVar[str] = "attention"
@@ -56,24 +65,27 @@ class Attention(Workload):
     causal: str = ""  # or the corner of the scores that the diagonal runs through
     mask: tuple[str, ...] = ()  # the axes that an additive mask has, if there is one
     scale: float | None = None  # None stands for 1 / sqrt(head_size)
+    compute_dtype: str = field(default="", metadata={"added_later": True})
 
     @cached_property
     def name(self) -> str:
         words = [self.op, *(f"{size}={getattr(self, size)}" for size in _SIZES), self.dtype]
         options = {"causal": self.causal, "mask": ",".join(self.mask), "scale": self.scale}
+        options["compute"] = self.compute_dtype
         return " ".join([*words, *(f"{key}={value}" for key, value in options.items() if value)])
 
     @classmethod
     def from_name(cls, name: str) -> Self | None:
         if not (found := _NAME.fullmatch(name)):
             return None
-        *sizes, dtype, causal, mask, scale = found.groups("")
+        *sizes, dtype, causal, mask, scale, compute_dtype = found.groups("")
         return cls(
             **dict(zip(_SIZES, map(int, sizes), strict=True)),
             dtype=dtype,
             causal=causal,
             mask=tuple(mask.split(",")) if mask else (),
             scale=float(scale) if scale else None,
+            compute_dtype=compute_dtype,
         )
 
     @classmethod
@@ -86,6 +98,8 @@ class Attention(Workload):
             given["causal"] = TOP_LEFT  # the alignments are the same, and so share their results
         if given["scale"] == 1 / math.sqrt(given["head_size"]):
             given["scale"] = None
+        if given["compute_dtype"] in (None, "float32", given["dtype"]):
+            given["compute_dtype"] = ""
         return cls(**given)
 
     @cached_property
@@ -168,6 +182,12 @@ class Attention(Workload):
                 f"decoding, or {TOP_LEFT} if the first query sees only the first key."
             )
             found.append(Problem("causal", message))
+        if self.compute_dtype and target and target.kind != "cpu":
+            message = "compute_dtype is for the CPU. Use dtype, or target: cpu."
+            found.append(Problem("compute_dtype", message))
+        elif self.compute_dtype and self.dtype != "float32":
+            message = "compute_dtype is for float32 arrays. Use dtype: float32."
+            found.append(Problem("compute_dtype", message))
         return found
 
     def case(self, seed: int) -> Case:
@@ -180,7 +200,8 @@ class Attention(Workload):
         """The values are at most 1, so a relative error in the weights is an absolute one in y."""
         on_gpu, epsilon = target.kind == "cuda", EPSILON[self.dtype]
         scores = reference.SCORE_SPREAD * sum_error(self.head_size, on_gpu)
-        weights = epsilon / 2  # tensor cores take them in the inputs' type
+        weights = epsilon / 2  # dot instructions take them in the inputs' type
+        weights += quantising.TIE_ERROR[self.compute_dtype]
         if self.mask and self.dtype == "float16":
             weights += 2.0**-8  # the rounding of a float32 score beside float16's least number
         return scores + weights + sum_error(self.kv_length, on_gpu), epsilon
@@ -193,11 +214,15 @@ class Attention(Workload):
     def tuned_as(self) -> Attention:
         return self
 
+    @property
+    def _is_float32(self) -> bool:
+        return self.dtype == "float32" and not self.compute_dtype
+
     def baseline(
         self, target: Target, device: Device, buffers: Mapping[str, Buffer]
     ) -> Baseline | None:
         on_cpu = isinstance(target, CpuTarget) and isinstance(device, Cpu)
-        if not (on_cpu and self.dtype == "float32" and has_onnxruntime()):
+        if not (on_cpu and self._is_float32 and has_onnxruntime()):
             return None
         from fusetune.operators.attention.onnx_models import onnx_models
 
@@ -211,7 +236,7 @@ class Attention(Workload):
         return Baseline(found[0].description, *(way.calls[0] for way in found)) if found else None
 
     def why_no_baseline(self, target: Target, is_remote: bool) -> str:
-        if target.kind != "cpu" or self.dtype != "float32":
+        if target.kind != "cpu" or not self._is_float32:
             return "none: it is onnxruntime, for float32 on a CPU"
         if is_remote:
             return "none: it takes `tune serve`, with onnxruntime on its machine"

@@ -27,7 +27,7 @@ MASKS = [(), (), ("key",), ("batch", "key"), ("query", "key"), ("batch", "head",
 def built(kernel, target, config):
     """LLVM splits vectors that are too wide, so any unit's code runs here but AVX-512's."""
     program = ATTENTION_CPU.lower(kernel, target, config)
-    module = tvm.tirx.build(program.module, HOST.tvm_target(), pipeline=program.pipeline)
+    module = tvm.tirx.build(program.module, program.tvm_target(HOST), pipeline=program.pipeline)
 
     def call(inputs):
         arrays = [fenced(*pair) for pair in zip(kernel.arguments, [*inputs, None], strict=True)]
@@ -116,7 +116,7 @@ def test_first_guesses_are_valid_and_threads_share_every_panel(seed):
     space = ATTENTION_CPU.space(attention, target)
     assert all(space.valid(each) and each in space for each in space.starts)
     assert space.estimate_ms(config) > 0 and np.isfinite([*space.features(config).values()]).all()
-    blocking = Blocking.fit(attention, target.unit, config)
+    blocking = Blocking.fit(attention, target, config)
     assert blocking.shares == sorted(blocking.shares)
     assert (blocking.shares[0], blocking.shares[-1]) == (0, blocking.heads * blocking.panels)
 
@@ -126,7 +126,7 @@ def test_causal_work_is_skipped_and_shared_evenly():
         Attention(1, 1, 1, 2048, 2048, 64, causal="top_left"),
         CpuTarget("", "avx2", 4),
     )
-    blocking = Blocking.fit(attention, target.unit, ATTENTION_CPU.space(attention, target).default)
+    blocking = Blocking.fit(attention, target, ATTENTION_CPU.space(attention, target).default)
     assert blocking.keys_seen.mean() < 0.52 * 2048
     assert blocking.busiest_share < 0.27
 

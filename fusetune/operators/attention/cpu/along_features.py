@@ -13,11 +13,12 @@ from functools import partial
 from tvm import tirx
 
 from fusetune.arrays import round_up
-from fusetune.operators.attention.cpu.arrays import FLOAT, Head, each_vector, vector_within
+from fusetune.operators.attention.cpu.arrays import FLOAT, Head, vector_within
 from fusetune.operators.attention.cpu.blocking import LINE, Blocking
-from fusetune.operators.attention.cpu.softmax import LEAST, Softmax
+from fusetune.operators.attention.cpu.softmax import Softmax
 from fusetune.operators.attention.fused import FusedAttention
-from fusetune.spaces.codegen.vector import Expr, Memory, index, let, loop, smaller, splat
+from fusetune.operators.attention.quantising import LEAST
+from fusetune.spaces.codegen.vector import Expr, Memory, each_run, index, let, loop, smaller, splat
 from fusetune.workloads.graph.formula import Term
 
 
@@ -76,7 +77,7 @@ class Panel:
             scratch.q.store(at, read(feature, valid) * constant(self._softmax.q_factor))
             scratch.results.store(at, constant(0))
 
-        each_vector(self._size, self._lanes, vector)
+        each_run(self._size, self._lanes, vector)
         scratch.largest.store(row * self._lanes, constant(LEAST))
         scratch.totals.store(row * self._lanes, constant(0))
 
@@ -170,7 +171,7 @@ class Panel:
                 earlier = scratch.results.load(at) * scratch.rescales.load(row * lanes)
                 scratch.results.store(at, earlier + sums.load(row * pitch + column))
 
-        each_vector(self._size, self._head.blocking.height * lanes, tile)
+        each_run(self._size, self._head.blocking.height * lanes, tile)
 
     def _finish(self, row: Expr) -> None:
         y, scratch, functions = self._head.y, self._scratch, self._functions
@@ -183,4 +184,4 @@ class Panel:
             result = scratch.results.load(row * self._pitch + feature) * factor
             y.memory.store(start + feature, result, valid)
 
-        each_vector(self._size, self._lanes, vector)
+        each_run(self._size, self._lanes, vector)

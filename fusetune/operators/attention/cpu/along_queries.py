@@ -7,22 +7,24 @@ broadcast single values of k and v, which need no packing, and the softmax never
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tvm import tirx
 
 from fusetune.arrays import ceil_div, round_up
-from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Rows, each_vector, vector_within
+from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Rows, vector_within
 from fusetune.operators.attention.cpu.blocking import LINE, Blocking
-from fusetune.operators.attention.cpu.softmax import LEAST, Softmax
+from fusetune.operators.attention.cpu.softmax import Softmax
 from fusetune.operators.attention.fused import FusedAttention
+from fusetune.operators.attention.quantising import LEAST
 from fusetune.spaces.codegen.registers import add_outer_product
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
     branch,
+    each_run,
     index,
     let,
     loop,
@@ -53,7 +55,7 @@ class Scratch:
             for number, operand in enumerate(kernel.scores.operands)
             if not _is_shared(operand.layout, blocking.rows)
         }
-        scores = rows(blocking.short_height + blocking.key_block + blocking.short_height)
+        scores = rows(blocking.short_height + blocking.key_block + blocking.height)
         return cls(rows(features), scores, rows(features), operands)
 
 
@@ -84,15 +86,18 @@ class Panel:
         end = head.keys_seen(self._first + self._pitch - 1)
         with loop(0, (end + key_block - 1) // key_block) as block:
             first = let(block * key_block)
-            count = let(smaller(end - first, key_block))
-            largest = self._filled(0)
-            self._copy(self._largest, largest)
-            self._multiply_keys(first, count, largest)
-            self._stage_operands(first, count)
-            self._make_scores(first, count, largest)
-            self._weigh(count, largest)
-            self._multiply_values(first, count)
+            self._add_block(first, let(smaller(end - first, key_block)))
         self._finish()
+
+    def _add_block(self, first: Expr, count: Expr) -> None:
+        """Add `count` keys to the sums and the results."""
+        largest = self._filled(0)
+        self._copy(self._largest, largest)
+        self._multiply_keys(first, count, largest)
+        self._stage_operands(first, count)
+        self._make_scores(first, count, largest)
+        self._weigh(count, largest)
+        self._multiply_values(first, count)
 
     def _filled(self, value: float, rows: int = 1) -> Memory:
         memory = Memory.stack(rows * self._pitch, FLOAT, self._lanes)
@@ -109,17 +114,23 @@ class Panel:
         return (key + self._blocking.short_height) * self._pitch
 
     def _start(self) -> None:
-        """Transpose the queries, and clear the results."""
+        """Load the queries, and clear the results."""
         head, size, lanes = self._head, self._attention.head_size, self._lanes
-        with loop(0, self._width) as vector:
-            factor = self._softmax.q_factor
-            each_vector(size, lanes, self._transposer(head.q, vector, self._scratch.q, 0, factor))
+        self._load_queries()
         with loop(0, round_up(size, lanes) * self._width) as vector:
             self._scratch.results.store(vector * lanes, self._functions.constant(0))
         if self._hides:
             with loop(0, self._pitch) as row:
                 last_key = index(head.last_key(self._first + row)).astype(FLOAT)
                 self._last_keys.store_scalar(row, last_key)
+
+    def _load_queries(self) -> None:
+        self._transpose_queries(self._softmax.q_factor)
+
+    def _transpose_queries(self, factor: float) -> None:
+        with loop(0, self._width) as vector:
+            square = self._transposer(self._head.q, vector, self._scratch.q, 0, factor)
+            each_run(self._attention.head_size, self._lanes, square)
 
     def _transposer(
         self, source: Rows, vector: Expr, copy: Memory, origin: Expr, factor: float = 1
@@ -159,13 +170,19 @@ class Panel:
         def steps(first: Expr, count: int) -> None:
             for step in (origin + first + each for each in range(count)):
                 loaded = [let(vectors.load(start + step * self._pitch + n)) for n in self._columns]
-                add_outer_product(sums, (scalar(row, step) for row in range(height)), loaded)
+                self._add_products(sums, (scalar(n, step) for n in range(height)), vectors, loaded)
 
         with loop(0, depth // unroll) as group:
             steps(group * unroll, unroll)
         if unroll > 1 and not (isinstance(depth, int) and depth % unroll == 0):
             with loop(depth // unroll * unroll, depth) as step:
                 steps(step, 1)
+
+    def _add_products(
+        self, sums: Memory, scalars: Iterable[Expr], vectors: Memory, loaded: Sequence[Expr]
+    ) -> None:
+        """Add one step to a tile. `loaded` is that step's row of `vectors`."""
+        add_outer_product(sums, scalars, loaded)
 
     def _multiply_keys(self, first: Expr, count: Expr, largest: Memory) -> None:
         """Compute a block's products of q and k. If they are the scores, also raise `largest`."""
@@ -186,7 +203,7 @@ class Panel:
                 self._tile(sums, height, feature, size, scalar, scratch.q, 0)
 
             if blocking.prefetch:
-                each_vector(self._attention.head_size, LINE, line)
+                each_run(self._attention.head_size, LINE, line)
             else:
                 self._tile(sums, height, 0, self._attention.head_size, scalar, scratch.q, 0)
             for at in range(0, height * self._pitch, self._lanes):
@@ -247,42 +264,51 @@ class Panel:
         self._copy(largest, self._largest)
 
     def _score(self, first: Expr, largest: Memory, start: Expr, stop: Expr, hides: bool) -> None:
-        """Turn some products into scores, and keep their largest. `hides` applies the diagonal."""
+        """Turn some stored products into scores, and keep their largest."""
+        score = self._scorer(first, largest, hides)
+        with loop(start, stop) as key:
+            for column in self._columns:
+                score(key, column, self._scratch.scores.load(self._score_at(key) + column))
+
+    def _scorer(
+        self, first: Expr, largest: Memory, hides: bool = False
+    ) -> Callable[[Expr, int, Expr], None]:
+        """Return a function that stores the scores for a vector of products, and raises `largest`.
+
+        `hides` applies the diagonal.
+        """
         head, scratch, functions = self._head, self._scratch, self._functions
         formula, line = head.kernel.scores, head.formula_in(0)
         starts = [each.start(head.row(0)) for each in head.operands]
 
-        def given(op: str, number: int, key: Expr, column: int) -> Expr:
-            if op == "product":
-                return scratch.scores.load(self._score_at(key) + column)
+        def load(number: int, key: Expr, column: int) -> Expr:
             if number in scratch.operands:
                 return scratch.operands[number].load(key * self._pitch + column)
             operand = head.operands[number]
             at = starts[number] + address(operand.layout.axes[1], first + key)
             return splat(operand.memory.scalar(at), FLOAT, self._lanes)
 
-        with loop(start, stop) as key:
-            for column in self._columns:
-                score = given("product", 0, key, column)
-                if self._softmax.has_formula:
-                    known = {
-                        place: given(term.op, int(term.number), key, column)
-                        for place, term in enumerate(formula.terms)
-                        if term.op in ("product", "load")
-                    }
-                    score = line.compute(len(formula.terms) - 1, known, 0, self._lanes)
-                if hides:
-                    position = splat(index(first + key).astype(FLOAT), FLOAT, self._lanes)
-                    is_hidden = self._last_keys.load(column) < position
-                    score = tirx.Select(is_hidden, functions.constant(-math.inf), score)
-                score = functions.hold(score)
-                if hides or self._softmax.has_formula:
-                    scratch.scores.store(self._score_at(key) + column, score)
-                largest.store(column, functions.at_least(largest.load(column), score))
+        def store(key: Expr, column: int, score: Expr) -> None:
+            if self._softmax.has_formula:
+                known = {
+                    place: load(int(term.number), key, column) if term.op == "load" else score
+                    for place, term in enumerate(formula.terms)
+                    if term.op in ("product", "load")
+                }
+                score = line.compute(len(formula.terms) - 1, known, 0, self._lanes)
+            if hides:
+                position = splat(index(first + key).astype(FLOAT), FLOAT, self._lanes)
+                is_hidden = self._last_keys.load(column) < position
+                score = tirx.Select(is_hidden, functions.constant(-math.inf), score)
+            score = functions.hold(score)
+            scratch.scores.store(self._score_at(key) + column, score)
+            largest.store(column, functions.at_least(largest.load(column), score))
+
+        return store
 
     def _multiply_values(self, first: Expr, count: Expr) -> None:
         """Rescale the results, and add a block's weighted values to them."""
-        v, scratch, size = self._head.v, self._scratch, self._attention.head_size
+        v, scratch = self._head.v, self._scratch
 
         def tile(feature: Expr, height: int) -> None:
             if self._blocking.prefetch:
@@ -301,6 +327,11 @@ class Panel:
                         feature * self._pitch + at, earlier * rescale + sums.load(at)
                     )
 
+        self._each_tile_of_features(tile)
+
+    def _each_tile_of_features(self, tile: Callable[[Expr, int], None]) -> None:
+        """Cut the features into tiles, and emit each from its first feature and its height."""
+        size = self._attention.head_size
         tiles = ceil_div(size, self._blocking.height)
         height = ceil_div(size, tiles)
         tall = size - tiles * (height - 1)
@@ -351,4 +382,4 @@ class Panel:
                 for start, value in zip(starts, transpose(rows), strict=True):
                     head.y.memory.store(start + feature, value, valid)
 
-            each_vector(self._attention.head_size, lanes, square)
+            each_run(self._attention.head_size, lanes, square)

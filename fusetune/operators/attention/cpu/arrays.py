@@ -12,7 +12,17 @@ from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.fused import TAME, FusedAttention
 from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.functions import Functions
-from fusetune.spaces.codegen.vector import Expr, Memory, branch, index, lane_sum, let, loop, smaller
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    each_run,
+    index,
+    lane_sum,
+    let,
+    loop,
+    smaller,
+)
 from fusetune.workloads.graph.formula import Formula, Operand, Term
 from fusetune.workloads.graph.layout import Layout, address, stride_of
 
@@ -108,15 +118,6 @@ class Head:
         return smaller(row, self.blocking.rows - 1)
 
 
-def each_vector(size: int, lanes: int, emit: Callable[[Expr, int], None]) -> None:
-    """Emit code for each vector of an axis, given its first element and its valid lanes."""
-    if size >= lanes:
-        with loop(0, size // lanes) as vector:
-            emit(vector * lanes, lanes)
-    if size % lanes:
-        emit(size - size % lanes, size % lanes)
-
-
 def vector_within(size: int, lanes: int, first: Expr, emit: Callable[[Expr, int], None]) -> None:
     """Emit code for the vector of an axis that starts at `first`, a multiple of `lanes`."""
     rest = size % lanes
@@ -128,7 +129,7 @@ def copy_rows(source: Rows, first: Expr, count: int, copy: Memory, pitch: int) -
     """Emit a copy of some rows in float32, with their last vectors padded by zeros."""
     with loop(0, count) as row:
         read = source.reader(let(first + row))
-        each_vector(
+        each_run(
             source.layout.shape[1],
             copy.lanes,
             lambda column, valid: copy.store(row * pitch + column, read(column, valid)),
@@ -148,6 +149,6 @@ def is_tame(source: Rows, first: Expr, count: int) -> Expr:
             value = functions.hold(read(column, valid))
             own.store(0, value * value + own.load(0))
 
-        each_vector(source.layout.shape[1], lanes, add)
+        each_run(source.layout.shape[1], lanes, add)
         total.store(0, total.load(0) + own.load(0))
     return let(lane_sum(let(total.load(0)), lanes) < tirx.const(TAME, FLOAT))

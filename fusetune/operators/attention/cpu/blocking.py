@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fusetune.arrays import Array, ceil_div, round_up
-from fusetune.devices.target import VectorUnit
+from fusetune.devices.target import CpuTarget
+from fusetune.operators.attention.quantising import KEY_BLOCK
 from fusetune.operators.attention.workload import Attention
 from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
+from fusetune.spaces.dots import Dot, dot_for
 from fusetune.spaces.space import Config
 
 QUERIES, FEATURES = "queries", "features"
 LINE = 16  # float32 values in a cache line
 _ROWS_AT_ONCE = 4  # when vectors run along the features
 _PANEL_COST = 16  # of reading a panel's queries and writing its results, in keys
+
+
+def dot_of(attention: Attention, target: CpuTarget) -> Dot | None:
+    """Return the instruction for an attention's two matmuls, or None if they are in float32."""
+    if not attention.compute_dtype:
+        dot = dot_for("bfloat16", target)
+        return dot if attention.dtype == "bfloat16" and dot.extensions else None
+    dot = dot_for(attention.compute_dtype, target)
+    if dot.name == "sdot":  # which is signed, and so can't take the weights
+        return dot_for(attention.compute_dtype, replace(target, extensions=()))
+    return dot
 
 
 @dataclass(frozen=True)
@@ -40,22 +53,26 @@ class Blocking:
     copy_kv: bool
     prefetch: bool
     threads: int
+    dot: Dot | None  # the instruction that multiplies, unless that is in float32
 
     @classmethod
-    def fit(cls, attention: Attention, unit: VectorUnit, config: Config) -> Blocking:
+    def fit(cls, attention: Attention, target: CpuTarget, config: Config) -> Blocking:
         along, rows = config["vectors_along"], attention.group * attention.length
+        unit, dot = target.unit, dot_of(attention, target) if along == QUERIES else None
         if along == QUERIES:
             (height, width), steps = config["score_tile"], ceil_div(rows, unit.lanes)
-            unroll, copy_kv = config["tile_unroll"], config["copy_kv"]
+            unroll, copy_kv = config["tile_unroll"], config.get("copy_kv", False)
             copy_kv |= attention.dtype != "float32"  # or each value would be widened many times
         else:
             width, steps, unroll, copy_kv = min(rows, _ROWS_AT_ONCE), rows, 1, False
             height = min(SUMS_IN_FLIGHT, unit.registers // 2 // width)
         panels = ceil_div(steps, width)
-        key_block = round_up(min(config["key_block"], attention.kv_length), unit.lanes)
+        key_block = KEY_BLOCK if attention.compute_dtype else config["key_block"]
+        key_block = round_up(min(key_block, attention.kv_length), unit.lanes)
         threads = min(config["thread_count"], attention.batch * attention.kv_heads * panels)
         sizes = height, ceil_div(steps, panels), key_block, unroll
-        return cls(attention, unit.lanes, along, *sizes, copy_kv, config["fetch_ahead"], threads)
+        switches = copy_kv and not dot, config["fetch_ahead"]
+        return cls(attention, unit.lanes, along, *sizes, *switches, threads, dot)
 
     @property
     def heads(self) -> int:
@@ -69,6 +86,11 @@ class Blocking:
     @property
     def step(self) -> int:
         return self.lanes if self.along == QUERIES else 1
+
+    @property
+    def terms(self) -> int:
+        """How many terms of each sum one instruction adds."""
+        return self.dot.steps if self.dot else 1
 
     @property
     def panels(self) -> int:

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.script.ir_builder import tirx as T
 
 from fusetune.arrays import Argument
-from fusetune.operators.attention.cpu import along_features, along_queries
+from fusetune.operators.attention.cpu import along_features, along_queries, narrow
 from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Matrix, Rows, copy_rows, is_tame
 from fusetune.operators.attention.cpu.blocking import FEATURES, Blocking
+from fusetune.operators.attention.cpu.packing import Packer
 from fusetune.operators.attention.fused import FusedAttention
-from fusetune.spaces.codegen.vector import Expr, Memory, branch, function, index, let, loop, smaller
+from fusetune.spaces.codegen.dots import declare
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    each_thread,
+    function,
+    index,
+    let,
+    loop,
+    smaller,
+)
 from fusetune.workloads.graph.layout import stride_of
 
 
@@ -25,16 +36,21 @@ def attention_module(
     """Build the IRModule of `attention(q, k, v, *operands, y)`."""
     with function(kernel.function) as builder:
         arrays = Memory.parameters(arguments, FLOAT, blocking.lanes)
-        if blocking.threads == 1:
-            _thread(kernel, blocking, arrays, *blocking.shares)
-        else:
-            with T.parallel(index(0), index(blocking.threads)) as thread:
-                shares = Memory.stack(len(blocking.shares), "int64", 1)
-                for place, share in enumerate(blocking.shares):
-                    shares.store_scalar(place, index(share))
-                first, end = (let(shares.scalar(thread + n)) for n in range(2))
-                _thread(kernel, blocking, arrays, first, end)
+        if blocking.dot:
+            declare(blocking.dot)
+        with each_thread(blocking.threads) as thread:
+            _thread(kernel, blocking, arrays, *_share(blocking, thread))
     return tvm.IRModule({kernel.function: builder.get()})
+
+
+def _share(blocking: Blocking, thread: Expr) -> Sequence[Expr]:
+    """Return a thread's first panel, and the one after its last."""
+    if blocking.threads == 1:
+        return blocking.shares
+    shares = Memory.stack(len(blocking.shares), "int64", 1)
+    for place, share in enumerate(blocking.shares):
+        shares.store_scalar(place, index(share))
+    return [let(shares.scalar(thread + n)) for n in range(2)]
 
 
 def _thread(
@@ -42,56 +58,65 @@ def _thread(
 ) -> None:
     """Emit one thread's panels, which are counted through all the heads."""
     method: Any = along_features if blocking.along == FEATURES else along_queries
-    scratch, copies = method.Scratch.allocate(kernel, blocking), _copies(kernel, blocking)
+    method = narrow if blocking.dot else method
+    scratch = method.Scratch.allocate(kernel, blocking)
+    prepare = Packer(blocking).pack if blocking.dot else _Copier(kernel, blocking).copy
     panels, width, step = blocking.panels, blocking.width, blocking.step
 
     def emit(head: Head, first_step: Expr, steps: int) -> None:
         method.Panel(head, scratch, first_step * step, steps).emit()
 
     with loop(first // panels, (end + panels - 1) // panels) as number:
-        head = _head(kernel, blocking, arrays, copies, let(number))
+        head = _head(kernel, blocking, arrays, prepare, let(number))
         own = 0, panels
         if any(share % panels for share in blocking.shares):
             before = number * panels
             own = let(tirx.max(first - before, index(0))), let(smaller(end - before, panels))
         with loop(*own) as panel:
             wide = partial(emit, head, panel * width, width)
-            narrow = partial(emit, head, panel * (width - 1) + blocking.wide_panels, width - 1)
-            branch(blocking.wide_panels == panels or panel < blocking.wide_panels, wide, narrow)
+            slim = partial(emit, head, panel * (width - 1) + blocking.wide_panels, width - 1)
+            branch(blocking.wide_panels == panels or panel < blocking.wide_panels, wide, slim)
 
 
-def _copies(kernel: FusedAttention, blocking: Blocking) -> list[Memory | None]:
-    """Allocate room for one head of k and one of v, for each that isn't read in place."""
-    size = blocking.attention.kv_length * blocking.pitch
-    return [
-        Memory.scratch(size, FLOAT, blocking.lanes)
-        if blocking.copy_kv or (blocking.along == FEATURES and stride_of(layout.axes[3]) != 1)
-        else None
-        for layout in (kernel.k, kernel.v)
-    ]
+class _Copier:
+    """Holds a thread's float32 copies of one head of k and v, for each that isn't read in place."""
+
+    def __init__(self, kernel: FusedAttention, blocking: Blocking) -> None:
+        self._layouts, self._keys = (kernel.k, kernel.v), blocking.attention.kv_length
+        self._pitch = blocking.pitch
+        self._copies = [
+            Memory.scratch(self._keys * self._pitch, FLOAT, blocking.lanes)
+            if blocking.copy_kv or (blocking.along == FEATURES and stride_of(layout.axes[3]) != 1)
+            else None
+            for layout in self._layouts
+        ]
+
+    def copy(self, k: Rows, v: Rows, head: Expr) -> list[Matrix]:
+        matrices = []
+        for rows, layout, copy in zip((k, v), self._layouts, self._copies, strict=True):
+            if copy:
+                copy_rows(rows, head * self._keys, self._keys, copy, self._pitch)
+                matrices.append(Matrix(copy, 0, self._pitch, 1))
+            else:
+                matrices.append(Matrix.in_place(rows.memory, layout, head))
+        return matrices
 
 
 def _head(
     kernel: FusedAttention,
     blocking: Blocking,
     arrays: Sequence[Memory],
-    copies: Sequence[Memory | None],
+    prepare: Callable[[Rows, Rows, Expr], list[Matrix]],
     number: Expr,
 ) -> Head:
     """Emit what is done once for a head of k and v."""
     q, k, v, *others, y = arrays
     keys, queries = blocking.attention.kv_length, Rows.of(q, kernel.q)
-    matrices, may_skip = [], True
+    sources, may_skip = (Rows.of(k, kernel.k), Rows.of(v, kernel.v)), True
+    matrices = prepare(*sources, number)
     if kernel.scores_are_causal:
         may_skip = is_tame(queries, number * blocking.rows, blocking.rows)
-    for memory, layout, copy in zip((k, v), (kernel.k, kernel.v), copies, strict=True):
-        rows = Rows.of(memory, layout)
-        if copy:
-            copy_rows(rows, number * keys, keys, copy, blocking.pitch)
-            matrices.append(Matrix(copy, 0, blocking.pitch, 1))
-        else:
-            matrices.append(Matrix.in_place(memory, layout, number))
-        if kernel.scores_are_causal:
+        for rows in sources:
             may_skip = let(tirx.And(may_skip, is_tame(rows, number * keys, keys)))
     layouts = (each.layout for each in kernel.scores.operands)
     operands = [Rows(*pair) for pair in zip(others, layouts, strict=True)]

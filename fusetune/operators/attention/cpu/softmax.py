@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numpy as np
 from tvm import tirx
 
 from fusetune.devices.target import VECTOR_UNITS
@@ -19,7 +18,6 @@ from fusetune.operators.attention.fused import FusedAttention
 from fusetune.spaces.codegen.functions import Functions
 from fusetune.spaces.codegen.vector import Expr
 
-LEAST = float(np.finfo(np.float32).min)
 _LOG2_E = math.log2(math.e)
 
 

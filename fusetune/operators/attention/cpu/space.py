@@ -20,6 +20,7 @@ _KEY_BLOCKS = (32, 48, 64, 96, 128, 192, 256, 384, 512)
 _USUAL_KEY_BLOCK = {QUERIES: 96, FEATURES: 32}
 _MOST_KEY_BLOCK, _MOST_UNROLL = 4096, 16
 _HEIGHTS, _MOST_WIDTH = (4, 5, 6, 8, 12), 5
+_NARROW_HEIGHTS = (4, 8)  # which divide a block of keys
 _FEW_ROWS = 16  # with more queries for each head of k, vectors along the features never win
 _CACHE_SIZE = 4096
 
@@ -27,10 +28,11 @@ _CACHE_SIZE = 4096
 @lru_cache(8)  # so that the search and the cost model share its analyses
 def attention_space(attention: Attention, target: CpuTarget) -> Space:
     rows, length = attention.group * attention.length, attention.kv_length
+    is_narrow = bool(attention.compute_dtype)
     counts = thread_counts(target.threads)
     blocks = up_to(_KEY_BLOCKS, length)
-    directions = (QUERIES, FEATURES) if rows <= _FEW_ROWS else (QUERIES,)
-    tiles = _tiles(rows, target)
+    directions = (QUERIES, FEATURES) if rows <= _FEW_ROWS and not is_narrow else (QUERIES,)
+    tiles = _tiles(rows, _NARROW_HEIGHTS if is_narrow else _HEIGHTS, target)
     choices: dict[str, tuple[object, ...]] = {
         "vectors_along": directions,
         "key_block": blocks,
@@ -42,7 +44,9 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
         "tile_unroll": (1, 2, 4),
         "copy_kv": (False, True) if attention.dtype == "float32" else (True,),
     }
-    fit = partial(Blocking.fit, attention, target.unit)
+    if is_narrow:  # its arithmetic fixes the block, and it always packs k and v
+        del choices["key_block"], for_tiles["copy_kv"]
+    fit = partial(Blocking.fit, attention, target)
     analysed = lru_cache(_CACHE_SIZE)(partial(analyse, target=target))
 
     def estimate_ms(config: Config) -> float:
@@ -63,6 +67,8 @@ def attention_space(attention: Attention, target: CpuTarget) -> Space:
         for name, values in group.items()
     )
     changes: list[Config] = [{"key_block": 192}, {"key_block": 48}, {"fetch_ahead": False}]
+    if is_narrow:
+        changes = [{"fetch_ahead": False}, {"tile_unroll": 2}]
     guesses = [*ranked[1:2], *({**best, **change} for change in changes), *ranked[2:3]]
     return Space(
         knobs,
@@ -79,14 +85,14 @@ def _registers(height: int, width: int) -> int:
     return height * width + width + 1
 
 
-def _tiles(rows: int, target: CpuTarget) -> tuple[tuple[int, int], ...]:
+def _tiles(rows: int, heights: tuple[int, ...], target: CpuTarget) -> tuple[tuple[int, int], ...]:
     """Return the two tallest tiles that fit the registers, for each useful width."""
     vectors = ceil_div(rows, target.unit.lanes)
     widths = {ceil_div(vectors, ceil_div(vectors, n)) for n in range(2, _MOST_WIDTH + 1)}
     fitting = (
         [
             (height, width)
-            for height in _HEIGHTS
+            for height in heights
             if _registers(height, width) <= target.unit.registers
         ]
         for width in widths
@@ -115,8 +121,9 @@ def _problems(target: CpuTarget, config: Config) -> list[Problem]:
 def _lower(kernel: Attention | FusedAttention, target: CpuTarget, config: Config) -> Program:
     from fusetune.operators.attention.cpu.kernel import attention_module
 
-    blocking = Blocking.fit(kernel.tuned_as, target.unit, config)
-    return Program(attention_module(FusedAttention.of(kernel), kernel.arguments, blocking), "tirx")
+    blocking = Blocking.fit(kernel.tuned_as, target, config)
+    module = attention_module(FusedAttention.of(kernel), kernel.arguments, blocking)
+    return Program(module, "tirx", extensions=blocking.dot.extensions if blocking.dot else ())
 
 
 ATTENTION_CPU = Family(
