@@ -109,6 +109,8 @@ def _channels_last(writer: Writer, call: Expr, rank: int) -> Expr | None:
     if (x := _behind(writer, call.args[0])) is None:
         return None
     call, last = relax.Call(call.op, [x, *call.args[1:]], attrs), f"N{spatial_axes(rank)}C"
+    if op in ("quantize", "dequantize") and not any(each.ty.ndim for each in call.args[1:]):
+        return call
     if _WINDOWS.fullmatch(op) and attrs.layout == f"NC{spatial_axes(rank)}":
         if op.startswith("resize"):
             return with_attributes(call, layout=last)

@@ -18,7 +18,8 @@ from fusetune.passes.importing import Imported
 from fusetune.passes.references import Arrays, Reference, find_reference
 from fusetune.passes.rewriting import Expr, bindings, op_of, outputs_of, shape_of
 from fusetune.passes.samples import distinct_samples
-from fusetune.workloads.accuracy import Accuracy
+from fusetune.workloads.accuracy import Accuracy, relative_error
+from fusetune.workloads.cases import read_case_file
 from fusetune.workloads.graph.kernels import digest_of
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.model import IndexLimit, sample_file
@@ -26,6 +27,8 @@ from fusetune.workloads.workload import CASE_FILES
 
 _KEEP_VALUES = ("reshape", "expand_dims", "squeeze", "flatten", "permute_dims", "astype")
 _RANDOM_SAMPLES = 3  # that the error is measured on, if an input has no sample
+_DRAWS, _MARGIN = 8, 2  # the least count of nudged runs, and the limit over their greatest drift
+_UNMEASURED_LIMIT = 0.05  # for a quantised model that onnxruntime can't run
 
 
 def _origin(values: Mapping[Any, Expr], variable: Expr) -> Expr:
@@ -63,9 +66,10 @@ def store_cases(
     source: Source,
     inputs: Sequence[Argument],
     outputs: Sequence[Argument],
+    tolerance: float,
     folder: Path,
 ) -> Cases:
-    """Write two cases into `folder`, and with `max_error` one more for each distinct sample.
+    """Write two cases into `folder`, and one more for each distinct sample.
 
     The first uses the spec's first sample, and random values for inputs that it lacks. The second
     uses its last, or else shuffles its only one, and draws the rest again.
@@ -115,7 +119,8 @@ def store_cases(
     )
 
     is_random = any(each.name not in imported.sample for each in inputs)
-    if is_random and not source.more_samples and source.max_error is not None:
+    has_limit = source.max_error is not None or imported.is_quantised
+    if is_random and not source.more_samples and has_limit:
         samples = itertools.repeat(first, _RANDOM_SAMPLES - 1)
     digests = [first.digest]
     shutil.copyfile(folder / CASE_FILES[0], folder / sample_file(0))
@@ -145,8 +150,26 @@ def store_cases(
     else:
         store_shuffled()
     limit = source.max_error
+    if limit is None and imported.is_quantised:
+        files = [folder / sample_file(number) for number in range(len(digests))]
+        limit = _default_limit(reference, files, inputs, tolerance)
     accuracy = None if limit is None else Accuracy.over(len(digests), limit, is_random)
     return Cases(reference, accuracy, digest_of(digests))
+
+
+def _default_limit(
+    reference: Reference, files: Sequence[Path], inputs: Sequence[Argument], tolerance: float
+) -> float:
+    """Return a quantised model's limit on its error: twice its drift, and at least `tolerance`."""
+    if not reference.nudged:
+        return _UNMEASURED_LIMIT
+    run, drifts = reference.nudged(), []
+    for file in itertools.islice(itertools.cycle(files), max(_DRAWS, len(files))):
+        arrays, answers = read_case_file(file, len(inputs))
+        given = zip(inputs, arrays, strict=True)
+        results = run({each.name: array.view(numpy_dtype(each.dtype)) for each, array in given})
+        drifts.append(max(map(relative_error, results, answers)))
+    return float(f"{max(min(_MARGIN * max(drifts), 1), tolerance):.2g}")
 
 
 def _random(argument: Argument, depth: int, rng: np.random.Generator) -> Array:

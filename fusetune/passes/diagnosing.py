@@ -23,6 +23,8 @@ def misread_operator(model: Model) -> str | None:
 
     Every operator's result is made an output, and TVM's plain build is compared with the reference.
     """
+    if model.is_quantised:  # a rounding that falls the other way would be taken for a misreading
+        return None
     whole, folder = onnx.load(model.onnx), Path(model.stored_cases, "diagnosis")
     results = {each.name for each in whole.graph.output}
     nodes = {name: node for node in whole.graph.node for name in node.output if name}

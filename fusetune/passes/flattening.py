@@ -37,7 +37,7 @@ from fusetune.passes.rewriting import (
 from fusetune.passes.stored import Stored, store
 from fusetune.workloads.graph.formula import MAPS, POWERS, ROWS, TESTS
 from fusetune.workloads.graph.layout import Move, Shape
-from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
+from fusetune.workloads.graph.nodes import BYTES, FLOATS, Graph, Kind, Node
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 
@@ -258,7 +258,8 @@ def _classified(node: Node, call: Expr) -> Node:
         and node.dtype in OUT_DTYPES.get(dtypes[0], ())
     ):
         return replace(node, kind=Kind.MATMUL)
-    if {node.dtype, *dtypes} in ({each} for each in FLOATS) and (
+    windowed = (*FLOATS, *BYTES) if node.op.startswith("max_pool") else FLOATS
+    if {node.dtype, *dtypes} in ({each} for each in windowed) and (
         window := window_numbers(call, node.shape)
     ):
         return replace(node, numbers=window)

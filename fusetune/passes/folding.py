@@ -17,6 +17,7 @@ from tvm import relax
 from fusetune.arrays import Array, numpy_dtype
 from fusetune.passes.flattening import definition_of, moves_of
 from fusetune.passes.precision import widen_sums
+from fusetune.passes.quantised.weights import Quantised, joined
 from fusetune.passes.rewriting import (
     Constant,
     Expr,
@@ -48,25 +49,26 @@ class _Known:
 
     name: str
     compute: Callable[[], Array]
+    quantised: Quantised | None = None
+
+    @classmethod
+    def of(cls, stored: Stored) -> _Known:
+        return cls(stored.file.name, stored.read, stored if isinstance(stored, Quantised) else None)
 
 
 def fold(module: Any, weights: Mapping[str, Stored], folder: Path) -> tuple[Any, dict[str, Stored]]:
     """Return the module with a parameter for each folded value, and every constant parameter.
 
-    A value of one element becomes a Relax constant instead, since kernels compile those in.
+    A value of one element becomes a Relax constant instead, since kernels compile those in. A
+    quantised weight's float32 file is not written.
     """
     function, folded = module["main"], dict(weights)
     known = {
-        each: _Known(weights[each.name].file.name, weights[each.name].read)
-        for each in function.params
-        if each.name in weights
+        each: _Known.of(weights[each.name]) for each in function.params if each.name in weights
     }
 
     def operand(tensor: Expr) -> _Known:
-        if tensor not in known:
-            stored = store(tensor.value.numpy(), folder)
-            return _Known(stored.file.name, stored.read)
-        return known[tensor]
+        return known[tensor] if tensor in known else _Known.of(store(tensor.value.numpy(), folder))
 
     def rule(writer: Writer, variable: Any, value: Expr) -> Expr:
         tensors = tensors_in(value)
@@ -79,7 +81,9 @@ def fold(module: Any, weights: Mapping[str, Stored], folder: Path) -> tuple[Any,
         ]
         name = digest_of((definition_of(module, value), described))
         result = Stored(folder / name, shape, dtype_of(variable))
-        if in_numpy := _in_numpy(variable, value):
+        if quantised := _as_quantised(variable, value, operands):
+            result, found = quantised, _Known.of(quantised)
+        elif in_numpy := _in_numpy(variable, value):
             found = _Known(name, lambda: in_numpy(*(each.compute() for each in operands)))
         else:
             if not result.file.exists():
@@ -98,9 +102,23 @@ def fold(module: Any, weights: Mapping[str, Stored], folder: Path) -> tuple[Any,
     bound = module["main"].body.blocks[0].bindings
     read = {tensor for each in bound for tensor in tensors_in(each.value) if tensor in known}
     for param in read:
-        if not folded[param.name].file.exists():
+        if not (known[param].quantised or folded[param.name].file.exists()):
             store(known[param].compute(), folder, known[param].name)
     return module, {param.name: folded[param.name] for param in read}
+
+
+def _as_quantised(variable: Any, call: Expr, operands: list[_Known]) -> Quantised | None:
+    """Return the call's result as a quantised weight, if it can keep its operands' levels."""
+    weights, op = [each.quantised for each in operands if each.quantised], op_of(call)
+    if not (operands and (first := operands[0].quantised)):
+        return None
+    if op == "permute_dims" and (moves := moves_of(call, shape_of(variable))):
+        return first.transposed(moves[0][1])
+    if op == "concat" and call.attrs.axis is not None and len(weights) == len(operands):
+        return joined(weights, int(call.attrs.axis))
+    if op in ("multiply", "divide") and shape_of(variable) == first.shape:
+        return first.scaled(_ARITHMETIC[op], operands[1].compute())
+    return None
 
 
 def _in_numpy(variable: Any, call: Expr) -> Callable[..., Array] | None:

@@ -45,6 +45,7 @@ class Imported:
     output_names: tuple[str, ...] = ()
     onnx: Path | None = None  # the same model, for onnxruntime
     origins: dict[str, Origin] = field(default_factory=dict)  # by the names of the module's values
+    is_quantised: bool = False  # whether the ONNX file holds a quantised operator
 
 
 def unbind(source: Source, weights: dict[str, Stored]) -> dict[str, Array]:

@@ -17,10 +17,11 @@ from fusetune.errors import InputError
 from fusetune.passes.importing import Origin
 from fusetune.passes.onnx_operators import CONVERTERS, Node
 from fusetune.passes.onnx_recurrent import RECURRENT
+from fusetune.passes.quantised.integers import INTEGER_CONVERTERS
 from fusetune.passes.rewriting import Expr, Writer, bindings, rewrite, tensors_in
 from fusetune.workloads.graph.layout import Shape
 
-_OURS = CONVERTERS | RECURRENT
+_OURS = CONVERTERS | RECURRENT | INTEGER_CONVERTERS
 _tvm_converters = cache(onnx_frontend._get_convert_map)
 
 

@@ -37,11 +37,15 @@ def origin_of(node: Any) -> Origin:
 
 
 def fold(
-    model: Any, constants: dict[str, Array], converts: Callable[[Any, Sequence[Any]], bool]
+    model: Any,
+    constants: dict[str, Array],
+    converts: Callable[[Any, Sequence[Any]], bool],
+    replaced: Callable[[Any], list[Any] | None],
 ) -> list[Origin]:
     """Simplify the model's graph in place, and return the origin of each node that is left.
 
-    `converts` says whether the importer takes a node as it is, given its inputs' shapes.
+    `converts` says whether the importer takes a node as it is, given its inputs' shapes. `replaced`
+    may give other nodes for one, and add the constants and the graph's inputs that they read.
     """
     graph, kept, numbers = model.graph, [], itertools.count()
     opsets = {each.domain: each.version for each in model.opset_import}
@@ -60,6 +64,11 @@ def fold(
                 f"The model has control flow ({node.op_type}) in {origin}. "
                 "Export the path that you run."
             )
+        elif (others := _replacement(replaced, node, origin)) is not None:
+            read = {name for each in others for name in each.input} - types.keys()
+            types |= {name: _type_of(constants[name]) for name in read & constants.keys()}
+            types |= {each.name: each.type for each in graph.input[-1:]}
+            waiting += [(each, origin) for each in reversed(others)]
         elif (values := _evaluate(node, constants, shapes, opsets)) is not None:
             for name, value in zip(filter(None, node.output), values, strict=True):
                 constants[name], types[name] = value, _type_of(value)
@@ -76,6 +85,15 @@ def fold(
     del graph.node[:]
     graph.node.extend(node for node, _ in kept)
     return [origin for _, origin in kept]
+
+
+def _replacement(
+    replaced: Callable[[Any], list[Any] | None], node: Any, origin: Origin
+) -> list[Any] | None:
+    try:
+        return replaced(node)
+    except ValueError as error:  # such as operands whose shapes don't fit
+        raise InputError(f"The importer can't take {origin} ({error}).") from None
 
 
 def _type_of(array: Array) -> Any:

@@ -18,11 +18,15 @@ from fusetune.passes.arrays import Declared, fix_sizes, read_npz, require_known,
 from fusetune.passes.importing import Imported, unbind
 from fusetune.passes.onnx_conversion import convert, converts
 from fusetune.passes.onnx_folding import fold
+from fusetune.passes.quantised.integers import join_scales
+from fusetune.passes.quantised.operators import Rewriter
 from fusetune.passes.stored import Stored, store
 from fusetune.workloads.graph.layout import Shape
+from fusetune.workloads.graph.nodes import BYTES
 from fusetune.workloads.graph.outline import Source
 
 _SAFE_OPSET = 21  # every supported onnxruntime can run and optimise this one
+_LARGEST_INLINE = 65_536  # of quantised weights, since a file may hold only 2 GB
 # TVM's importer needs every input of these but the first to be a constant.
 _NEED_CONSTANTS = ("Resize", "Upsample", "OneHot")
 
@@ -54,10 +58,13 @@ def import_onnx(source: Source, folder: Path) -> Imported:
     take_inputs(shapes | {name: each.shape for name, each in weights.items()})
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    module, origins = convert(model, fold(model, constants, converts))
+    join_scales(model.graph, {name: each.shape for name, each in (constants | weights).items()})
+    rewriter = Rewriter(model.graph, constants, weights, folder)
+    module, origins = convert(model, fold(model, constants, converts, rewriter))
     outputs = tuple(each.name for each in graph.output)
     sample = unbound | sample
-    return Imported(source.onnx.stem, module, weights, sample, outputs, for_onnxruntime, origins)
+    found = (module, weights, sample, outputs, for_onnxruntime, origins, rewriter.has_met_any)
+    return Imported(source.onnx.stem, *found)
 
 
 def _code(dtype: str) -> int:
@@ -143,9 +150,13 @@ def _write_for_onnxruntime(
     whole, path = onnx.ModelProto(), folder / "model.onnx"
     whole.CopyFrom(model)
     _declare_oldest_versions(whole)
+    external = {**weights}
     for name, array in constants.items():
-        whole.graph.initializer.append(numpy_helper.from_array(array, name))
-    for name, each in weights.items():
+        if array.dtype.name in BYTES and array.size > _LARGEST_INLINE:
+            external[name] = store(array, folder)
+        else:
+            whole.graph.initializer.append(numpy_helper.from_array(array, name))
+    for name, each in external.items():
         tensor = whole.graph.initializer.add(
             name=name, dims=each.shape, data_type=_code(each.dtype)
         )

@@ -1,7 +1,8 @@
 """The passes over a model, in order.
 
 `prepare` imports, normalises and names it, once. `graph_of` then combines matmuls, chooses the
-layout, binds weights and folds constants, for each variant.
+layout, binds weights and folds constants, for each variant. Last, it gives a quantised model its
+integer products.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ from fusetune.passes.naming import (
 from fusetune.passes.normalising import normalise
 from fusetune.passes.padding import raise_pads
 from fusetune.passes.precision import narrow_convolutions, narrow_matmuls
+from fusetune.passes.quantised.lowering import lower
+from fusetune.passes.quantised.sinking import sink_dequantisations
 from fusetune.passes.recognising import recognise
 from fusetune.passes.rewriting import (
     Expr,
@@ -75,9 +78,11 @@ class _Prepared:
     weights: Mapping[str, Stored]
     fused_by_tvm: frozenset[str]
     narrow_dtype: str | None  # that of the matmuls and convolutions, if the spec narrows them
+    is_quantised: bool
+    on_gpu: bool  # which decides the quantised products that keep their integers
 
 
-def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
+def prepare(source: Source, folder: Path, on_gpu: bool = False) -> tuple[Model, Outline]:
     """Read the model, and write into `folder` what `graph_of` and the check need."""
     imported = _import(source, folder)
     normal = normalise(imported, folder)
@@ -98,17 +103,20 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
     module = recognise(raise_pads(named) if imported.onnx else named)
     fused_by_tvm = _fused_by_tvm(simplify(module), origin_of)
 
-    cases = store_cases(imported, source, inputs, outputs, folder)
-    names = tuple(each.name for each in inputs)
-    prepared = _Prepared(tvm.ir.save_json(module), names, weights, fused_by_tvm, narrow_dtype)
-    (folder / "prepared").write_bytes(pickle.dumps(prepared))
-
-    described = [Argument(name, each.shape, each.dtype) for name, each in weights.items()]
     dtypes = {dtype_of(each) for each, _ in bindings(module["main"]) if is_tensor(each)}
     script, convolves = by_weights.script(), _has_convolutions(module)
     if convolves and narrow_dtype and narrow_dtype not in dtypes:  # they are narrowed only later
         dtypes.add(narrow_dtype)
         script += narrow_dtype
+    tolerance = source.tolerance or max(_TOLERANCES.get(each, 1e-4) for each in ("", *dtypes))
+
+    cases = store_cases(imported, source, inputs, outputs, tolerance, folder)
+    names = tuple(each.name for each in inputs)
+    forms = (narrow_dtype, imported.is_quantised, on_gpu)
+    prepared = _Prepared(tvm.ir.save_json(module), names, weights, fused_by_tvm, *forms)
+    (folder / "prepared").write_bytes(pickle.dumps(prepared))
+
+    described = [Argument(name, each.shape, each.dtype) for name, each in weights.items()]
     if cases.accuracy:  # its stored errors hold only for these weights and samples
         script += digest_of([cases.digest, *(each.file.name for each in weights.values())])
     model = Model(
@@ -116,11 +124,12 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
         digest=_model_digest(script, described, source.share_layers),
         inputs=inputs,
         outputs=outputs,
-        tolerance=source.tolerance or max(_TOLERANCES.get(each, 1e-4) for each in ("", *dtypes)),
+        tolerance=tolerance,
         limits=tuple(each for each in index_limits(imported.module["main"]) if each.name in names),
         stored_cases=str(folder),
         onnx=str(imported.onnx or ""),
         allowed=cases.accuracy,
+        is_quantised=imported.is_quantised,
     )
     # A release named every decision by weights, and its specs and results still do.
     aliases = Aliases(
@@ -133,12 +142,12 @@ def prepare(source: Source, folder: Path) -> tuple[Model, Outline]:
         {v.name: op_of(call) for v, call in bindings(m["main"])} for m in (named, module)
     )
     # The later passes and patterns for these operators may take away any edge that a release had.
-    is_recut = convolves or "concat" in before.values()
+    is_recut = convolves or imported.is_quantised or "concat" in before.values()
     rewritten = [name for name in knobs if is_recut or before[name] != after.get(name)]
     return model, Outline(
         find_branches(module, _user_check(source), source.share_layers),
         knobs,
-        sum(each.nbytes for each in described),
+        sum(each.nbytes for each in weights.values()),
         aliases,
         origin_of,
         frozenset(knobs[name] for name in rewritten),
@@ -182,8 +191,11 @@ def graph_of(folder: Path, variant: Variant) -> Graph:
             module = keep_channels_last(module) if variant.layout == CHANNELS_LAST else module
             if prepared.narrow_dtype:
                 module = narrow_convolutions(module, prepared.narrow_dtype, prepared.weights)
+        module = sink_dequantisations(module) if prepared.is_quantised else module
         module, constants = fold(module, prepared.weights, folder)
         graph = flatten(module, prepared.inputs, constants, prepared.fused_by_tvm, folder)
+        if prepared.is_quantised:
+            graph = lower(graph, constants.values(), prepared.on_gpu)
         (partial := folder / uuid.uuid4().hex).write_bytes(pickle.dumps(graph))
         partial.replace(path)
     return _read_graph(path)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -44,6 +46,7 @@ class Reference:
     name: str
     run: Run
     caveat: str = ""  # a warning for the user, if this is not the usual reference
+    nudged: Callable[[], Run] | None = None  # makes a run whose near ties round either way
 
 
 def find_reference(imported: Imported, case: Arrays) -> tuple[Reference, Sequence[Array]]:
@@ -52,8 +55,8 @@ def find_reference(imported: Imported, case: Arrays) -> tuple[Reference, Sequenc
         run = in_float64(imported)
         return Reference("TVM's plain build", run), run(case)
     try:
-        session = onnx_session(str(imported.onnx), 1, optimised=False)
-        return Reference("onnxruntime", lambda c: session.run(None, c)), session.run(None, case)
+        reference = _in_onnxruntime(imported.onnx, imported.is_quantised)
+        return reference, reference.run(case)
     except Exception as error:  # it lacks a type or a version, or the model is invalid
         refusal = f"onnxruntime can't run this model ({_cause(error)})"
     try:
@@ -65,6 +68,18 @@ def find_reference(imported: Imported, case: Arrays) -> tuple[Reference, Sequenc
             f"{refusal}, and nor can onnx.reference ({_cause(error)}). Nothing can check it, so "
             "it is not tuned. Export it again with standard operators and an earlier opset."
         ) from None
+
+
+def _in_onnxruntime(path: Path, is_quantised: bool) -> Reference:
+    from fusetune.passes.quantised.drift import exact_copy, nudged_copy
+
+    def opened(path: Path) -> Run:
+        return partial(onnx_session(str(path), 1, optimised=False).run, None)
+
+    if not is_quantised:
+        return Reference("onnxruntime", opened(path))
+    exact = exact_copy(path)
+    return Reference("onnxruntime", opened(exact), nudged=lambda: opened(nudged_copy(exact)))
 
 
 def _cause(error: Exception) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,10 @@ class Stored:
     file: Path
     shape: Shape
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
     def read(self) -> Array:
         return np.fromfile(self.file, numpy_dtype(self.dtype)).reshape(self.shape)

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self
 
+import numpy as np
+
 from fusetune.arrays import Argument, Array
 from fusetune.devices.cpu import Cpu
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
@@ -20,6 +22,7 @@ from fusetune.workloads.onnx_baseline import onnxruntime_baseline
 from fusetune.workloads.workload import CASE_FILES, Case, Workload
 
 _NAMES_SHOWN = 8
+_BASELINE_ERROR = 0.1  # onnxruntime's optimiser adds roundings of its own to a quantised model
 
 
 def sample_file(number: int) -> str:
@@ -62,6 +65,7 @@ class Model(Workload):
     stored_cases: str  # a folder of inputs and expected outputs
     onnx: str  # a file for onnxruntime, or empty
     allowed: Accuracy | None = None
+    is_quantised: bool = False  # by its own file, so that its error is the distance from that file
 
     @cached_property
     def name(self) -> str:
@@ -84,6 +88,9 @@ class Model(Workload):
     def allowed_error(
         self, output: Argument, expected: Array, target: Target, is_baseline: bool
     ) -> Tolerance:
+        if self.is_quantised and self.allowed:  # only the baseline is judged element by element
+            limit = max(self.allowed.max_error, _BASELINE_ERROR)
+            return limit * float(np.linalg.norm(expected[np.abs(expected) < 1e30])), limit
         return scaled_tolerance(self.tolerance, output, expected)
 
     def baseline(

@@ -22,12 +22,14 @@ VOCABULARY = 50
 
 
 def write(path, signature, body, weights=(), opset=17, **saving):
-    """`weights` maps names to shapes."""
-    header = f'<ir_version: 9, opset_import: ["": {opset}, "vendor": 1]>'
+    """`weights` maps names to shapes, or to arrays."""
+    vendor = "com.microsoft" if "com.microsoft" in body else "vendor"
+    header = f'<ir_version: {9 if opset < 21 else 10}, opset_import: ["": {opset}, "{vendor}": 1]>'
     model = onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}")
     rng = np.random.default_rng(0)
     for name, shape in dict(weights).items():
-        array = rng.standard_normal(shape, np.float32) / 4
+        is_given = isinstance(shape, np.ndarray | np.generic)
+        array = np.asarray(shape) if is_given else rng.standard_normal(shape, np.float32) / 4
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     onnx.save(model, path, **saving)
     return path

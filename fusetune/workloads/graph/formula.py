@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusetune.workloads.graph.layout import Layout, is_flat
+from fusetune.workloads.graph.layout import Inexpressible, Layout, is_flat
 from fusetune.workloads.graph.nodes import FLOATS
 
 # The reductions over a row. max gives NaN if the row holds one, and the faster max_number skips it.
 REDUCTIONS = ("sum", "max", "max_number")
+REREAD = "reread"  # widens an 8-bit value that another kernel must have stored
 _GELU_SLOPE = math.sqrt(8 / math.pi)
 
 
@@ -120,6 +121,12 @@ def _divide(a: Value, b: Value) -> Value:
     return a / b
 
 
+def _reread(x: Value) -> Value:
+    if x.term.op != "load":
+        raise Inexpressible
+    return x
+
+
 def _softmax(length: int, x: Value) -> Value:
     weight = (x - x.apply("max_number")).apply("exp_nonpositive")
     return weight * weight.apply("sum").inverse()
@@ -185,6 +192,7 @@ MAPS: dict[str, Callable[..., Value]] = {
     "clip": lambda x, low, high: x.apply("maximum", low).apply("minimum", high),
     "gelu_tanh": lambda x: x * (x * (x * x * 0.044715 + 1) * _GELU_SLOPE).apply("sigmoid"),
     "astype": lambda x, place: x.apply(f"round_to_{FLOATS[place]}") if place else x,
+    REREAD: _reread,
     # Relax has neither of these two. Both round to the nearest whole number, with ties to even.
     "round_even": _primitive("round_even"),
     "saturate": _primitive("saturate"),  # also takes the least and the most. NaN gives the least
