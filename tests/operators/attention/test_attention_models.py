@@ -1,10 +1,16 @@
 """Attention within models gives what the graph gives, even for values that no sample holds."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
 
+import fusetune
+from fusetune.results.record import Measurement
+from fusetune.spaces.space import config_json
 from fusetune.spec.plan import read_plan
+from fusetune.tuning.export import export
 from fusetune.workloads.onnx_baseline import onnx_session
 from tests.support import edges, onnx_models
 
@@ -108,6 +114,34 @@ def test_it_is_one_kernel_that_keeps_the_graphs_edge_values(way, length, tmp_pat
         assert np.array_equal(np.isfinite(ours), np.isfinite(expected))
         finite = np.isfinite(expected)
         np.testing.assert_allclose(ours[finite], expected[finite], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("way", "precision"),
+    [
+        ("guarded", "int8"),
+        *(
+            pytest.param(way, precision, marks=pytest.mark.slow)
+            for way, precision in (("causal", "int8"), ("operator", "bfloat16"))
+        ),
+    ],
+)
+def test_a_narrow_kernel_keeps_its_guard_and_its_masks(way, precision, tmp_path, fork_server):
+    shapes = write_model(tmp_path / "model.onnx", way, 35, 70)
+    np.savez(tmp_path / "sample.npz", **ordinary(shapes, 0))
+    (tmp_path / "spec.yaml").write_text(
+        "workload: {op: graph, onnx: model.onnx, sample: sample.npz, max_error: 1}\n"
+        f"target: {{kind: cpu, threads: 1}}\nspace: {{precision.*: {precision}}}"
+    )
+    (job,) = read_plan(tmp_path / "spec.yaml", fork_server=fork_server).jobs
+    fused = job.decisions.program(job.space.default).steps[-1].kernel
+    assert (fused.guard, fused.attention.causal) == WAYS[way][1:]
+    assert fused.attention.compute_dtype == precision
+    chosen = Measurement(config_json(job.with_kernels(job.space.default)))
+    export([(job, chosen)], fork_server, tmp_path / "out")
+    kernel = fusetune.load(tmp_path / "out")
+    for inputs in itertools.islice(edge_cases(shapes), 2):  # masked rows, and then NaN in q
+        np.testing.assert_allclose(kernel(**inputs)[0], definition(tmp_path, inputs), atol=0.05)
 
 
 @pytest.fixture(scope="module")
