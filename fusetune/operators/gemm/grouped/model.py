@@ -28,6 +28,18 @@ def tile_registers(rows: int, width: int, dequantises: bool) -> int:
     return rows * width + (width + 1 if dequantises else 2 * width + 2)
 
 
+def _register_pressure(blocking: Blocking, target: CpuTarget) -> float:
+    """Return the share of the registers that LLVM would like for a tile.
+
+    If the tile unpacks words, LLVM also tries to keep its totals and its constants in registers.
+    """
+    width = blocking.columns // blocking.lanes
+    wanted = tile_registers(blocking.rows, width, blocking.dequantises)
+    if not blocking.dequantises:
+        wanted = 2 * (blocking.rows + 1) * width + (2 if blocking.dot else 8)
+    return wanted / target.unit.registers
+
+
 def _step_cycles(blocking: Blocking, rows: float, width: int) -> float:
     """Return a tile's cycles for one step of K, with its share of the work that ends a group."""
     if blocking.dequantises:
@@ -51,7 +63,9 @@ def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
     whole, rest = divmod(ceil_div(gemm.n, lanes), width)
     row_of_tiles = whole * _step_cycles(blocking, rows, width)
     row_of_tiles += _step_cycles(blocking, rows, rest) if rest else 0
-    multiplying = share_of_b * row_tiles * row_of_tiles * blocking.length
+    pressure = _register_pressure(blocking, target)
+    spilling = 1 + 0.35 * max(0, pressure - 0.95)
+    multiplying = share_of_b * row_tiles * row_of_tiles * blocking.length * spilling
     tile_ends = row_tiles * panels * (blocking.k_blocks * 12 + rows * width * 3)
     weights = share_of_b * gemm.n * gemm.k * passes
     preparing = 2 * weights / lanes if blocking.dequantises else 0
@@ -74,9 +88,8 @@ def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
     moving = (b_bytes + other_bytes) / _BYTES_PER_CYCLE
     waking = _WAKING_CYCLES if blocking.threads > 1 else 0
     cycles = math.hypot(multiplying + tile_ends + preparing, moving) + waking
-    registers = tile_registers(blocking.rows, width, blocking.dequantises)
     features = {
-        "register_use": registers / target.unit.registers,
+        "register_use": pressure,
         "loads_per_fma": (rows + width) / (rows * width),
         "tile_aspect": rows / width,
         "multiplying_over_ideal": multiplying * 4 * lanes * target.threads / gemm.flops,

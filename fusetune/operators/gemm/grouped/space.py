@@ -97,28 +97,31 @@ def _guesses(gemm: Gemm, target: CpuTarget) -> list[Config]:
     def estimate_ms(config: Config) -> float:
         return analyse(Blocking.fit(gemm, target, config), target).estimate_ms
 
-    def guess(method: str, tile: tuple[int, int], k_block: int) -> Config:
+    def guess(method: str, k_block: int, tile: tuple[int, int]) -> Config:
         weight_bytes = 4 if method == "dequantised" else 1
-        n_block = target.l2_bytes * 3 // 8 // (weight_bytes * min(k_block, gemm.k))
+        n_block = target.l2_bytes // 4 // (weight_bytes * min(k_block, gemm.k))
+        is_one_pass = tile[0] == gemm.m and method == "direct"
         config = {
             "method": method,
             "tile": tile,
             "k_block": k_block,
-            "n_block": gemm.n if tile[0] == gemm.m and method == "direct" else max(1, n_block),
+            "n_block": gemm.n if is_one_pass else max(1, n_block),
             "unroll": 32 if gemm.compute_dtype else 16,
-            "prefetch": 2048 if method == "direct" else 0,
+            "prefetch": 2048 if is_one_pass else 0,
         }
         return min(({**config, "split": each} for each in _splits(gemm, target)), key=estimate_ms)
 
     by_method = []
     for method in _methods(gemm):
-        depth = 1024 if method == "dequantised" else 8 * gemm.group_size
-        ranked = sorted(
-            (guess(method, t, depth) for t in _tiles(gemm, target, method)), key=estimate_ms
-        )
-        best = ranked[0]
-        others = [guess(method, best["tile"], depth // 2), {**best, "prefetch": 0}]
-        by_method.append([*ranked[:3], *others])
+        depth = max(256, 4 * gemm.group_size) if method == "direct" else 256
+        tried = (guess(method, depth, tile) for tile in _tiles(gemm, target, method))
+        best, *slower = sorted(tried, key=estimate_ms)
+        deeper = guess(method, 2 * depth, best["tile"])
+        if method == "direct":
+            changed = {**best, "prefetch": 0 if best["prefetch"] else 2048}
+        else:
+            changed = {**deeper, "n_block": best["tile"][1] * target.unit.lanes}
+        by_method.append([best, changed, *slower[:2], deeper])
     likelier, *rest = sorted(by_method, key=lambda configs: estimate_ms(configs[0]))
     return [likelier[0], *(configs[0] for configs in rest), *likelier[1:]]
 

@@ -11,6 +11,7 @@ import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
+from fusetune.arrays import ceil_div
 from fusetune.operators.gemm.grouped.blocking import WORD_BITS, Blocking
 from fusetune.operators.gemm.quantising import WEIGHT_RANGES
 from fusetune.spaces.codegen.registers import zeroed
@@ -115,21 +116,35 @@ def integer_part(blocking: Blocking, words: Expr, part: int) -> Expr:
 
 
 def float_part(blocking: Blocking, words: Expr, part: int, zero: Expr | None) -> Expr:
-    """Return one weight of each word as float32, less any zero point.
-
-    The weight's bits are left where they lie, as the mantissa of a number whose exponent makes
-    their lowest worth 1. That number is then subtracted, which is exact. Flipping the sign bit on
-    the way adds half of the range, and so that half is subtracted too.
-    """
-    lanes, bits = blocking.lanes, blocking.bits
-    half, shift = divmod(part * bits, WORD_BITS // 2)
-    offset = np.float32(2 ** (_MANTISSA_BITS - shift) + 2 ** (bits - 1))
-    masked = _shifted_down(words, half * WORD_BITS // 2, lanes)
-    masked &= _constant((2**bits - 1) << shift, lanes)
-    raised = masked ^ _constant(int(offset.view(np.uint32)), lanes)
-    weight = tirx.reinterpret(f"float32x{lanes}", raised) - splat(float(offset), "float32", lanes)
-    weight = hold(weight, "float32", lanes)
+    """Return one weight of each word as float32, less any zero point."""
+    # The two ways use different ports, so taking turns is faster than either.
+    if blocking.lanes == 2**blocking.bits and part % 2 == 0:
+        weight = _looked_up(_shifted_down(words, part * blocking.bits, blocking.lanes))
+    else:
+        weight = _as_mantissa(words, part * blocking.bits, blocking.bits, blocking.lanes)
+    weight = hold(weight, "float32", blocking.lanes)
     return weight if zero is None else let(weight - zero)
+
+
+def _looked_up(words: Expr) -> Expr:
+    """Convert the lowest four bits of each word, by a table that fills one AVX-512 register."""
+    sign = _constant(8, 16)
+    table = ((tirx.Ramp(0, 1, 16) ^ sign) - sign).astype("float32x16")
+    return tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.permvar.sf.512", table, words)
+
+
+def _as_mantissa(words: Expr, lowest: int, bits: int, lanes: int) -> Expr:
+    """Convert a signed field of each word, where it lies within its half of the word.
+
+    The field becomes the mantissa of a number whose exponent makes its lowest bit worth 1. That
+    number is then subtracted, which is exact. Flipping the field's sign bit on the way adds half of
+    its range, and so that half is subtracted too.
+    """
+    shift = lowest % (WORD_BITS // 2)
+    offset = np.float32(2 ** (_MANTISSA_BITS - shift) + 2 ** (bits - 1))
+    field = _shifted_down(words, lowest - shift, lanes) & _constant((2**bits - 1) << shift, lanes)
+    raised = field ^ _constant(int(offset.view(np.uint32)), lanes)
+    return tirx.reinterpret(f"float32x{lanes}", raised) - splat(float(offset), "float32", lanes)
 
 
 def dequantise(block: Block, floats: Memory, panel: Expr, width: int) -> None:
@@ -200,7 +215,7 @@ def pack(blocking: Blocking, b: Memory, packed: Memory) -> None:
         row = partial(strip, column, columns, valid)
         steps = blocking.word_steps
         each_run(gemm.k, steps, lambda k, count: row(k // steps, count))
-        if (filled := -(-gemm.k // steps)) < blocking.k_blocks * height:
+        if (filled := ceil_div(gemm.k, steps)) < blocking.k_blocks * height:
             with loop(filled, blocking.k_blocks * height) as word:
                 row(word, 0)
 
