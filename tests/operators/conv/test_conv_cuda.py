@@ -70,9 +70,7 @@ def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):
     assert gpu.failure(conv, family.lower(conv, gpu.target, config)) is None, (conv.name, config)
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in NARROW_SEEDS]
-)
+@pytest.mark.parametrize("seed", NARROW_SEEDS)
 @pytest.mark.parametrize("family", CUDA_FAMILIES, ids=lambda family: family.name)
 def test_y_may_have_another_type_than_x(gpu, family, seed):
     rng = random.Random(f"{family.name} {seed}")

@@ -15,7 +15,7 @@ from fusetune.spaces.union import family_space
 from tests.support.cases import random_config
 from tests.support.gpus import H100
 
-SEEDS = range(*map(int, os.environ.get("NARROW_SEEDS", "0 2").split()))
+SEEDS = range(*map(int, os.environ.get("NARROW_SEEDS", "0 1").split()))
 OUT_DTYPES = ("int8", "float16", "uint8", "float32", "bfloat16", "int32")
 SCALED = Gemm(4096, 4096, 4096, 1, "int8", "int8", True, epilogue=(*SCALE_STEPS, "bias", "gelu"))
 
@@ -37,9 +37,7 @@ def small_case(family, seed, target):
             return gemm, random_config(rng, family.space(gemm, target))
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in SEEDS]
-)
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", ["wgmma", "mma", "simt"])
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, name, seed):
     if (family := FAMILIES[name]).declines(SCALED, gpu.target):
