@@ -11,7 +11,7 @@ from fusetune.devices.cuda import driver
 from fusetune.devices.cuda.compiler import find_compiler
 from fusetune.devices.opencl.discovery import find_opencl
 from fusetune.devices.requirements import require, require_onnx
-from fusetune.devices.target import CudaTarget, Target
+from fusetune.devices.target import CudaTarget, Target, extensions_of
 from fusetune.errors import CandidateError, FusetuneError
 from fusetune.operators import probe
 from fusetune.operators.registry import families_for
@@ -30,6 +30,7 @@ def print_findings() -> None:
     with closing(ForkServer()) as fork_server:
         questions: dict[str, Callable[[], str]] = {
             "run on the CPU": lambda: _probe(fork_server, host.host_cpu(), to_run=True),
+            "CPU extensions": _extensions,
             "CPU baseline": lambda: f"numpy on {_blas(fork_server)}",
             "build for CUDA": lambda: _build_for_cuda(fork_server),
             "run on a GPU": lambda: _run_on_gpu(fork_server),
@@ -59,6 +60,16 @@ def _probe(fork_server: ForkServer, target: Target, to_run: bool) -> str:
         if to_run and (error := runner.measure(candidate).error):
             raise FusetuneError(f"{probe.DESCRIPTION} fails: {error}")
     return target.name
+
+
+def _extensions() -> str:
+    """Return the extensions that narrow kernels can use here, and those that are missing."""
+    target = host.host_cpu()
+    missing = [name for name in extensions_of(target.isa) if name not in target.extensions]
+    lacks = f"it lacks {' and '.join(missing)}" if missing else f"{target.isa} has none"
+    if not target.extensions:
+        raise FusetuneError(f"{lacks}. int8 and bfloat16 are still right, but gain less speed.")
+    return ", ".join(target.extensions) + (f", but {lacks}" if missing else "")
 
 
 def _blas(fork_server: ForkServer) -> str:

@@ -34,6 +34,11 @@ def export_command(
         print(printable(f"replaced: {name}"))
     for entry in manifest.kernels:
         print(_table(entry, out))
+    if manifest.extensions:
+        print(
+            f"needs: a processor with {manifest.arch} and {' and '.join(manifest.extensions)}. "
+            "To do without, tune with `target: {extensions: none}`."
+        )
     print(_usage(plan.jobs, manifest.kernels, f"fusetune.load({str(out)!r})"))
 
 

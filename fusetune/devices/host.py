@@ -6,7 +6,7 @@ import math
 import os
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +100,10 @@ def extensions(read: Reader = _read) -> list[str]:
     fields = cpu_info(read)
     flags = fields.get("flags", fields.get("Features", "")).split()
     return [name for name, each in EXTENSIONS.items() if each.linux_flag in flags]
+
+
+def missing_extensions(needed: Iterable[str]) -> list[str]:
+    return sorted({*needed} - {*extensions()})
 
 
 def describe_cpu(machine: str, has: Callable[[str], bool], threads: int, read: Reader) -> CpuTarget:

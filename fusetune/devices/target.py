@@ -50,6 +50,11 @@ EXTENSIONS = {
     "avx_vnni": Extension("avx2", "avxvnni", "avx_vnni"),
     "dotprod": Extension("neon", "dotprod", "asimddp"),
 }
+NO_EXTENSIONS = "none"  # in a spec and in a device's name
+
+
+def extensions_of(isa: str) -> tuple[str, ...]:
+    return tuple(name for name, each in EXTENSIONS.items() if each.isa == isa)
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,11 @@ class CpuTarget:
     l3_bytes: int = 0
     cross: Cross | None = None
     extensions: tuple[str, ...] = ()  # those of `EXTENSIONS` that kernels may use
+    states_extensions: bool = False  # whether they were chosen, and not simply the processor's
+
+    def __post_init__(self) -> None:
+        """Put the extensions in one order, and in a tuple even if they come from JSON."""
+        object.__setattr__(self, "extensions", tuple(e for e in EXTENSIONS if e in self.extensions))
 
     @property
     def unit(self) -> VectorUnit:
@@ -94,7 +104,25 @@ class CpuTarget:
     @property
     def name(self) -> str:
         """The device's identity in stored results. Changing it orphans them."""
-        return f"cpu {self.model} {self.isa} threads={self.threads}"
+        stated = f" extensions={self.extension_names}" if self.states_extensions else ""
+        return f"cpu {self.model} {self.isa}{stated} threads={self.threads}"
+
+    @property
+    def extension_names(self) -> str:
+        return "+".join(self.extensions) or NO_EXTENSIONS
+
+    def with_extensions(self, wanted: Sequence[str]) -> CpuTarget:
+        """Return the target with just these extensions. Its timings are stored apart."""
+        return replace(self, extensions=tuple(wanted), states_extensions=True)
+
+    def why_not_with(self, wanted: Sequence[str], is_real: bool = True) -> str:
+        """Return why kernels can't use these extensions, or "". Only a real device can lack one."""
+        for name in wanted:
+            if (level := EXTENSIONS[name].isa) != self.isa:
+                return f"{name} extends {level}, and the target's level is {self.isa}"
+            if is_real and name not in self.extensions:
+                return f"the {self.model} lacks {name}"
+        return ""
 
     def tvm_target(self, extensions: Sequence[str] = ()) -> dict[str, Any]:
         """Return TVM's target for the level, and for the extensions that one kernel uses."""
@@ -247,10 +275,12 @@ TARGETS: dict[str, type[Target]] = {"cpu": CpuTarget, "cuda": CudaTarget, "openc
 
 def target_named(name: str) -> Target | None:
     """Return the target that has this name in stored results, with typical caches and limits."""
+    levels = "|".join(VECTOR_UNITS)
     if found := re.fullmatch(
-        rf"cpu (.*) ({'|'.join(VECTOR_UNITS)}) threads=([1-9]\d{{0,3}})", name
+        rf"cpu (.*) ({levels})(?: extensions=(\S+))? threads=([1-9]\d{{0,3}})", name
     ):
-        return CpuTarget(found[1], found[2], int(found[3]))
+        target = CpuTarget(found[1], found[2], int(found[4]))
+        return target.with_extensions(found[3].split("+")) if found[3] else target
     if name.startswith("opencl "):
         return OpenClTarget(name.removeprefix("opencl "))
     return CudaTarget.from_name(name)

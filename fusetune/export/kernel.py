@@ -238,7 +238,7 @@ def _unpickled(origin: Origin, entries: Sequence[Entry]) -> Kernel:
 def _place(memory: Memory, variant: Variant, argument: Argument, array: Any, threads: int) -> Any:
     """Check an input and return it as the kernel takes it, packed if it must be."""
     check_type(argument, array)
-    for limit in variant.entry.model.limits if variant.entry.model else ():
+    for limit in variant.entry.input_limits:
         on_host = limit.name == argument.name and isinstance(array, np.ndarray)
         if on_host and (complaint := limit.complaint(array)):
             raise InputError(complaint)

@@ -55,6 +55,11 @@ def _load_cpu(path: Path, manifest: Manifest) -> Kernel:
         raise _built_for(path, f"an unknown processor, {manifest.kind} {manifest.arch}")
     if missing := host.missing_features(manifest.arch):
         raise _built_for(path, f"{manifest.arch}, and this processor lacks {', '.join(missing)}")
+    if missing := host.missing_extensions(manifest.extensions):
+        raise InputError(
+            f"{path} uses {' and '.join(missing)}, which this processor lacks. Tune and export on "
+            "a machine like this one, or with `target: {extensions: none}` in the spec."
+        )
     memory, variants = HostMemory(_alignment_bytes(manifest)), []
     for entry in manifest.kernels:
         with tensors.uniquely_named(_library(path, entry), entry.sha256) as alias:

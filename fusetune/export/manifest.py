@@ -52,6 +52,12 @@ class Entry:
     model: ModelEntry | None = None
     predicted: bool = False  # the cost model chose it, and it was not timed
     names: tuple[str, ...] = ()  # of the spec's entries that it serves
+    extensions: tuple[str, ...] = ()  # of the CPU's instruction set, which its code needs
+    limits: tuple[IndexLimit, ...] = ()  # on its inputs' values; a model's are in `model`
+
+    @property
+    def input_limits(self) -> tuple[IndexLimit, ...]:
+        return self.model.limits if self.model else self.limits
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -77,6 +83,11 @@ class Manifest:
     tuned_on: str
     tvm_version: str
     kernels: tuple[Entry, ...]
+
+    @property
+    def extensions(self) -> list[str]:
+        """The extensions of `arch` that any of its kernels needs."""
+        return sorted({name for entry in self.kernels for name in entry.extensions})
 
     def write(self, folder: Path) -> None:
         content = {_VERSION_KEY: FORMAT_VERSION, **asdict(self)}

@@ -43,7 +43,7 @@ class Variant:
 
 
 def shortcut(variants: Sequence[Variant], threads: int) -> Shortcut:
-    """Build the fast path for numpy arrays that need no copying or packing.
+    """Build the fast path for numpy arrays that need no copying, packing or check of their values.
 
     The general path takes 10 µs longer.
     """
@@ -56,7 +56,9 @@ def shortcut(variants: Sequence[Variant], threads: int) -> Shortcut:
         free = variant.unbound
         packs = variant.entry.packed_b and variant.entry.packed_input not in variant.bound
         any_address = variant.entry.alignment_bytes == 1  # true only of the built-in kernels
-        if free and any_address and not packs and variant.entry.inputs[0].dtype != "bfloat16":
+        checks = any(limit.name not in variant.bound for limit in variant.entry.input_limits)
+        needs_views = any(each.dtype == "bfloat16" for each in variant.entry.arguments)
+        if free and any_address and not (packs or checks or needs_views):
             calls.setdefault(tuple(each.shape for each in free), _direct_call(variant, threads))
 
     def call(inputs: Sequence[Any], out: Any) -> Any:

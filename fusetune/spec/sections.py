@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from fusetune.devices.target import TARGETS
+from fusetune.devices.target import EXTENSIONS, NO_EXTENSIONS, TARGETS
 from fusetune.errors import suggest
 from fusetune.formatting import show
 from fusetune.operators.registry import WORKLOADS as OPERATORS
@@ -69,6 +69,18 @@ def _max_error(value: Any) -> float:
     raise ValueError(f"can't be {value!r}. Give a number from 0 to 1, such as 0.02 for 2%.")
 
 
+def _extensions(value: Any) -> tuple[str, ...]:
+    words = re.split(r"[,+\s]+", value.strip()) if isinstance(value, str) else value
+    listed = words if isinstance(words, list) else [words]
+    names = {choose(word, [*EXTENSIONS, NO_EXTENSIONS]) for word in listed}
+    if NO_EXTENSIONS in names and len(names) > 1:
+        raise ValueError(f"can't be {value!r}. Give either {NO_EXTENSIONS} or some names.")
+    return tuple(name for name in EXTENSIONS if name in names)
+
+
+Extensions = Annotated[
+    tuple[str, ...], Read(_extensions, **keys.one_or_list({"enum": [*EXTENSIONS, NO_EXTENSIONS]}))
+]
 Samples = Annotated[tuple[str, ...], Read(_samples, **keys.one_or_list({"type": "string"}))]
 Precisions = Annotated[
     tuple[str, ...], Read(_precisions, **keys.one_or_list({"enum": [*_PRECISIONS]}))
@@ -136,6 +148,7 @@ class GraphSection(Section):
 class TargetSection(Section):
     kind: Annotated[str, one_of(*TARGET_KINDS)] | None = _key("auto is a GPU, or else the CPU.")
     threads: Count | None = _key("The most threads that a CPU kernel may use.")
+    extensions: Extensions | None = _key("Those that CPU kernels may use: a list, or none.")
     arch: keys.Arch | None = _key("A GPU's architecture.")
     triple: keys.Triple | None = _key("For another processor than this machine's.")
     cc: File | None = _key("The cross compiler.")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fusetune.analysis.selection import listed, matching
-from fusetune.devices.target import CudaTarget, Target, compute_capability
+from fusetune.devices.target import CpuTarget, CudaTarget, Target, compute_capability, target_named
 from fusetune.errors import DeviceLost, InputError
 from fusetune.results.record import IN_GRAPH
 
@@ -45,6 +45,22 @@ def usual_launch(target: CudaTarget, folder: Path | None) -> str:
     return "stream"
 
 
+def _with_stored_extensions(found: Target, names: Sequence[str]) -> Target | None:
+    """Return this CPU with the extensions that one of these names states, if it has them."""
+    if not isinstance(found, CpuTarget):
+        return None
+    same = [
+        target
+        for stored in map(target_named, names)
+        if isinstance(stored, CpuTarget) and not found.why_not_with(stored.extensions)
+        if (target := found.with_extensions(stored.extensions)).name == stored.name
+    ]
+    if len(same) > 1:
+        every = listed([each.name for each in same])
+        raise InputError(f"--device matches several sets of extensions. Name one:{every}")
+    return same[0] if same else None
+
+
 def device_to_export_for(
     folder: Path, named: str, find: Callable[[], Target], kind: str, arch: str | None
 ) -> Target:
@@ -56,6 +72,8 @@ def device_to_export_for(
         found = find()
         if found.name in names:
             return found
+        if named and (same := _with_stored_extensions(found, names)):
+            return same
     except (InputError, DeviceLost) as error:
         found = error
     gpus = [gpu for gpu in map(CudaTarget.from_name, names) if gpu and kind in ("auto", "cuda")]

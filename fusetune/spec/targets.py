@@ -11,6 +11,7 @@ from fusetune.devices.cuda.driver import why_no_gpu
 from fusetune.devices.discovery import find_device
 from fusetune.devices.linker import find_linker, triple_of
 from fusetune.devices.target import (
+    NO_EXTENSIONS,
     OLDEST_CAPABILITY,
     VECTOR_UNITS,
     CpuTarget,
@@ -19,6 +20,7 @@ from fusetune.devices.target import (
     OpenClTarget,
     Target,
     compute_capability,
+    extensions_of,
 )
 from fusetune.errors import InputError
 from fusetune.runners.rpc.survey import survey
@@ -32,6 +34,7 @@ _DEFAULT_ARCH = "sm_80"
 _MOST_THREADS = 1024
 _KINDS_BY_KEY = {
     "threads": ["cpu"],
+    "extensions": ["cpu"],
     "arch": ["cuda"],
     "triple": ["cpu", "cuda"],
     "cc": ["cpu", "cuda"],
@@ -76,7 +79,7 @@ def read_target(
         return Choice()
     stated = section.kind or ("cuda" if section.arch else "auto")
     for key, kinds in _KINDS_BY_KEY.items():
-        if getattr(section, key) and stated not in ("auto", *kinds):
+        if getattr(section, key) is not None and stated not in ("auto", *kinds):
             message = f"{key} is only for kind: {' or '.join(kinds)}. Remove it."
             document.report(["target", key], message)
     kind, arch = kind or stated, arch or section.arch
@@ -96,13 +99,20 @@ def read_target(
         elif not remote:
             choice = _local_target(kind, cross)
         else:
-            found = survey(remote, kind, cross, runner.device or "", fork_server)
+            found = survey(
+                remote, kind, cross, runner.device or "", fork_server, section.extensions
+            )
             plural = "s" if len(found) > 1 else ""
             servers = f"{len(found)} server{plural} of " if remote.tracked else ""
             stock = any(each.stock for each in found)
             choice = Choice(found[0].target, f"{servers}{remote}", stock)
         assert choice.target
-        return _with_settings(choice.target, section.threads, arch, needs_device)
+        target = choice.target
+        if isinstance(target, CpuTarget) and (wanted := section.extensions) is not None:
+            if remote and not needs_device and not cross:  # the server's level is not yet known
+                wanted = tuple(name for name in wanted if name in extensions_of(target.isa))
+            target = _with_extensions(target, wanted, needs_device)
+        return _with_settings(target, section.threads, arch, needs_device)
 
     try:
         cross = _cross(section)
@@ -173,6 +183,14 @@ def _build_only_target(kind: str, arch: str | None, cross: Cross | None, asks_he
     if not levels:
         raise InputError(f"there are no kernels for {cross.machine}, only x86_64 and aarch64.")
     return Choice(CpuTarget("(no device)", levels[-1], 1, cross=cross))
+
+
+def _with_extensions(target: CpuTarget, wanted: tuple[str, ...], is_real: bool) -> CpuTarget:
+    if reason := target.why_not_with(wanted, is_real):
+        offered = target.extensions if is_real else extensions_of(target.isa)
+        choices = f"{', '.join(offered)} or {NO_EXTENSIONS}" if offered else NO_EXTENSIONS
+        raise InputError(f"target.extensions can't be used: {reason}. Use {choices}.")
+    return target.with_extensions(wanted)
 
 
 def _with_settings(target: Target, threads: int | None, arch: str | None, is_real: bool) -> Target:

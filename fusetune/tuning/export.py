@@ -212,6 +212,8 @@ def _write_kernel(
         model=model,
         predicted=winner.time_ms is None,
         names=job.names,
+        extensions=candidate.outcome.extensions,
+        limits=() if model else workload.exported_limits(),
     )
 
 

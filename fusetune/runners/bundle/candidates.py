@@ -1,4 +1,4 @@
-"""The build functions that pack a candidate into a bundle and unpack it. Both run in a worker."""
+"""The functions that pack a candidate into a bundle and unpack it. All run in a worker."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusetune.devices.target import CudaTarget, Target
 from fusetune.errors import CandidateError, Status
 from fusetune.runners.bundle.contents import read_contents
 from fusetune.runners.cubins import build_cubin
-from fusetune.spaces.family import Family, lower
+from fusetune.spaces.family import Family, Program, lower
 from fusetune.spaces.space import Config, config_json
 from fusetune.workloads.workload import Workload
 
@@ -41,6 +41,16 @@ def prepare(
     return Library(folder / "kernel.json", program.digest, None)
 
 
+def extensions_used(families: Sequence[Family], workload: Workload, target: Target) -> set[str]:
+    """Return the extensions that the families' default configs use on this target."""
+    programs = (
+        family.lower(workload, target, family.space(workload, target).default)
+        for family in families
+        if not family.declines(workload, target)
+    )
+    return {name for each in programs if isinstance(each, Program) for name in each.extensions}
+
+
 def unpack(
     root: Path, batch: int, target: Target, config: Config, folder: Path, _: bool
 ) -> Library:
@@ -53,4 +63,5 @@ def unpack(
         text = (root / packed.file).read_text()
         (folder / "kernel.json").write_text(text)  # a bare cubin's launches are read from here
         return build_cubin(DeviceProgram.from_json(text), target, folder)
-    return Library(root / packed.file, packed.digest, packed.packed_b, workload.function)
+    path, extensions = root / packed.file, tuple(packed.extensions)
+    return Library(path, packed.digest, packed.packed_b, workload.function, extensions=extensions)

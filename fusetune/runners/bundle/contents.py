@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -34,15 +35,20 @@ class Packed:
     status: str | None = None
     error: str = ""
     needs_headers: bool = False
+    extensions: Sequence[str] = ()  # of the CPU's instruction set, which its code needs
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The candidates for one shape, in order, keyed by the canonical text of their configs."""
+    """The candidates for one shape, in order, keyed by the canonical text of their configs.
+
+    `forgone` names the extensions that they would have used, had the packing machine had them.
+    """
 
     setup: Setup
     limits: Limits
     candidates: dict[str, Packed]
+    forgone: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,9 @@ def read_contents(root: Path) -> Contents:
             **setup["target"]
         )
         candidates = {config: packed(each) for config, each in fields["candidates"].items()}
-        return Batch(Setup(**setup), Limits(**fields["limits"]), candidates)
+        return Batch(
+            Setup(**setup), Limits(**fields["limits"]), candidates, fields.get("forgone", ())
+        )
 
     content = json.loads((root / FILE_NAME).read_text())
     if (version := content.pop(_VERSION_KEY)) > FORMAT_VERSION:

@@ -9,19 +9,21 @@ from fusetune.devices import host, native
 from fusetune.devices.cuda import driver
 from fusetune.devices.cuda.compiler import find_compiler
 from fusetune.devices.target import (
+    NO_EXTENSIONS,
     OLDEST_CAPABILITY,
     CpuTarget,
     CudaTarget,
     Target,
     compute_capability,
+    extensions_of,
 )
 from fusetune.errors import InputError
 from fusetune.runners.bundle.contents import Batch
-from fusetune.runners.protocol import Setup
 
 
-def this_machine(setups: Sequence[Setup]) -> Target:
+def this_machine(batches: Sequence[Batch]) -> Target:
     """Return the local device that will be measured. Raise if it can't run what was packed."""
+    setups = [batch.setup for batch in batches]
     packed = setups[0].target
     if isinstance(packed, CpuTarget):
         if packed.unit.machine != host.machine() or host.missing_features(packed.isa):
@@ -29,12 +31,23 @@ def this_machine(setups: Sequence[Setup]) -> Target:
                 f"This bundle is for {packed.isa}, which this processor lacks. "
                 "Pack it on one like this."
             )
+        needed = (
+            n for batch in batches for each in batch.candidates.values() for n in each.extensions
+        )
+        if missing := host.missing_extensions(needed):
+            shared = [name for name in packed.extensions if name in host.extensions()]
+            key = f"[{', '.join(shared)}]" if shared else NO_EXTENSIONS
+            raise InputError(
+                f"This bundle's kernels use {' and '.join(missing)}, which this processor lacks. "
+                f"Pack it with target: {{kind: cpu, extensions: {key}}}."
+            )
         if packed.threads > (usable := host.usable_threads()):
             raise InputError(
                 f"This bundle is for {packed.threads} threads, and {usable} can run here. Give it "
                 f"more processors, or pack it with target: {{kind: cpu, threads: {usable}}}."
             )
-        return replace(host.host_cpu(packed.threads), isa=packed.isa)
+        own = tuple(name for name in host.extensions() if name in extensions_of(packed.isa))
+        return replace(host.host_cpu(packed.threads), isa=packed.isa, extensions=own)
     assert isinstance(packed, CudaTarget)
     gpu = driver.find_gpu()
     if gpu is None:
@@ -52,6 +65,19 @@ def this_machine(setups: Sequence[Setup]) -> Target:
         driver.require_recent_driver()
         native.start("cuda")
     return with_usable_compiler(gpu)
+
+
+def measured_as(batch: Batch, device: Target) -> Target:
+    """Return the target whose name a batch's timings are stored under.
+
+    It states the packed extensions if the spec did, or if a run here would have built with others.
+    """
+    packed = batch.setup.target
+    if not (isinstance(packed, CpuTarget) and isinstance(device, CpuTarget)):
+        return device
+    if packed.states_extensions or {*batch.forgone} & {*device.extensions}:
+        return device.with_extensions(packed.extensions)
+    return device
 
 
 def with_usable_compiler(gpu: CudaTarget) -> CudaTarget:

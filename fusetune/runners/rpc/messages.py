@@ -20,7 +20,7 @@ from fusetune.errors import CandidateError, DeviceLost, InputError, Status
 from fusetune.results.record import Measurement
 
 # Raise VERSION when a request or a reply changes, or a class that one holds.
-FUNCTION, VERSION = "fusetune.call", 5
+FUNCTION, VERSION = "fusetune.call", 6
 _STAMPED_BY_THE_RUN = ("run_id", "measurement_id", "created_at")
 
 

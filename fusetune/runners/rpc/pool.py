@@ -204,7 +204,7 @@ class DevicePool:
         wanted = self._setup.target
         try:
             found = member.connection.open(wanted.kind, wanted.cross)
-            reason = "" if _alike(found.target, wanted) else f"its device is {found.target.name}"
+            reason = why_unlike(found.target, wanted)
             if found.stock and self._setup.graphs:
                 reason = reason or "it is TVM's own server, which can't time in a CUDA graph"
         except InputError as error:
@@ -258,8 +258,18 @@ class DevicePool:
                 work.future.set_result(None)
 
 
-def _alike(found: Target, wanted: Target) -> bool:
-    """Return whether two devices are alike enough for their timings to be ranked together."""
+def why_unlike(found: Target, wanted: Target) -> str:
+    """Return why a device's timings can't be ranked with the wanted one's, or "" if they can."""
+    name, reason = found.name, ""
     if isinstance(found, CpuTarget) and isinstance(wanted, CpuTarget):
+        if wanted.states_extensions:
+            reason = found.why_not_with(wanted.extensions)
+            found = found.with_extensions(wanted.extensions)
+        elif found.extensions != wanted.extensions:  # a virtual machine may hide some
+            reason = f"its extensions are {found.extension_names}, not {wanted.extension_names}"
         found = replace(found, threads=min(found.threads, wanted.threads))
-    return found.name == wanted.name and found.cross == wanted.cross
+    return (
+        reason
+        if (found.name, found.cross) == (wanted.name, wanted.cross)
+        else f"its device is {name}"
+    )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
-from fusetune.devices.target import Cross
+from fusetune.devices.target import CpuTarget, Cross
 from fusetune.errors import DeviceLost, FusetuneError, InputError
 from fusetune.runners.rpc.addresses import Address, Offer, Remote
 from fusetune.runners.rpc.connection import Connection
@@ -21,9 +23,17 @@ Answers = dict[Address, Description | FusetuneError]
 
 
 def survey(
-    remote: Remote, kind: str, cross: Cross | None, named: str, fork_server: ForkServer | None
+    remote: Remote,
+    kind: str,
+    cross: Cross | None,
+    named: str,
+    fork_server: ForkServer | None,
+    extensions: Sequence[str] | None = None,
 ) -> list[Description]:
-    """Describe the largest group of identical servers with `named` in their device's name."""
+    """Describe the largest group of identical servers with `named` in their device's name.
+
+    If the spec states `extensions`, a CPU must have those, and its others make no difference.
+    """
     with ExitStack() as stack:
         fork_server = fork_server or stack.enter_context(closing(ForkServer()))
         source = stack.enter_context(closing(source_of(remote)))
@@ -35,6 +45,10 @@ def survey(
                 found = connection.open(kind, cross)
             except (DeviceLost, InputError) as error:
                 return error
+            if isinstance(found.target, CpuTarget) and extensions is not None:
+                if reason := found.target.why_not_with(extensions):
+                    return InputError(f"{reason}. Correct target.extensions.")
+                found = replace(found, target=found.target.with_extensions(extensions))
             if named.lower() in found.target.name.lower():
                 return found
             return InputError(f"its device is {found.target.name}, and runner.device is {named}.")
@@ -86,10 +100,11 @@ def _unreachable(remote: Remote, cause: object) -> str:
 
 def _chosen(remote: Remote, answers: Answers) -> list[Description]:
     """Return the group of servers to use, or raise an error that says why there is none."""
-    groups: dict[str, list[Description]] = {}
+    groups: dict[tuple[str, tuple[str, ...]], list[Description]] = {}
     for each in answers.values():
         if isinstance(each, Description):
-            groups.setdefault(each.target.name, []).append(each)
+            extensions = each.target.extensions if isinstance(each.target, CpuTarget) else ()
+            groups.setdefault((each.target.name, extensions), []).append(each)
     if groups:
         # With `auto`, a GPU goes before any number of machines that have none.
         name = min(groups, key=lambda n: (groups[n][0].target.kind == "cpu", -len(groups[n]), n))

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from fusetune.devices import host
 from fusetune.devices.cuda.compiler import needs_headers
+from fusetune.devices.target import CpuTarget, extensions_of
 from fusetune.errors import CandidateError, unwritable
+from fusetune.operators.registry import WORKLOADS
 from fusetune.results.history import History
 from fusetune.results.parts import read_parts, write_part
 from fusetune.results.store import as_row
@@ -39,14 +41,18 @@ _CASES_LIMIT_S = 3600
 def for_last_host(job: Job, results: Path) -> Job:
     """Return the job with the device model that was last measured in `results`, if any.
 
-    Only a device whose name differs from the target's in nothing but the model counts.
+    Only a device whose name differs from the target's in nothing but the model counts. A CPU's may
+    also state the target's extensions, as a host that has more of them does.
     """
-    target = job.setup.target
-    before, after = replace(target, model="\0").name.split("\0")
+    targets = [target := job.setup.target]
+    if isinstance(target, CpuTarget):
+        targets.append(target.with_extensions(target.extensions))
+    patterns = {each: replace(each, model="\0").name.split("\0") for each in targets}
     for device in reversed(read_parts(results)["device"].to_pylist()):
-        if device.startswith(before) and device.endswith(after):
-            measured = replace(target, model=device[len(before) : -len(after)])
-            return replace(job, setup=replace(job.setup, target=measured))
+        for each, (before, after) in patterns.items():
+            if device.startswith(before) and device.endswith(after):
+                measured = replace(each, model=device[len(before) : -len(after)])
+                return replace(job, setup=replace(job.setup, target=measured))
     return job
 
 
@@ -127,7 +133,8 @@ def _batch(
         else:
             copy = folder / f"{len(candidates):06d}{built.path.suffix}"
             shutil.copyfile(built.path, copy)
-            packed = Packed(copy.relative_to(staging).as_posix(), built.digest, built.packed_b)
+            file = copy.relative_to(staging).as_posix()
+            packed = Packed(file, built.digest, built.packed_b, extensions=built.extensions)
             if workload.is_packed_as_source(target):
                 packed = replace(packed, needs_headers=needs_headers(copy.read_text()))
         candidates[config_json(candidate.config)] = packed
@@ -144,4 +151,20 @@ def _batch(
                     seen.add(candidate.program)
                     add(candidate)
                     fresh += 1
-    return Batch(job.setup, job.limits, candidates), fresh
+    return Batch(job.setup, job.limits, candidates, _forgone(job, fork_server)), fresh
+
+
+def _forgone(job: Job, fork_server: ForkServer) -> list[str]:
+    """Return the extensions that the job's kernels would use, but which this machine lacks."""
+    workload, target = job.setup.workload, job.setup.target
+    if (
+        not isinstance(target, CpuTarget)
+        or target.states_extensions
+        or workload.op not in WORKLOADS
+    ):
+        return []
+    if (richest := replace(target, extensions=extensions_of(target.isa))) == target:
+        return []
+    function = "fusetune.runners.bundle.candidates:extensions_used"
+    used = fork_server.call(function, job.families, workload, richest, limit_s=_CASES_LIMIT_S)
+    return sorted(used - {*target.extensions})

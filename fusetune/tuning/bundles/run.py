@@ -24,7 +24,7 @@ from fusetune.results.notes import COMMAND
 from fusetune.results.record import Identity, Role
 from fusetune.runners.builder import Builder, local_width
 from fusetune.runners.bundle.contents import KNOWN_FOLDER, Contents, read_contents
-from fusetune.runners.bundle.suitability import this_machine, unbuildable
+from fusetune.runners.bundle.suitability import measured_as, this_machine, unbuildable
 from fusetune.runners.local import LocalRunner
 from fusetune.runners.protocol import Recipe
 from fusetune.runners.workers import ForkServer
@@ -117,8 +117,9 @@ def run_bundle(archive: str, root: str) -> int:
     begun: list[_Progress] = []
     status = 0
     try:
-        target = this_machine([batch.setup for batch in contents.batches])
-        say(f"device: {target.name}")
+        target = this_machine(contents.batches)
+        names = dict.fromkeys(measured_as(batch, target).name for batch in contents.batches)
+        say(f"device: {', and '.join(names)}")
         settings = Settings(
             options.results,
             retry_failed=options.retry_failed,
@@ -211,6 +212,7 @@ def _run_batch(
 ) -> None:
     """Measure one workload's packed candidates, and add its progress to `begun`."""
     batch = contents.batches[index]
+    target = measured_as(batch, target)
     if left_out := unbuildable(batch, target):  # no config's fault, so nothing is recorded of them
         say(f"Left out {len(left_out)} candidates that need CUDA's headers. Set CUDA_HOME.")
     setup, listed = replace(batch.setup, target=target), frozenset(batch.candidates) - left_out
