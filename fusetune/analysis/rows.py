@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fusetune.analysis.groups import NONE, at, encode, last_of, together
+from fusetune.analysis.limits import Limits, judged_again
 from fusetune.analysis.selection import Selection, matching
 from fusetune.arrays import Array
 from fusetune.errors import InputError, Status
@@ -35,23 +36,33 @@ class Rows:
     Every array here has a cell for each measurement, oldest first. The table itself stays in its
     files' order, since moving a million rows' text takes longer than finding their winners.
 
-    Rows whose `measure` gave numbers but no time are left out, unless `untimed` is set.
+    Rows whose `measure` gave numbers but no time are left out. A model that has `max_error` is
+    judged by the limit of its latest run, or by the one in `limits`. `as_stored` turns both off.
     """
 
-    def __init__(self, folder: str | Path, whole: bool = True, untimed: bool = False) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        whole: bool = True,
+        as_stored: bool = False,
+        limits: Limits | None = None,
+    ) -> None:
         self.folder = existing(folder)
         columns = [name for name in SCHEMA.names if whole or name not in _DETAILS]
         tables = read_each(self.folder, columns)
         self.skipped = [path for path in list_parts(self.folder) if path not in tables]
         self._table = concatenated([*tables.values()], columns)
         order = oldest_first(self._table)
-        left_out = self._untimed() & (not untimed)
+        left_out = self._untimed() & (not as_stored)
         self._order = order[~(withdrawn(self._table) | left_out)[order]]
         if left_out.any() and not len(self._order):
             raise InputError(
                 f"No measurement in {folder} has a {TIME}, and winners here go by time. "
                 "`ft.load_results` and `tune dump --out FILE.csv` give all their numbers."
             )
+        self.limits: Limits = {}
+        if not as_stored:
+            self._table, self.limits = judged_again(self._table, self._order, limits or {})
         self.coded, self.sound = cache(self._coded), cache(self._sound)
 
     def _untimed(self) -> Array:

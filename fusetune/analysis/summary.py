@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusetune import formatting
+from fusetune.analysis.limits import errors_of
+from fusetune.errors import Status
 from fusetune.operators.registry import workload_named
 from fusetune.results.goal import TIME
 from fusetune.results.history import History
-from fusetune.results.record import Measurement, Role
+from fusetune.results.record import GRAPH, Measurement, Role
 from fusetune.spaces.space import Config, readable_config
 
 _BUSY = 0.1  # a timing is busy if it spent more than this share waiting for a processor
@@ -51,9 +53,21 @@ class WorkloadSummary:
         return {"family": None, **stored} if "family" in stored else stored
 
     @property
+    def errors(self) -> dict[str, float]:
+        """The winner's errors and their limit, if it is a model that has `max_error`."""
+        return errors_of(self.winner.metrics) if self.winner and self.family == GRAPH else {}
+
+    @property
+    def faults(self) -> Counter[str]:
+        """The failures, less a model's trials that were only beyond its limit on error."""
+        normal = Status.OUT_OF_BOUNDS if self.workload.startswith(f"{GRAPH} ") else None
+        return Counter({status: n for status, n in self.failures.items() if status != normal})
+
+    @property
     def other_numbers(self) -> str:
         """What the winner's `measure` gave beside its time, as text."""
-        numbers = readable_config(self.winner.metrics or "{}") if self.winner else {}
+        stored = self.winner.metrics if self.winner and not self.errors else None
+        numbers = readable_config(stored or "{}")
         return ", ".join(f"{k} {formatting.show(v)}" for k, v in numbers.items() if k != TIME)
 
     @property
@@ -82,6 +96,7 @@ class WorkloadSummary:
         if self.winner:
             best = {"config": self.config, "confirmed": self.confirmed, **self._speed(self.winner)}
             best |= {"speedup": self.speedup} if self.speedup else {}
+            best |= self.errors
         if self.baseline:
             baseline = {**readable_config(self.baseline.config), "error": self.baseline.error}
             baseline |= self._speed(self.baseline) if self.baseline.time_ms else {}

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusetune import formatting
+from fusetune.analysis.limits import Limits
 from fusetune.analysis.rows import Rows
 from fusetune.analysis.selection import Selection
 from fusetune.analysis.summary import WorkloadSummary
@@ -20,15 +21,18 @@ from fusetune.results import merging
 from fusetune.results.files import write_whole
 from fusetune.results.parts import existing
 from fusetune.results.record import GRAPH
+from fusetune.workloads.accuracy import ERROR, HELD_OUT_ERROR, MAX_ERROR
 
 _JOURNALS, _JOURNAL_START = (".log", ".journal"), b'{"op_code"'
 _HEADING: Sequence[str] = ("workload", "run", "TVM", "timing", "time", "speed", "trials", "")
 _MOST_SHOWN = 12  # a merge that adds to more workloads than this prints no summaries
 
 
-def read(folder: Path, whole: bool = True, untimed: bool = False) -> Rows:
+def read(
+    folder: Path, whole: bool = True, as_stored: bool = False, limits: Limits | None = None
+) -> Rows:
     """Load a folder's rows, and raise an InputError if it has none."""
-    if not len(rows := Rows(folder, whole, untimed)):
+    if not len(rows := Rows(folder, whole, as_stored, limits)):
         raise InputError(f"{folder} holds no measurements. `tune run` stores them.")
     return rows
 
@@ -85,6 +89,10 @@ def _outcome(summary: WorkloadSummary) -> tuple[str, str, str, str]:
     if summary.family == GRAPH:
         decisions = formatting.counted(len(config) - 1, "decision")
         shown = f"{decisions}. `tune report` says what each was worth"
+    if errors := summary.errors:
+        held_out = f"{errors[HELD_OUT_ERROR]:.3g}" if HELD_OUT_ERROR in errors else "not measured"
+        found = f"error {errors[ERROR]:.3g} (held out: {held_out})"
+        shown = f"{found}, within max_error {errors[MAX_ERROR]:g}. {shown}"
     return formatting.with_spread(winner.time_ms, winner.spread_ms), speed, trials, shown
 
 
@@ -108,7 +116,7 @@ def write_dump(folder: Path, selection: Selection, out: Path) -> None:
         with contextlib.suppress(OSError), out.open("rb") as there:
             if not _JOURNAL_START.startswith(there.read(len(_JOURNAL_START))):
                 raise InputError(f"{out} is there already, and is no journal. Give another --out.")
-    rows = read(folder, untimed=not is_journal)
+    rows = read(folder, as_stored=not is_journal)
     count = (write_journal if is_journal else write_csv)(rows, selection, content)
     _write(out, content.getbuffer())
     print(
@@ -140,7 +148,7 @@ def merge_results(sources: Sequence[Path], results: Path) -> None:
         for each in workload_summaries(Rows(results, whole=False), Selection()):
             if {"workload": each.workload, "device": each.device} in gained:
                 time, speed, trials, config = _outcome(each)
-                failed = formatting.counts(each.failures) or "none"
+                failed = formatting.counts(each.faults) or "none"
                 rows = [("trials", f"{trials}, failed: {failed}"), ("winner", time)]
                 if speed:
                     rows.append(("speed", speed))

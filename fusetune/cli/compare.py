@@ -6,7 +6,6 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +42,16 @@ def print_comparison(
         (folders[end], Selection(workload, **{k: v[end] for k, v in filters.items() if v}))
         for end in (0, -1)
     ]
-    rows = cache(lambda folder: read(folder, whole=False))
+    # Both sides are held to the new one's limits on error, so that a stricter one is no regression.
+    rows = {folders[-1]: read(folders[-1], whole=False)}
+    if folders[0] not in rows:
+        rows[folders[0]] = read(folders[0], whole=False, limits=rows[folders[-1]].limits)
     if any(len(given) == 2 for given in (folders, *filters.values())):
-        old, new = (workload_summaries(rows(folder), selection) for folder, selection in sides)
+        old, new = (workload_summaries(rows[folder], selection) for folder, selection in sides)
         titles = [", ".join(filter(None, map(str, side))) for side in sides]
     else:
         runs, overall = (
-            workload_summaries(rows(folders[0]), sides[0][1], each) for each in (True, False)
+            workload_summaries(rows[folders[0]], sides[0][1], each) for each in (True, False)
         )
         old, new = last_two(runs, overall)
         titles = [f"{folders[0]}, each workload's {run}" for run in ("run before", "last run")]
@@ -59,7 +61,7 @@ def print_comparison(
         print(json.dumps({"regressed": regressed, "workloads": [*map(_entry, found)]}))
     else:
         print(_render(found, titles, (old, new)))
-    if not regressed and rows(folders[-1]).skipped and any(not each.new for each in found):
+    if not regressed and rows[folders[-1]].skipped and any(not each.new for each in found):
         raise InputError("What the new side lacks may be in a file that was skipped. Mend that.")
     return int(regressed)
 

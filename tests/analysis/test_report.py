@@ -8,6 +8,11 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import fusetune as ft
+from fusetune.analysis.report.reproducing import reproduction
+from fusetune.analysis.rows import Rows
+from fusetune.analysis.selection import Selection
+from fusetune.analysis.winners import workload_summaries
+from fusetune.devices import host
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.results.notes import COMMAND, RUN, SOURCE, Note
 from fusetune.results.record import Identity, Measurement
@@ -15,7 +20,7 @@ from fusetune.results.store import Store
 from fusetune.spaces.space import config_json
 from fusetune.spec.plan import read_plan
 from tests.search.test_learned import FAMILY, NEW, trials_of
-from tests.support.stores import CPU, baseline, confirmed, gemm, row, store
+from tests.support.stores import CPU, baseline, confirmed, gemm, narrowed, row, store, store_model
 
 HOSTILE = '</pre></title><script>alert(1)</script><img src="x.png" onerror=alert(1)>{{7*7}}' * 3
 
@@ -106,6 +111,55 @@ def test_a_model_shows_its_decisions_and_kernels(tmp_path, opened):
     assert "+25.0%" in answer(page, "What was each decision worth?")
     assert "q+k, not none" in answer(page, "What was each decision worth?")
     assert "75.0%" in answer(page, "Which kernels take the time?")
+
+
+def test_time_is_plotted_against_error(tmp_path, opened):
+    def rows(limit, *finalists):
+        known = [(("float32",) * 2, 4.0, 0), (("int8", "bfloat16"), 2.0, 0.01)]
+        known += [(("int8",) * 2, 1.0, 0.04), (("int4",) * 2, 0.8, 1e30)]
+        found = [narrowed(*each, limit, held_out=1.5 * each[2]) for each in known]
+        found += [narrowed(*known[n], limit, "confirm", 1.5 * known[n][2]) for n in finalists]
+        return [*found, narrowed(("precision.group0", "int8"), 3.0, 1e-5, limit, "probe", 2e-5)]
+
+    store_model(tmp_path, rows(0.1, 0, 2))
+    store_model(tmp_path, rows(0.02, 0, 1))
+    store_model(tmp_path, rows(0, 0), "graph strict")
+    store_model(tmp_path, [narrowed(("int8",), 1.0, 0.01, 0.02)], "graph unsure")
+    page, question = opened(), "What does the speed cost in error?"
+    assert "is the float32 model" in answer(page, question, 0)
+    assert "No held-out input confirms it" in answer(page, question, 2)
+    text, plot = answer(page, question, 1), page.locator("article").nth(1).locator(".plot").first
+    assert "1 group in int8 and 1 in bfloat16. Its error is 0.01, within the limit of 0.02" in text
+    assert "confirm it, with 0.015. It is 2.00× as fast" in text and "group0: int8" in text
+    exact, winner, limit = (
+        plot.locator(each).bounding_box() for each in (".exact", ".winner", ".limit")
+    )
+    beyond = [each.bounding_box()["x"] for each in plot.locator("circle.beyond").all()]
+    assert len(beyond) == 5 and exact["y"] < winner["y"]
+    assert exact["x"] < winner["x"] < limit["x"] < min(beyond) < max(beyond) < 360
+    assert "Nothing failed" in answer(page, "What failed?", 1)
+    assert page.locator("text.failed", has_text="failed").count() == 0
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "int8->float32 bias",
+        "uint8->int32",
+        "uint8->int8 b_constant row_scale+column_scale+scale(0.5)",
+        "float32->float32 compute=bfloat16",
+        "float32->float32 b_constant b=int8 compute=int8",
+        "float32->float32 b_constant b=int4 compute=int8 group=64 b_zero_points",
+    ],
+)
+def test_the_spec_that_it_prints_has_a_narrow_gemms_keys(tmp_path, rest):
+    device = host.host_cpu(1).with_extensions([]).name
+    store(tmp_path, [Measurement("{}", time_ms=1.0)], gemm(rest=rest), device)
+    (summary,) = workload_summaries(Rows(tmp_path), Selection())
+    script = reproduction(summary, tmp_path, 0).script
+    (tmp_path / "winner.yaml").write_text(script.split("END")[1].strip("'"))
+    (job,) = read_plan(tmp_path / "winner.yaml").jobs
+    assert (job.identity.workload, job.identity.device) == (gemm(rest=rest), device)
 
 
 def test_names_errors_and_sources_stay_text(tmp_path, opened):

@@ -4,11 +4,13 @@ import json
 from contextlib import closing
 
 from fusetune.cli import app
+from fusetune.results.goal import Goal
 from fusetune.results.record import Identity, Measurement
 from fusetune.results.store import Store
 from fusetune.spaces.space import config_json
 
 CPU, GPU = "cpu Zen avx2 threads=2", "cuda NVIDIA H100 sm_90"
+MODEL = "graph toy"
 
 
 def gemm(m=64, n=64, k=64, rest="float32->float32"):
@@ -30,13 +32,30 @@ def confirmed(time_ms, tile=1, **more):
     return [row(tile, 0.9 * time_ms, **more), row(tile, time_ms, "confirm", **more), baseline(3.0)]
 
 
-def store(folder, rows, workload=None, device=CPU, timing="warm", version=1):
+def store(
+    folder, rows, workload=None, device=CPU, timing="warm", version=1, families=("cpu", "mma")
+):
     """One run. Gives its id."""
     folder.mkdir(exist_ok=True)
-    versions = dict.fromkeys(("cpu", "mma"), version)
+    versions = dict.fromkeys(families, version)
     with closing(Store(folder)) as run:
         run.add(Identity(workload or gemm(), device, timing, "0.27", versions), rows)
     return run.run_id
+
+
+def narrowed(precisions, time_ms, error, limit, role="search", held_out=None):
+    """A row of a model that has max_error. A probe takes a knob and its value."""
+    config = {f"precision.group{n}": each for n, each in enumerate(precisions)} | {"kernels": {}}
+    config = dict(zip(("knob", "value"), precisions, strict=True)) if role == "probe" else config
+    errors = {"error": error} | ({} if held_out is None else {"held_out_error": held_out})
+    metrics = json.dumps({"time_ms": time_ms, **errors, "max_error": limit})
+    timed = {"spread_ms": 0.01 * time_ms, "samples": 20, "metrics": metrics}
+    stored = Measurement(config_json(config), role, program="+".join(precisions), **timed)
+    return Goal(bounds=dict.fromkeys(errors, (0, limit))).judged(stored)
+
+
+def store_model(folder, rows, workload=MODEL):
+    return store(folder, rows, workload, families=["graph"])
 
 
 class Tune:

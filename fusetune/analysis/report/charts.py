@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from fusetune.arrays import Array
 _MOST_DOTS = 400
 _MARGIN = 0.04  # the share of an axis that is left empty at each end
 _TICKS = 5
+_ZERO_AT, _MORE_AT, _GAP = 3.0, 96.0, 15.0  # in percent of an axis of errors
+_LOWEST_DECADE = -8  # a smaller error is below float32's own rounding
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,49 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class ErrorAxis:
+    """A log axis over whole decades, with a place for zero before it and one for more after it."""
+
+    lowest: int  # powers of ten
+    highest: int
+    has_more: bool
+
+    @classmethod
+    def of_errors(cls, errors: Array, limit: float) -> ErrorAxis:
+        """Span the limit and the errors up to 1, beyond which an output is useless anyway."""
+        spanned = [each for each in (*errors, limit) if 0 < each <= 1] or [1e-3]
+        highest = max(math.ceil(math.log10(max(spanned))), _LOWEST_DECADE + 1)
+        lowest = min(max(math.floor(math.log10(min(spanned))), _LOWEST_DECADE), highest - 1)
+        return cls(lowest, highest, bool(errors.max() > 10.0**highest))
+
+    def percent(self, errors: Array) -> Array:
+        decades = np.log10(errors.clip(10.0**self.lowest)) - self.lowest
+        shares = decades / (self.highest - self.lowest)
+        last = _MORE_AT - _GAP * self.has_more
+        places = _ZERO_AT + _GAP + (last - _ZERO_AT - _GAP) * shares
+        return np.select([errors <= 0, shares > 1 + 1e-9], [_ZERO_AT, _MORE_AT], places).round(2)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        step = math.ceil((self.highest - self.lowest + 1) / (_TICKS - 1))
+        decades = range(self.highest, self.lowest - 1, -step)
+        labels = (f"{10.0**each:g}" if each > -4 else f"1e{each}" for each in decades)
+        places = self.percent(10.0 ** np.array(decades)).tolist()
+        more = [(_MORE_AT, "more")] if self.has_more else []
+        return [(_ZERO_AT, "0"), *zip(places, labels, strict=True), *more]
+
+
+@dataclass(frozen=True)
+class Point:
+    """A time and an error. `kind` names its style, and a `label` is written beside it."""
+
+    error: float
+    time_ms: float
+    title: str
+    kind: str
+    label: str = ""
+
+
+@dataclass(frozen=True)
 class Plot:
     """A scatter plot with a line, in percent of its axes. Each dot carries a tooltip."""
 
@@ -62,6 +107,8 @@ class Plot:
     dots: list[tuple[float, float, str]]
     line: list[tuple[float, float]]
     failures: Sequence[float] = ()
+    marks: Sequence[tuple[float, float, Point]] = ()  # dots of several kinds
+    limit: tuple[float, str] | None = None  # an upright line, and its label
 
 
 def _thinned(positions: Array) -> Array:
@@ -69,9 +116,9 @@ def _thinned(positions: Array) -> Array:
     return positions[:: math.ceil(len(positions) / _MOST_DOTS) or 1]
 
 
-def progress(times_ms: Array) -> Plot:
-    """Plot each trial's time and the best so far. A time of NaN marks a failure."""
-    timed, failed = np.flatnonzero(~np.isnan(times_ms)), np.flatnonzero(np.isnan(times_ms))
+def progress(times_ms: Array, has_failed: Array) -> Plot:
+    """Plot each trial's time and the best so far. A trial that can't win has a time of NaN."""
+    timed, failed = np.flatnonzero(~np.isnan(times_ms)), np.flatnonzero(has_failed)
     x, y = Axis(1, max(2, len(times_ms)), False), Axis.of_times(times_ms[timed])
     xs, ys = x.percent(np.arange(len(times_ms)) + 1), y.percent(times_ms)
     best_ms = np.minimum.accumulate(times_ms[timed])
@@ -96,6 +143,18 @@ def agreement(predicted_ms: Array, measured_ms: Array) -> Plot:
     ]
     ticks = axis.ticks()
     return Plot("predicted ms", "measured ms", ticks, ticks, dots, [(0, 0), (100, 100)])
+
+
+def trade_off(points: Sequence[Point], limit: float) -> Plot:
+    """Plot time against error, with the limit. Points that have labels are drawn last."""
+    named, others = [p for p in points if p.label], [p for p in points if not p.label]
+    shown = [*(others[n] for n in _thinned(np.arange(len(others)))), *named]
+    errors, times_ms = np.array([(each.error, each.time_ms) for each in shown]).T
+    x, y = ErrorAxis.of_errors(errors, limit), Axis.of_times(times_ms)
+    y = replace(y, high=max([y.high, *(each.time_ms for each in named)]))
+    marks = [*zip(x.percent(errors).tolist(), y.percent(times_ms).tolist(), shown, strict=True)]
+    line = float(x.percent(np.array([limit]))[0]), f"limit {limit:g}"
+    return Plot("error", "ms", x.ticks(), y.ticks(), [], [], marks=marks, limit=line)
 
 
 @dataclass(frozen=True)

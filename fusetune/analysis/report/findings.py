@@ -124,7 +124,8 @@ def convergence(trials: Any, winner: Measurement | None) -> Finding:
         detail += f" The second half of the trials took {half:.1%} off the time."
     if winner and winner.time_ms and abs(math.log(best_ms[-1] / winner.time_ms)) > _DRIFT:
         detail += " The chart is at the machine's pace in the first trial, unlike the time above."
-    return Finding(answer, detail, plot=charts.progress(times_ms))
+    failed = (trials.status != Status.OK).to_numpy()
+    return Finding(answer, detail, plot=charts.progress(times_ms, failed))
 
 
 def prediction_quality(trials: Any) -> Finding:

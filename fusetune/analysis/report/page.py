@@ -19,13 +19,14 @@ from fusetune.analysis.report.findings import Finding
 from fusetune.analysis.report.held_out import held_out
 from fusetune.analysis.report.importance import importance
 from fusetune.analysis.report.models import model_findings
+from fusetune.analysis.report.precision import time_against_error
 from fusetune.analysis.report.reproducing import Reproduction, reproduction
 from fusetune.analysis.rows import Rows
 from fusetune.analysis.selection import Selection
 from fusetune.analysis.summary import WorkloadSummary, busy_warning, explain
 from fusetune.analysis.winners import by_group, in_order
 from fusetune.arrays import Array
-from fusetune.errors import printable
+from fusetune.errors import Status, printable
 from fusetune.formatting import show
 from fusetune.results.parts import conformed
 from fusetune.results.record import CALLER, GRAPH, RUN_START, Measurement, Role
@@ -101,8 +102,12 @@ def _waited_ms(rows: Rows) -> Array:
 
 def _detail(summary: WorkloadSummary, rows: Any, results: Path, room: int) -> Detail:
     """Answer the report's questions for one workload. `room` limits its listings' characters."""
-    trials, winner = rows[rows.role == Role.SEARCH], summary.winner
     questions: dict[str, Finding] = {}
+    if summary.workload.startswith(f"{GRAPH} ") and (found := time_against_error(summary, rows)):
+        questions["What does the speed cost in error?"] = found
+        # Going beyond the limit is a normal result of such a search, and no failure.
+        rows = rows.assign(status=rows.status.replace(Status.OUT_OF_BOUNDS, Status.OK))
+    trials, winner = rows[rows.role == Role.SEARCH], summary.winner
     if winner:
         own = rows[(rows.run_id == winner.run_id) & (rows.role != Role.SEARCH)]
         own = own[own.steady_ms.notna() | (own.role == Role.DECISION)].tail(10 * _MOST_MODEL_ROWS)

@@ -8,12 +8,15 @@ from pathlib import Path
 
 from fusetune import formatting
 from fusetune.analysis.summary import WorkloadSummary
+from fusetune.devices.target import NO_EXTENSIONS
 from fusetune.errors import printable
 from fusetune.operators.registry import workload_named
 from fusetune.results.notes import COMMAND, RUN, SOURCE, Note
 from fusetune.results.record import CALLER, IN_GRAPH
 
 _ROOM_FOR_A_FILE = 200  # a file is left out unless more characters than this remain
+_DEVICE = r"(cpu|cuda|opencl) .*?(?: extensions=([\w+]+))?(?: threads=(\d+))?"
+_IMPLIED = ("dtype", "out_dtype")  # keys whose defaults depend on the target or on other keys
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def _script(summary: WorkloadSummary) -> str:
     It is empty unless the stored names of the workload and device are enough to write a spec.
     """
     workload = workload_named(summary.workload)
-    device = re.fullmatch(r"(cpu|cuda|opencl) .*?(?: threads=(\d+))?", summary.device)
+    device = re.fullmatch(_DEVICE, summary.device)
     values = workload and workload.to_spec()
     if not (workload and values and device) or summary.timing == CALLER:
         return ""
@@ -72,10 +75,12 @@ def _script(summary: WorkloadSummary) -> str:
     for name, value in values.items():
         key = workload.keys[name]
         is_default = key.default == ((value,) if key.each else value)
-        # A dataclass holds each field's default. That of dtype is not every target's.
-        if not is_default and (name == "dtype" or value != getattr(type(workload), name, None)):
+        # A dataclass holds each field's default.
+        if not is_default and (name in _IMPLIED or value != getattr(type(workload), name, None)):
             keys[name] = value
-    target = {"kind": device[1]} | ({"threads": device[2]} if device[2] else {})
+    target = {"kind": device[1]} | ({"threads": device[3]} if device[3] else {})
+    if device[2]:
+        target["extensions"] = device[2] if device[2] == NO_EXTENSIONS else device[2].split("+")
     runner = {"cache": "cold" if summary.timing.startswith("cold") else "warm"}
     if device[1] == "cuda":
         runner["launch"] = "graph" if summary.timing.endswith(IN_GRAPH) else "stream"
