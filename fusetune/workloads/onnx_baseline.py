@@ -25,8 +25,6 @@ def onnx_session(model: str | bytes, threads: int, optimised: bool = True) -> An
     options.graph_optimization_level = (
         levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
     )
-    # Without VNNI, its sums of uint8 by int8 products would saturate. With it, this does nothing.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

@@ -8,10 +8,14 @@ import random
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
+from fusetune.errors import InputError
+from fusetune.passes.pipeline import prepare
 from fusetune.passes.quantised.drift import exact_copy
 from fusetune.spec.plan import read_plan
+from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.graph.precisions import precision_of
 from fusetune.workloads.onnx_baseline import onnx_session
 from tests.support import edges, onnx_models
@@ -249,3 +253,38 @@ def test_operators_agree_with_onnxruntime(add, seed, tmp_path, fork_server):
     assert integer_products(job.decisions.program(job.space.default).graph) == g.integer_products
     if END > 1:
         assert not failures(job, fork_server, [job.space.default, job.decisions.tvm_default])
+
+
+def test_exact_ties_round_to_even_before_the_zero_point_is_added(tmp_path, fork_server):
+    g = Graph(0)
+    x, half = g.input("float32", 40), g.constant(0.5, "float32")
+    g.inputs[x][:] = [*np.arange(-18, 18) / 4, 1e30, -1e30, np.inf, -np.inf]
+    levels = g.op("DequantizeLinear", g.input("int8", 40), g.constant(0.25, "float32"))
+    for value, zero in ((x, 3), (levels, 3), (levels, 4)):
+        g.gives(g.op("QuantizeLinear", value, half, g.constant(zero, "int8")))
+    g.inputs[zeros := g.input("float32", 3, 4)][:] = 0
+    g.outputs += g.op("DynamicQuantizeLinear", zeros, results=3)
+    expected = onnx_session(str(g.write(tmp_path)), 1, optimised=False).run(None, g.inputs)
+    results = edges.exported(tmp_path, fork_server, g.inputs)(**g.inputs)
+    for ours, theirs in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_the_reference_has_no_product_that_could_saturate(tmp_path):
+    g = Graph(0)
+    a, b = g.input("uint8", 3, 50), g.constant(g.draw("int8", 50, 4))
+    g.gives(g.op("MatMulInteger", a, b))
+    exact = exact_copy(g.write(tmp_path))
+    inferred = onnx.shape_inference.infer_shapes(onnx.load(exact)).graph
+    types = {each.name: each.type.tensor_type.elem_type for each in inferred.value_info}
+    assert types[inferred.node[-1].input[1]] == onnx.TensorProto.UINT8
+    (sums,) = onnx_session(str(exact), 1, optimised=False).run(None, g.inputs)
+    np.testing.assert_array_equal(sums, g.inputs[a].astype(int) @ g.constants[b])
+
+
+def test_weights_that_do_not_fit_their_sizes_are_refused(tmp_path):
+    g = Graph(0)
+    weights = g.constant(g.draw("uint8", 4, 2, 8)), g.constant(g.draw("float32", 7))
+    g.gives(g.op("ms.MatMulNBits", g.input("float32", 1, 32), *weights, K=32, N=4, block_size=16))
+    with pytest.raises(InputError, match="can't take the MatMulNBits node that gives 'y0_0'"):
+        prepare(Source(tmp_path, onnx=g.write(tmp_path)), tmp_path)
