@@ -37,7 +37,14 @@ from fusetune.workloads.graph.outline import (
     Variant,
 )
 from fusetune.workloads.graph.patterns import Cluster
-from fusetune.workloads.graph.precisions import FLOAT32, PRECISION, SUMS, in_float32, precisions_of
+from fusetune.workloads.graph.precisions import (
+    FLOAT32,
+    PRECISION,
+    SUMS,
+    in_float32,
+    is_product,
+    precisions_of,
+)
 from fusetune.workloads.model import Model
 
 _PASSES_LIMIT_S = 3600
@@ -163,9 +170,8 @@ class Decisions:
         written = self._fuser(self.outline.variant(config)).graph.nodes
 
         def knob_of(step: Step) -> str:
-            members = (program.graph.nodes[name] for name in step.members)
-            products = (n.name.removesuffix(SUMS) for n in members if n.kind is not Kind.MAP)
-            anchors = (groups.anchor_of(written[name]) for name in products if name in written)
+            products = filter(is_product, (program.graph.nodes[name] for name in step.members))
+            anchors = (groups.anchor_of(written[n.name.removesuffix(SUMS)]) for n in products)
             return groups.knobs.get(next(filter(None, anchors), ""), "")
 
         return [*map(knob_of, program.steps)]

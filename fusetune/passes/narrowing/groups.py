@@ -20,6 +20,7 @@ from fusetune.workloads.graph.precisions import (
     PRECISION,
     PRECISIONS,
     Groups,
+    is_product,
     usual_precision,
 )
 
@@ -50,9 +51,9 @@ def find_groups(fuser: Fuser, outline: Outline, allowed: Collection[str], on_gpu
 
 def _suited(graph: Graph, node: Node, in_cpu_attention: bool) -> set[str]:
     """Return the narrow precisions that a node has kernels for."""
-    is_conv = node.op in ("conv1d", "conv2d", "conv3d") and node.numbers
+    is_conv = node.kind is not Kind.MATMUL
     dtypes = {node.dtype, *(graph.nodes[name].dtype for name in node.inputs)}
-    if not (is_conv or node.kind is Kind.MATMUL) or dtypes != {FLOAT32}:
+    if not is_product(node) or dtypes != {FLOAT32}:
         return set()
     weights = graph.nodes[node.inputs[1]]
     if not has_weights(graph, node):

@@ -39,16 +39,23 @@ class Groups:
 
     def anchor_of(self, node: Node) -> str | None:
         """Return the anchor that a node of any variant of the graph follows, if there is one."""
+        if not is_product(node):  # a slice of a combined matmul has its member's name
+            return None
         if (name := node.name.removesuffix(SUMS)) in self.knobs:
             return name
         return self.by_input.get(node.inputs[0]) if node.kind is Kind.MATMUL else None
+
+
+def is_product(node: Node) -> bool:
+    """Return whether a node is a matmul or a convolution that our own kernels compute."""
+    return node.kind is Kind.MATMUL or bool(node.op.startswith("conv") and node.numbers)
 
 
 def precision_of(graph: Graph, node: Node) -> str:
     """Return the precision of a narrow matmul or convolution, or "" for any other node."""
     if node.kind is Kind.MATMUL and node.numbers:
         return f"int{node.numbers[0]:.0f}" + ("" if node.compute else "_weights")
-    if node.kind is not Kind.MATMUL and not (node.op.startswith("conv") and node.numbers):
+    if not is_product(node):
         return ""
     return node.compute or graph.nodes[node.inputs[1]].dtype.replace(FLOAT32, "")
 
