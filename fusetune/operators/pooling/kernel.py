@@ -52,7 +52,7 @@ class Pool(Kernel):
         x, error = widen(inputs[0], "float64").reshape(self.x), np.zeros(())
         with np.errstate(all="ignore"):
             if self.averages:
-                counted = np.ones((1, *self.x[1:-1], 1))
+                counted = np.ones((*self.x[:-1], 1))
                 counts = self._joined(np.add, counted, self.counts_padding, 0)
                 values, sizes = (self._joined(np.add, each, 0, 0) / counts for each in (x, abs(x)))
                 error = product_error(sizes, math.prod(self.window))

@@ -11,16 +11,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from fusetune.arrays import Argument
+import numpy as np
+
+from fusetune.arrays import Argument, Array, Bounds
 from fusetune.devices.target import CpuTarget
 from fusetune.operators.rows.family import cpu_knobs
 from fusetune.operators.rows.kernel import RowKernel
 from fusetune.spaces.family import Family, Program, no_knobs
 from fusetune.spaces.space import Config, Space
+from fusetune.workloads.graph.bounds import addresses
 from fusetune.workloads.graph.formula import Operand, Value
 from fusetune.workloads.graph.kernels import Place, Step, flat_arguments
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Shape, stride_of
-from fusetune.workloads.graph.nodes import FLOATS, Graph, Node
+from fusetune.workloads.graph.nodes import BYTES, FLOATS, Graph, Node
 from fusetune.workloads.graph.patterns import FormulaBuilder, Moves, inverse_moves, sole_anchor
 from fusetune.workloads.workload import Kernel
 
@@ -43,6 +46,14 @@ class Concat(Kernel):
         operands = (each for part in self.parts for each in part.formula.operands)
         return flat_arguments(*operands, self.output)
 
+    def bounds(self, inputs: Sequence[Array]) -> Bounds:
+        left, whole = [*inputs], np.full((2, self.output.layout.span), np.nan)
+        for part in self.parts:
+            own = part.bounds([left.pop(0) for _ in part.formula.operands])
+            places = addresses(part.output.layout)
+            whole[:, places + part.output.layout.offset] = [each[places] for each in own]
+        return Bounds(*whole)
+
 
 class _PartBuilder(FormulaBuilder):
     """Builds the formula for the slice of a group that one input of its concatenation gives."""
@@ -63,7 +74,9 @@ class _PartBuilder(FormulaBuilder):
 
 def match_concat(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
     concat, result = sole_anchor(group), group[-1]
-    if not concat or concat.op != "concat" or not {concat.dtype, result.dtype} <= {*FLOATS}:
+    if not concat or concat.op != "concat":
+        return None
+    if not {concat.dtype, result.dtype} <= {*FLOATS, *(BYTES if graph.is_narrowed else ())}:
         return None
     inputs = [graph.nodes[name] for name in concat.inputs]
     if not 1 < len(inputs) <= _MOST_PARTS or not all(each.size for each in inputs):

@@ -212,10 +212,16 @@ class _Narrowing:
         return value.name
 
 
-def _is_never_negative(graph: Graph, node: Node) -> bool:
-    while node.kind is Kind.VIEW or "_pool" in node.op or node.op == "mean":
-        node = graph.nodes[node.inputs[0]]
-    if node.op == "concat":
-        return all(_is_never_negative(graph, graph.nodes[name]) for name in node.inputs)
-    is_clipped = node.op == "clip" and node.kind is Kind.MAP and min(node.numbers) >= 0
-    return is_clipped or node.op in ("relu", "sigmoid", "abs")
+def _is_never_negative(graph: Graph, node: Node, depth: int = 8) -> bool:
+    """Return whether a value's last few operators show that it needs no levels below zero."""
+    if node.kind is Kind.CONSTANT:
+        return bool(node.numbers) and node.numbers[0] >= 0
+    if node.op in ("relu", "sigmoid", "abs", "exp", "softmax"):
+        return True
+    if node.op == "clip" and node.kind is Kind.MAP:
+        return min(node.numbers) >= 0
+    inputs = (depth and _is_never_negative(graph, graph.nodes[n], depth - 1) for n in node.inputs)
+    if node.op == "maximum":
+        return any(inputs)
+    keeps_sign = node.op in ("concat", "mean", "minimum", "add", "multiply") or "_pool" in node.op
+    return (keeps_sign or node.kind is Kind.VIEW) and all(inputs)

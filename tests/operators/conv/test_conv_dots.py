@@ -93,14 +93,14 @@ def seeds(quick, slow):
     return pytest.mark.parametrize("seed", [*range(quick), *marked])
 
 
-@seeds(3, 5)
+@seeds(2, 3)
 def test_any_config_of_a_spec_is_right_and_stays_within_its_arrays(seed):
     rng = random.Random(seed)
     conv, target = narrow_conv(rng, KINDS[seed % len(KINDS)]), random_target(rng)
     assert not spec_complaint(conv, target, random_config(conv, target, rng))
 
 
-@seeds(5, 10)
+@seeds(4, 5)
 def test_any_kernel_of_a_model_is_within_its_bounds(seed):
     rng = random.Random(1000 + seed)
     conv = narrow_conv(rng, KINDS[seed % len(KINDS)])

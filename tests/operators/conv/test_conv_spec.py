@@ -26,6 +26,8 @@ def workloads(folder, **changes):
         ({"groups": "Depthwise"}, "groups", 6),
         ({"layout": "NCHW"}, "layout", "nchw"),
         ({"epilogue": "bias+ReLU6"}, "epilogue", ("bias", "relu6")),
+        ({"dtype": "uint8"}, "out_dtype", "float32"),
+        ({"dtype": "int8", "out_dtype": "int8"}, "out_dtype", ""),
     ],
 )
 def test_a_window_is_read_as_people_write_it(changes, field, value, tmp_path):
@@ -50,6 +52,9 @@ def test_a_list_of_heights_gives_square_images(tmp_path):
         ({"padding": "same", "dilation": 10**5}, ":7: the padding comes to 100000,"),
         ({"bias": True}, ":7: workload has no key 'bias'. Name it in the epilogue"),
         ({"stride": 0}, ":7: workload.stride can't be 0."),
+        ({"out_dtype": "int8"}, ":7: float32 inputs can't give int8. Use float32."),
+        ({"epilogue": "column_scale"}, ":7: column_scale is for 8-bit inputs."),
+        ({"dtype": "int8", "in_channels": 8000}, ":4: a sum of over 65536 8-bit products"),
     ],
 )
 def test_an_impossible_shape_is_refused_with_its_line(changes, message, tmp_path):

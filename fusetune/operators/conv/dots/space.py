@@ -20,15 +20,21 @@ from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
 from fusetune.operators.gemm.cpu.model import Analysis
 from fusetune.operators.gemm.cpu.shapes import register_tiles
+from fusetune.spaces.dots import dot_for
 from fusetune.spaces.family import FAMILY, Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
+
+_SPARE_REGISTERS = {"pmaddwd": 1, "smlal": 4}  # these hold their products until they are added
 
 
 @lru_cache(8)  # so that the search and the cost model share its analyses
 def dot_space(conv: Conv, target: CpuTarget) -> Space:
     fit, choices = partial(DotTiling.of, conv, target), knob_choices(conv, target, DIRECT)
     del choices["in_block"]
+    guesses = _guesses(conv, target, choices["out_block"])
+    tiles = {*choices["register_tile"], *(each["register_tile"] for each in guesses)}
+    choices["register_tile"] = tuple(sorted(tiles))
 
     @lru_cache(4096)
     def analysed(tiling: DotTiling) -> Analysis:
@@ -39,7 +45,7 @@ def dot_space(conv: Conv, target: CpuTarget) -> Space:
 
     first, *others = (
         min(({**guess, "thread_split": n} for n in choices["thread_split"]), key=estimate_ms)
-        for guess in _guesses(conv, target, choices["out_block"])
+        for guess in guesses
     )
     knobs = tuple(
         Knob(name, values, Knob(name, values, 0).closest(first[name]))
@@ -58,7 +64,8 @@ def dot_space(conv: Conv, target: CpuTarget) -> Space:
 def _guesses(conv: Conv, target: CpuTarget, blocks: tuple[int, ...]) -> list[Config]:
     """Return a few configs, the likeliest first, with no choice of threads."""
     unit, room = target.unit, target.l2_bytes
-    tiles = register_tiles(conv.pixels, ceil_div(conv.group_outputs, unit.lanes), unit.registers)
+    registers = unit.registers - _SPARE_REGISTERS.get(dot_for(conv.dtype, target).name, 0)
+    tiles = register_tiles(conv.pixels, ceil_div(conv.group_outputs, unit.lanes), registers)
     column_bytes = conv.inputs[1].nbytes // conv.out_channels
     pixel_bytes = column_bytes // conv.taps
 
