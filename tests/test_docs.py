@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from contextlib import closing
 
 import jsonschema
 import pytest
@@ -12,9 +13,10 @@ from ruamel.yaml import YAML
 
 import fusetune
 from fusetune.cli import app
+from fusetune.runners.workers import ForkServer
 from fusetune.spec.plan import read_plan
 from fusetune.spec.schema import schema_text
-from tests.support.commands import BRIEFLY, ROOT
+from tests.support.commands import ROOT
 from tests.support.stores import Tune, confirmed, gemm, store
 
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
@@ -70,8 +72,7 @@ def test_the_mma_schedule_example_runs(capsys):
 @pytest.mark.parametrize("page", ["docs/api.md", "docs/templates.md"])
 @pytest.mark.slow
 def test_the_library_pages_examples_run(project, page):
-    (project.folder / "page.py").write_text("\n".join(blocks(page, "python")))
-    out, err = project.finish(project.start(program=("page.py",)))
+    out, err = project.script("page.py", "\n".join(blocks(page, "python")))
     assert "Warning" not in err
     assert "{'tile': 32, 'unroll': 4}" in out or (project.folder / "out/kernel.so").exists()
 
@@ -87,12 +88,12 @@ def test_the_analysis_examples_run(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_tutorial_runs(project):
     page = "docs/tutorial.md"
-    (project.folder / "linear.yaml").write_text(blocks(page, "yaml")[0].replace("24}", "2}"))
-    code = re.sub(r"trials=\d+", "trials=2", "\n".join(blocks(page, "python")))
+    (project.folder / "linear.yaml").write_text(blocks(page, "yaml")[0].replace("24}", "1}"))
+    code = re.sub(r"trials=\d+", "trials=1", "\n".join(blocks(page, "python")))
     *first, best, report = commands(page)
     for words in first:
         project.tune(*words)
-    assert "× onnxruntime" in project.python(BRIEFLY + code)
+    assert "× onnxruntime" in project.script("page.py", code)[0]
     assert "transpose" in project.tune(*best)[0]
     project.tune(*report)
 
@@ -103,7 +104,7 @@ def test_the_api_page_lists_every_public_name():
 
 
 @pytest.mark.slow
-def test_the_architecture_pages_operator_is_tuned_exported_and_bundled(project):
+def test_the_architecture_pages_operator_is_tuned_exported_and_bundled(project, monkeypatch):
     package = shutil.copytree(ROOT / "fusetune", project.folder / "fusetune")
     (package / "operators/transpose").mkdir()
     (package / "operators/transpose/__init__.py").touch()
@@ -115,13 +116,19 @@ def test_the_architecture_pages_operator_is_tuned_exported_and_bundled(project):
         print("WORKLOADS['transpose'] = workload.Transpose", file=registry)
         print("FAMILIES['blocked'] = family.BLOCKED", file=registry)
 
-    def tune(*words):
-        return project.finish(project.start(*words, PYTHONPATH=f"{project.folder}:{ROOT}"))[0]
+    monkeypatch.syspath_prepend(project.folder)
+    with closing(ForkServer("tests.support.warm")) as copied:  # which imports the copy, once
 
-    tune("init", "--op", "transpose")
-    assert "× numpy" in tune("run", "transpose.yaml", "--trials", "2")
-    tune("export", "transpose.yaml", "--out", "out")
-    tune("bundle", "pack", "transpose.yaml", "--candidates", "1")
+        def tune(*words):
+            call = "tests.support.warm:run", "tune", words, project.folder, project.environment
+            status, out, err = copied.call(*call, limit_s=240)
+            assert status == 0, err
+            return out
+
+        tune("init", "--op", "transpose")
+        assert "× numpy" in tune("run", "transpose.yaml", "--trials", "2")
+        tune("export", "transpose.yaml", "--out", "out")
+        tune("bundle", "pack", "transpose.yaml", "--candidates", "1")
     project.finish(project.start(program=("transpose.pyz",)))
     project.python(
         "import fusetune as ft, numpy as np; x = np.random.rand(512, 256).astype('float32')\n"

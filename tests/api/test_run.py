@@ -6,7 +6,6 @@ import textwrap
 import pytest
 
 import fusetune as ft
-from tests.support.commands import BRIEFLY
 
 SPEC = {
     "workload": {"op": "gemm", "m": 24, "n": 40, "k": 32},
@@ -18,7 +17,7 @@ SPEC = {
 def test_a_dict_a_file_and_the_command_share_one_search_and_it_exports(project):
     project.write(json.dumps(SPEC))
     code = f"""
-        import os, numpy as np
+        import os, numpy as np, fusetune as ft
         first = ft.run({SPEC}, trials=2)
         run = ft.run("spec.yaml", trials=3)
         assert run.trials[:2] == first.trials and len(run.trials) == 3
@@ -32,7 +31,7 @@ def test_a_dict_a_file_and_the_command_share_one_search_and_it_exports(project):
         assert (ft.load("out")(a, b) == 32).all()
         print(run)
     """
-    assert "× numpy" in project.python(BRIEFLY + textwrap.dedent(code))
+    assert "× numpy" in project.script("mine.py", textwrap.dedent(code))[0]
     assert project.json("run", "spec.yaml", "--trials", "3")[0]["trials"] == 3
     assert len(project.results()) == 3
 
@@ -40,6 +39,7 @@ def test_a_dict_a_file_and_the_command_share_one_search_and_it_exports(project):
 @pytest.mark.slow
 def test_a_notebook_shows_progress_and_each_shape_has_a_winner(project):
     cell = f"""
+        import fusetune as ft
         spec = {SPEC}
         spec["workload"]["m"] = [4, 8]
         spec["search"] = {{"sampler": "Random", "transfer": False}}
@@ -50,10 +50,9 @@ def test_a_notebook_shows_progress_and_each_shape_has_a_winner(project):
     """
     code = f"""
         from IPython.core.interactiveshell import InteractiveShell
-        InteractiveShell().run_cell({BRIEFLY + textwrap.dedent(cell)!r}).raise_error()
+        InteractiveShell().run_cell({textwrap.dedent(cell)!r}).raise_error()
     """
-    environment = {"IPYTHONDIR": str(project.scratch)}
-    out, err = project.finish(project.start(program=("-c", textwrap.dedent(code)), **environment))
+    out, err = project.script("kernel.py", textwrap.dedent(code), IPYTHONDIR=str(project.scratch))
     assert out.count("winner") == 2
     assert "trial 1/1" in err
 

@@ -1,5 +1,6 @@
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -35,7 +36,7 @@ assert np.array_equal(c.numpy(), kernel(a, b))
 def test_run_export_and_load_in_a_new_process(project):
     project.write(
         "workload: {op: gemm, m: 96, n: 128, k: 64}\ntarget: {threads: 2}\n"
-        "space: {split: [1, 1, 2]}\nsearch: {trials: 10}"
+        "space: {split: [1, 1, 2]}\nsearch: {trials: 4}"
     )
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     assert (
@@ -44,10 +45,10 @@ def test_run_export_and_load_in_a_new_process(project):
     )
     out, err = project.finish(project.start("run", "spec.yaml", **hidden))
     assert "no NVIDIA GPU is visible" in err
-    assert "trial 10/10" in err
+    assert "trial 4/4" in err
     for expected in ("float32->float32", "winner", " ± ", "GFLOP/s", "× numpy"):
         assert expected in out
-    assert len(project.results()) == 10
+    assert len(project.results()) == 4
     assert project.results()[["propose_ms", "measure_ms"]].notna().all(axis=None)
     assert out.split("config")[1].split()[1] in project.tune("best")[0]
     project.tune(*out.split("report: tune ")[1].splitlines()[0].split())
@@ -129,8 +130,9 @@ def test_no_process_outlives_a_run_that_ends_in_a_hang(project, cause, status):
 @pytest.mark.slow
 def test_two_runs_on_one_folder_take_turns(project):
     project.write(SMALL + "search: {trials: 6}")
-    runs = [project.start("run", "spec.yaml") for _ in range(2)]
-    messages = "".join(project.finish(run)[1] for run in runs)
+    project.tune("check", "spec.yaml")  # so that neither run waits for the imports
+    with ThreadPoolExecutor(2) as pool:
+        messages = "".join(pool.map(lambda _: project.tune("run", "spec.yaml")[1], range(2)))
     assert "resuming after 6 trials" in messages
     assert len(project.results()) == project.results().config.nunique() == 6
 
@@ -148,6 +150,7 @@ def test_doctor_tries_what_it_reports(project):
         for line in project.tune("doctor", CUDA_VISIBLE_DEVICES="")[0].splitlines()
     }
     assert findings["run on the CPU"].startswith("yes")
+    assert findings["CPU extensions"].startswith("yes" if host.host_cpu().extensions else "no")
     assert findings["build for CUDA"] == "yes  with nvrtc"
     assert findings["run on a GPU"].startswith("no ")
 

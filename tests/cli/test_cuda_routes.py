@@ -6,7 +6,6 @@ every route runs on all of them.
 
 import json
 import os
-import shutil
 from contextlib import closing
 
 import numpy as np
@@ -131,9 +130,9 @@ def test_a_template(gpu, call, arch):
 def model_is_one_graph_and_can_be_captured():
     model, rng = ft.load("out"), np.random.default_rng(0)
     launches = calls.count("launches outside a graph")
-    (y,) = model(np.ones((1, 16, 128), "f4"))
+    (y,) = model(np.ones((1, 16, 64), "f4"))
     assert np.isfinite(y).all() and y.std() > 0 and (y == y[:, :1]).all()
-    first, second = rng.standard_normal((2, 1, 16, 128), "f4")
+    first, second = rng.standard_normal((2, 1, 16, 64), "f4")
     (expected,) = model(second)
     with on(stream := calls.start() or calls.new_stream()):
         x, waits = Array(first), calls.count("synchronisations")
@@ -158,8 +157,8 @@ def model_is_one_graph_and_can_be_captured():
 
 @on_archs(None, 80)
 def test_a_model(gpu, laptop, call, arch):
-    shutil.copy(ROOT / "examples/attention.py", gpu.folder)
-    gpu.finish(gpu.start(program=("attention.py",)))
+    example = (ROOT / "examples/attention.py").read_text()
+    gpu.script("attention.py", example.replace("WIDTH, HEADS = 128, 4", "WIDTH, HEADS = 64, 2"))
     workload = {"op": "graph", "relax": "attention.py:build", "params": "attention.npz"}
     workload |= {"sizes": {"length": 16}, "dtype": "float16"}
     space = {"combine.attention": "all", "fuse.*": True} | ({"family": "mma"} if arch > 75 else {})

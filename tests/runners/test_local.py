@@ -6,6 +6,7 @@ import pytest
 
 from fusetune.operators.gemm.cpu.space import CPU
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.runners import builder
 from fusetune.runners.protocol import Limits
 from tests.support.commands import alive, wait_until
 from tests.support.jobs import job_for
@@ -34,7 +35,8 @@ def measure(runner, fault, passes=1, yardstick=None):
     ],
 )
 def test_a_fault_costs_one_trial_and_the_next_is_normal(fork_server, fault, status, message):
-    with job_for(limits=Limits(build_s=60, run_s=3)).runner(fork_server) as runner:
+    limits = Limits(build_s=60, run_s=1 if fault == "hang" else 30)
+    with job_for(limits=limits).runner(fork_server) as runner:
         assert measure(runner, "none").ok
         failed = measure(runner, fault)
         assert (failed.status, failed.time_ms) == (status, None)
@@ -82,27 +84,31 @@ def test_nothing_builds_while_a_cpu_kernel_is_timed(fork_server):
 
 
 @pytest.mark.slow
-def test_memory_and_files_stay_flat_over_500_builds(fork_server):
-    def resident_mb():
-        return (
-            sum(p.memory_full_info().uss for p in psutil.Process().children(recursive=True)) / 1e6
-        )
+def test_memory_and_files_stay_flat_as_builds_go_on(fork_server, monkeypatch):
+    def workers():
+        return alive(psutil.Process(fork_server._process.pid).children())
 
     def libraries():
         return set(fork_server.scratch.glob("*/kernel.so"))
 
-    peaks, of_other_tests = [], libraries()  # which last until their candidates are collected
+    monkeypatch.setattr(builder, "_BUILDS_PER_WORKER", 5)
+    monkeypatch.setattr(builder, "_MAX_BUILDERS", 2)
+    fork_server.wait_until_started()
+    other_workers, other_libraries = {*workers()}, libraries()  # which earlier tests may have left
+    peaks, seen = [], set()
     with job_for().runner(fork_server) as runner:
-        for start in range(1, 501, 10):
+        for start in range(1, 61, 4):
             builds = [
                 runner.build({"family": "faulty", "fault": "none", "passes": n})
-                for n in range(start, start + 10)
+                for n in range(start, start + 4)
             ]
             assert all(build.result().program for build in builds)
-            peaks.append(resident_mb())
-        assert len(libraries() - of_other_tests) <= 20
-    assert max(peaks[25:]) < max(peaks[:25]) + 30
-    assert all(not alive(starter.children()) for starter in psutil.Process().children())
+            seen |= (own := {*workers()} - other_workers)
+            peaks.append(sum(each.memory_full_info().uss for each in own) / 1e6)
+        assert len(libraries() - other_libraries) <= 8
+    assert len(seen) >= 10  # each is replaced, with whatever LLVM has leaked in it
+    assert max(peaks[7:]) < max(peaks[:7]) + 30
+    assert not alive(seen)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from fusetune.operators.gemm.workload import Gemm
 from fusetune.results.history import History
 from fusetune.results.record import Measurement, Role
 from fusetune.results.store import open_store, read_measurements
+from fusetune.runners import measurer
 from fusetune.search.loop import Budget
 from fusetune.search.resuming import start_search
 from fusetune.spaces.space import config_json, parse_config
@@ -17,7 +18,10 @@ from tests.support.jobs import Unwatched, job_for
 
 
 @pytest.fixture
-def tune(fork_server, tmp_path):
+def tune(fork_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(measurer, "CONFIRM_ROUNDS", 5)
+    monkeypatch.setattr(tasks, "CONFIRM_S", 0.3)
+
     def run(job, trials, deadline=float("inf"), planted=()):
         with open_store(tmp_path, "cpu", print) as store:
             store.add(job.identity, planted)

@@ -16,7 +16,6 @@ import fusetune
 from fusetune.runners.workers import ForkServer
 
 ROOT = Path(__file__).parents[2]
-BRIEFLY = "import tests.support.tune; tests.support.tune.time_briefly()\nimport fusetune as ft\n"
 SMALL = "workload: {op: gemm, m: 24, n: 40, k: 32}\ntarget: {kind: cpu, threads: 1}\n"
 
 
@@ -73,10 +72,19 @@ class Project:
             process.kill()
         return _checked(status, process.returncode, out, err)
 
-    def tune(self, *words, status=0, **environment):
+    def _in_a_fork(self, program, words, status, environment):
         environment = self.environment | environment
-        call = "tests.support.warm:run", words, self.folder, environment
+        call = "tests.support.warm:run", program, words, self.folder, environment
         return _checked(status, *_warm(environment.get(_LIBRARIES, "")).call(*call, limit_s=240))
+
+    def tune(self, *words, status=0, **environment):
+        return self._in_a_fork("tune", words, status, environment)
+
+    def script(self, name, code=None, **environment):
+        """Run a Python file as `tune` is run: with the imports made, and with brief timings."""
+        if code:
+            (self.folder / name).write_text(code)
+        return self._in_a_fork("python", [name], 0, environment)
 
     def json(self, *words, **options):
         return json.loads(self.tune(*words, "--json", **options)[0])["workloads"]

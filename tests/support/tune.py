@@ -6,11 +6,13 @@ from fusetune import cli
 from fusetune.operators.registry import FAMILIES
 from fusetune.runners import measurer
 from fusetune.tuning import tasks
+from fusetune.tuning.bundles import archive
 from tests.support.faulty import FAULTY
 
 
 def time_briefly():
     measurer._TRIAL_S, measurer.CONFIRM_ROUNDS, tasks.CONFIRM_S = 0.03, 3, 0.2
+    measurer._PROFILE_ROUNDS, archive._XZ_PRESET = 3, 0
 
 
 def main():

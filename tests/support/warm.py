@@ -1,4 +1,4 @@
-"""Run `tune` in a fork of a process that has imported everything, which is most of a small run.
+"""Run `tune` or a script in a fork of a process that has made the imports, which are most of a run.
 
 It is still a process of its own, with its own fork server and workers. Tests of signals, and of
 what is loaded, start it cold.
@@ -7,13 +7,16 @@ what is loaded, start it cold.
 import importlib
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 import traceback
+from pathlib import Path
 from types import SimpleNamespace
 
 from fusetune.runners import fork_server, workers
 from fusetune.search.learned.predictor import shipped_trees
+from tests.support import tune
 
 for _name in (
     "runners.build",
@@ -21,9 +24,13 @@ for _name in (
     "search.sampler",
     "tuning.models.stages",
     "results.frames",
+    "analysis.report.page",
+    "api.tune_space",
+    "passes.pipeline",
 ):
     importlib.import_module(f"fusetune.{_name}")
-shipped_trees("gemm on cpu")
+for _target in ("cpu", "cuda"):
+    shipped_trees(f"gemm on {_target}")
 
 
 def _become(environment, out, err):
@@ -50,20 +57,31 @@ def _forked_popen(command, pass_fds, env, stdout, stderr, **_):
     return SimpleNamespace(kill=process.kill, wait=process.join)
 
 
-def run(words, folder, environment):
-    """Runs in a worker. Gives the exit status, stdout and stderr."""
-    from tests.support import tune
+def _tune(words):
+    sys.argv = ["tune", *words]
+    tune.main()
 
+
+def _python(words):
+    sys.argv = [*words]
+    sys.path.insert(0, str(Path.cwd()))
+    tune.time_briefly()
+    runpy.run_path(words[0], run_name="__main__")
+
+
+def run(program, words, folder, environment):
+    """Runs `tune` or `python` in a worker. Gives the exit status, stdout and stderr."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         os.chdir(folder)
         _become(environment, out, err)
         workers.subprocess = SimpleNamespace(Popen=_forked_popen, DEVNULL=None)
-        sys.argv, status = ["tune", *words], 1
+        status = 0
         try:
-            tune.main()
+            {"tune": _tune, "python": _python}[program](words)
         except SystemExit as ending:
             status = ending.code
         except Exception:
+            status = 1
             traceback.print_exc()
         sys.stdout.flush()
         for file in (out, err):

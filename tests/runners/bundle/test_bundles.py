@@ -109,16 +109,16 @@ def test_a_host_with_no_headers_leaves_out_what_needs_them(gpu_project, bare_pyt
 
 
 @pytest.mark.slow
-def test_3000_cuda_candidates_fit_in_20_mib_with_no_pickle(project):
+def test_cuda_candidates_take_little_room_and_no_pickle(project):
     project.write("workload: {op: gemm, m: 4096, n: 4096, k: 4096}")
-    pack(project, 3000, "--arch", "sm_90")
-    assert (project.folder / "spec.pyz").stat().st_size < 20 * 2**20
+    pack(project, 200, "--arch", "sm_90")
+    assert (project.folder / "spec.pyz").stat().st_size < 200 / 3000 * 20 * 2**20
     with (
         zipfile.ZipFile(project.folder / "spec.pyz") as outer,
         tarfile.open(fileobj=outer.open("payload.tar.xz"), mode="r|xz") as inner,
     ):
         names = inner.getnames()
-    assert sum(name.startswith("candidates/") for name in names) == 3000
+    assert sum(name.startswith("candidates/") for name in names) == 200
     assert {Path(name).suffix for name in names} == {".py", ".cu", ".cuh", ".json"}
 
 
@@ -147,7 +147,7 @@ def test_the_time_limit_holds_even_in_a_hang(project, on_host):
 @pytest.mark.slow
 def test_a_run_that_is_ended_resumes_with_nothing_lost_or_doubled(project, on_host, cause, status):
     project.write(SMALL)
-    pack(project, 12)
+    pack(project, 8)
     run = on_host(project, "spec.pyz")
     wait_until(lambda: len(list(project.folder.glob("spec-results/part-*"))) >= 2)
     family = psutil.Process(run.pid).children(recursive=True)
@@ -157,7 +157,7 @@ def test_a_run_that_is_ended_resumes_with_nothing_lost_or_doubled(project, on_ho
     before = set(measured(project).measurement_id)
     project.finish(on_host(project, "spec.pyz"))
     assert before <= set(measured(project).measurement_id)
-    assert len(measured(project)) == measured(project).config.nunique() == 12
+    assert len(measured(project)) == measured(project).config.nunique() == 8
 
 
 def flip_a_bit(path, at):

@@ -192,7 +192,7 @@ try:
 except RuntimeError:
     print(run({str(sound.outcome.path)!r}))
 """
-        assert project.python(code).strip() == "32.0"
+        assert project.script("client.py", code)[0].strip() == "32.0"
 
 
 def test_a_server_logs_its_clients_and_their_trials(project):

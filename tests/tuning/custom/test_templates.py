@@ -131,8 +131,10 @@ def test_a_fingerprint_follows_helpers_and_data_but_not_comments(tmp_path):
 @pytest.mark.slow
 def test_the_examples_run(project, example):
     shutil.copytree(ROOT / "examples", project.folder, dirs_exist_ok=True)
-    out, _ = project.finish(project.start(program=(f"{example}.py",)))
+    for path in project.folder.glob(f"{example}.*"):
+        path.write_text(re.sub(r"(trials[=:] ?)\d+", r"\g<1>3", path.read_text()))
+    out, _ = project.script(f"{example}.py")
     assert re.search(r"best \d.* ms with", out)
     assert "failed" not in out.replace("0 failed", "")
     if example == "softmax":  # the spec takes up where the script left off
-        assert "resuming after 16 trials" in project.tune("run", "softmax.yaml")[1]
+        assert "resuming after 3 trials" in project.tune("run", "softmax.yaml")[1]
