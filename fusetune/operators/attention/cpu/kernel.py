@@ -60,7 +60,8 @@ def _thread(
     method: Any = along_features if blocking.along == FEATURES else along_queries
     method = narrow if blocking.dot else method
     scratch = method.Scratch.allocate(kernel, blocking)
-    prepare = Packer(blocking).pack if blocking.dot else _Copier(kernel, blocking).copy
+    k, v = Rows.of(arrays[1], kernel.k), Rows.of(arrays[2], kernel.v)
+    prepare = Packer(blocking, k, v).pack if blocking.dot else _Copier(kernel, blocking, k, v).copy
     panels, width, step = blocking.panels, blocking.width, blocking.step
 
     def emit(head: Head, first_step: Expr, steps: int) -> None:
@@ -81,9 +82,9 @@ def _thread(
 class _Copier:
     """Holds a thread's float32 copies of one head of k and v, for each that isn't read in place."""
 
-    def __init__(self, kernel: FusedAttention, blocking: Blocking) -> None:
+    def __init__(self, kernel: FusedAttention, blocking: Blocking, k: Rows, v: Rows) -> None:
         self._layouts, self._keys = (kernel.k, kernel.v), blocking.attention.kv_length
-        self._pitch = blocking.pitch
+        self._sources, self._pitch = (k, v), blocking.pitch
         self._copies = [
             Memory.scratch(self._keys * self._pitch, FLOAT, blocking.lanes)
             if blocking.copy_kv or (blocking.along == FEATURES and stride_of(layout.axes[3]) != 1)
@@ -91,9 +92,9 @@ class _Copier:
             for layout in self._layouts
         ]
 
-    def copy(self, k: Rows, v: Rows, head: Expr) -> list[Matrix]:
+    def copy(self, head: Expr) -> list[Matrix]:
         matrices = []
-        for rows, layout, copy in zip((k, v), self._layouts, self._copies, strict=True):
+        for rows, layout, copy in zip(self._sources, self._layouts, self._copies, strict=True):
             if copy:
                 copy_rows(rows, head * self._keys, self._keys, copy, self._pitch)
                 matrices.append(Matrix(copy, 0, self._pitch, 1))
@@ -106,17 +107,16 @@ def _head(
     kernel: FusedAttention,
     blocking: Blocking,
     arrays: Sequence[Memory],
-    prepare: Callable[[Rows, Rows, Expr], list[Matrix]],
+    prepare: Callable[[Expr], list[Matrix]],
     number: Expr,
 ) -> Head:
     """Emit what is done once for a head of k and v."""
     q, k, v, *others, y = arrays
     keys, queries = blocking.attention.kv_length, Rows.of(q, kernel.q)
-    sources, may_skip = (Rows.of(k, kernel.k), Rows.of(v, kernel.v)), True
-    matrices = prepare(*sources, number)
+    matrices, may_skip = prepare(number), True
     if kernel.scores_are_causal:
         may_skip = is_tame(queries, number * blocking.rows, blocking.rows)
-        for rows in sources:
+        for rows in (Rows.of(k, kernel.k), Rows.of(v, kernel.v)):
             may_skip = let(tirx.And(may_skip, is_tame(rows, number * keys, keys)))
     layouts = (each.layout for each in kernel.scores.operands)
     operands = [Rows(*pair) for pair in zip(others, layouts, strict=True)]

@@ -21,6 +21,7 @@ _ROUNDING_CYCLES = {"float32": 2, "int32": 6}  # for a vector of q, k or v, by t
 _WEIGHT_ROUNDING_CYCLES = 2
 _DOT_COSTS = {"pmaddwd": 1.5, "smlal": 4}  # in multiply-adds
 _CROWDED = 29  # of 32 registers; LLVM loads a few values early, and then spills
+_CROWDED_WITH_DOTS = 25  # since a tile then computes its scores too
 
 
 def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
@@ -35,8 +36,8 @@ def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
         step = step_cycles(height, width) / height + step_cycles(size / tiles, width) * tiles / size
         step *= _DOT_COSTS.get(blocking.dot.name, 1) if blocking.dot else 1
         multiplying = keys * ceil_div(size, blocking.terms) * step * (1 + 0.04 / blocking.unroll)
-        if (height + 1) * blocking.width >= _CROWDED:
-            multiplying *= 1.02
+        if (height + 1) * blocking.width >= (_CROWDED_WITH_DOTS if blocking.dot else _CROWDED):
+            multiplying *= 1.06 if blocking.dot else 1.02
         weighing = steps * (_SOFTMAX_CYCLES + _TRANSPOSE_CYCLES * ("query" in attention.mask))
         ends = (keys / height + blocks * tiles) * (_TILE_END_CYCLES + height * width)
         copying = 2 * _TRANSPOSE_CYCLES * size * blocking.widths.sum()

@@ -13,13 +13,14 @@ from functools import partial
 from fusetune.arrays import ceil_div
 from fusetune.operators.attention.cpu import along_queries
 from fusetune.operators.attention.cpu.arrays import FLOAT, Head
-from fusetune.operators.attention.cpu.blocking import Blocking
+from fusetune.operators.attention.cpu.blocking import LINE, Blocking
 from fusetune.operators.attention.cpu.packing import KEY_ZERO, WORD, Packed, Words, finite_or_nan
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.quantising import LEAST, WEIGHT_LEVELS
 from fusetune.spaces.codegen.dots import add_dot
 from fusetune.spaces.codegen.registers import zeroed
 from fusetune.spaces.codegen.vector import Expr, Memory, each_run, larger, let, loop, smaller, splat
+from fusetune.workloads.graph.layout import address
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ class Panel(along_queries.Panel):
     ) -> None:
         """Multiply a tile of a block's keys by the queries, and `use` each vector of products."""
         k, height, factor = self._k, self._blocking.height, self._softmax.q_factor
+        if self._blocking.prefetch:
+            self._prefetch_next_head(first + key)
         sums, start = self._zeroed(height), let(k.at(first + key))
         depth = ceil_div(self._attention.head_size, self._terms)
 
@@ -148,6 +151,21 @@ class Panel(along_queries.Panel):
                 elif factor != 1:
                     product = product * self._functions.constant(factor)
                 use(key + row, column, self._functions.hold(product))
+
+    def _prefetch_next_head(self, key: Expr) -> None:
+        """Prefetch this panel's share of a tile's keys and values in the next head."""
+        blocking, length = self._blocking, self._attention.kv_length
+        if blocking.panels > blocking.height:  # packing is then a small part of the work
+            return
+        first = (
+            (self._head.number + 1) * length + key + self._first * blocking.height // blocking.rows
+        )
+        for source in (self._k.source, self._v.source):
+            for row in range(ceil_div(blocking.height, blocking.panels)):
+                start = source.start(first + row)
+                for feature in range(0, self._attention.head_size, LINE):
+                    at = start + address(source.layout.axes[1], feature)
+                    source.memory.prefetch(at, locality=2)
 
     def _zeroed(self, height: int) -> Memory:
         return zeroed(height * self._width, self._words.dot.sum_dtype, self._lanes)

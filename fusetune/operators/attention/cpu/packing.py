@@ -106,45 +106,46 @@ class Packed(Matrix):
 
     means: Memory
     steps: Memory
+    source: Rows  # every head, as it was given
 
 
 class Packer:
     """Holds a thread's packed copies of one head of k and v, and emits the code that fills them."""
 
-    def __init__(self, blocking: Blocking) -> None:
+    def __init__(self, blocking: Blocking, k: Rows, v: Rows) -> None:
         assert blocking.dot
         self._words, self._lanes = Words(blocking.dot, blocking.lanes), blocking.lanes
         self._keys, self._size = blocking.attention.kv_length, blocking.attention.head_size
         steps, features = blocking.dot.steps, round_up(self._size, self._lanes)
 
-        def allocate(rows: int, pitch: int) -> Packed:
+        def allocate(source: Rows, rows: int, pitch: int) -> Packed:
             means, steps = (Memory.stack(features, FLOAT, self._lanes) for _ in range(2))
             return Packed(
-                Memory.scratch(rows * pitch, WORD, self._lanes), 0, pitch, 1, means, steps
+                Memory.scratch(rows * pitch, WORD, self._lanes), 0, pitch, 1, means, steps, source
             )
 
         # The last tile may read past the last key. Its sums there aren't used.
-        self._k = allocate(self._keys + blocking.height, features // steps)
-        self._v = allocate(ceil_div(self._keys, steps), features)
+        self._k = allocate(k, self._keys + blocking.height, features // steps)
+        self._v = allocate(v, ceil_div(self._keys, steps), features)
 
-    def pack(self, k: Rows, v: Rows, head: Expr) -> list[Matrix]:
+    def pack(self, head: Expr) -> list[Matrix]:
         first = let(head * self._keys)
-        for pack, source in ((self._pack_keys, k), (self._pack_values, v)):
-            each_run(self._size, _VECTORS_AT_ONCE * self._lanes, partial(pack, source, first))
+        for pack in (self._pack_keys, self._pack_values):
+            each_run(self._size, _VECTORS_AT_ONCE * self._lanes, partial(pack, first))
         return [self._k, self._v]
 
-    def _pack_keys(self, source: Rows, first: Expr, feature: Expr, count: int) -> None:
+    def _pack_keys(self, first: Expr, feature: Expr, count: int) -> None:
         words, k = self._words, self._k
-        read = self._reader(source, first, feature, count, k)
+        read = self._reader(first, feature, count, k)
         memory = replace(k.memory, lanes=self._lanes // words.dot.steps)
         with loop(0, self._keys) as key:
             for number, vector in enumerate(read(key)):
                 word = (feature + number * self._lanes) // words.dot.steps
                 memory.store(k.at(key, word), words.along(vector))
 
-    def _pack_values(self, source: Rows, first: Expr, feature: Expr, count: int) -> None:
+    def _pack_values(self, first: Expr, feature: Expr, count: int) -> None:
         words, v = self._words, self._v
-        read = self._reader(source, first, feature, count, v)
+        read = self._reader(first, feature, count, v)
 
         def row(key: Expr, keys: int) -> None:
             for number, vectors in enumerate(
@@ -156,14 +157,14 @@ class Packer:
         each_run(self._keys, words.dot.steps, row)
 
     def _reader(
-        self, source: Rows, first: Expr, feature: Expr, count: int, packed: Packed
+        self, first: Expr, feature: Expr, count: int, packed: Packed
     ) -> Callable[[Expr], list[Expr]]:
         """Return a function that loads `count` features of a key, as levels if they need those."""
         words, functions, lanes = self._words, self._words.functions, self._lanes
         columns = range(0, count, lanes)
 
         def values(key: Expr) -> list[Expr]:
-            read = source.reader(let(first + key))
+            read = packed.source.reader(let(first + key))
             return [functions.hold(read(feature + n, min(lanes, count - n))) for n in columns]
 
         if not words.is_integer:
