@@ -72,8 +72,7 @@ def _head(
         rounding = EPSILON[attention.dtype] / 2 * most + _SMALLEST[attention.dtype]
         least, most = least - rounding, most + rounding
     summing = sum_error(attention.kv_length, is_16_bit)
-    sums = (each.sum(axis=1, keepdims=True) for each in (least, most))
-    total, total_doubt = _middle_and_doubt(*sums, summing)
+    total, total_doubt = _middle_and_doubt(least.sum(1)[:, None], most.sum(1)[:, None], summing)
     if compute_dtype:
         low_top, high_top = map(quantising.block_largest, (low, high))
         least = quantising.rounded_weights(low - high_top, compute_dtype) * np.exp(

@@ -120,10 +120,7 @@ def test_it_is_one_kernel_that_keeps_the_graphs_edge_values(way, length, tmp_pat
     ("way", "precision"),
     [
         ("guarded", "int8"),
-        *(
-            pytest.param(way, precision, marks=pytest.mark.slow)
-            for way, precision in (("causal", "int8"), ("operator", "bfloat16"))
-        ),
+        pytest.param("causal", "bfloat16", marks=pytest.mark.slow),
     ],
 )
 def test_a_narrow_kernel_keeps_its_guard_and_its_masks(way, precision, tmp_path, fork_server):

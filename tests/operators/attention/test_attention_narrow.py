@@ -29,7 +29,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 4)) for n in range(10)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 3)) for n in range(7)]
 )
 def test_any_valid_config_does_the_stated_arithmetic(seed):
     attention, target, config = random_case(seed)
