@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, reduce
 
 import numpy as np
 from tvm import tirx
@@ -43,6 +44,8 @@ _LOG_TAIL = (
     2.99239996e-05,
 )
 _TAIL_LIMIT = 6.5
+# Φ(−x) is also tabled, as a polynomial around each multiple of this step. The last is zero.
+_TAIL_STEP, _TAIL_PIECES = 0.375, 16
 # Below this, tanh and erf come from their series, which keeps their relative error small.
 _SMALL = 0.04
 
@@ -53,6 +56,19 @@ def _rounder(shift: int) -> float:
     The sum's low bits are then the biased exponent of 2^(whole + shift).
     """
     return 1.5 * 2**23 + 127 + shift
+
+
+@cache
+def _tail_tables() -> list[list[float]]:
+    """Return each power's coefficient in each piece of Φ(−x), with x taken from its middle."""
+
+    def piece(middle: float) -> Sequence[float]:
+        tail = np.vectorize(lambda x: math.erfc((middle + x) / math.sqrt(2)) / 2)
+        fit = np.polynomial.Chebyshev.interpolate(tail, 4, (-_TAIL_STEP / 2, _TAIL_STEP / 2))
+        return [*fit.convert(kind=np.polynomial.Polynomial).coef]
+
+    pieces = (piece(number * _TAIL_STEP) for number in range(_TAIL_PIECES - 1))
+    return [[*column, 0] for column in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -204,6 +220,23 @@ class Functions:
         within = tirx.abs(x) < self.constant(_TAIL_LIMIT)
         size = self.hold(tirx.Select(within, tirx.abs(x), self.constant(0)))
         tail = self._exp2(self.hold(self._polynomial(size, _LOG_TAIL)))
+        return self.at_least(x, self.constant(0)) - size * tail
+
+    def gelu_avx512(self, x: Expr) -> Expr:
+        """Do as `gelu` does in fewer steps, from tables that each fill one AVX-512 register."""
+        limit = self.constant(_TAIL_STEP * (_TAIL_PIECES - 1))
+        size = self.hold(tirx.Select(tirx.abs(x) < limit, tirx.abs(x), limit))
+        rounder = self.constant(2.0**23)  # which leaves the piece's number in a sum's low bits
+        rounded = self.hold(size * self.constant(1 / _TAIL_STEP) + rounder)
+        piece = tirx.reinterpret("int32x16", rounded)
+        rest = self.hold(self.hold(rounded - rounder) * self.constant(-_TAIL_STEP) + size)
+
+        def coefficient(table: Sequence[float]) -> Expr:
+            entries = [tirx.const(float(each), self.dtype) for each in table]
+            vector, permute = tirx.Shuffle(entries, [*range(16)]), "llvm.x86.avx512.permvar.sf.512"
+            return tirx.call_llvm_pure_intrin(x.ty.dtype, permute, vector, piece)
+
+        tail = reduce(lambda total, c: total * rest + c, map(coefficient, _tail_tables()[::-1]))
         return self.at_least(x, self.constant(0)) - size * tail
 
     def sigmoid(self, x: Expr) -> Expr:

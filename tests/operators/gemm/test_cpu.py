@@ -18,6 +18,7 @@ from tests.operators.gemm.draws import any_gemm
 from tests.support.cases import random_config
 
 HOST = host.host_cpu(1)
+SPILL = r"mm.*\(%rsp\)|\(%rsp\).*mm|q\d+, \[sp"
 
 
 def fenced(argument, content=None):
@@ -50,6 +51,15 @@ def run(gemm, target, config, inputs):
     c = fenced(gemm.output)
     module["gemm"](a, b, *operands, tensors.host_tensor(c))
     return c
+
+
+def inner_loop(program, target, instruction):
+    """The block of assembly that has the most of an instruction, and the whole assembly."""
+    cross = {**program.tvm_target(target), "mtriple": f"{target.unit.machine}-linux-gnu"}
+    assembly = tvm.tirx.build(program.module, cross, pipeline=program.pipeline).inspect_source("s")
+    blocks = re.split(r"\n\.LBB\w+:", assembly)
+    inner = max(blocks, key=lambda block: len(re.findall(instruction, block)))
+    return re.split(r"\n\s+(?:j|b\.|cbn?z)", inner)[0], assembly
 
 
 def random_case(seed):
@@ -103,12 +113,9 @@ def test_the_first_guess_keeps_its_sums_in_registers(isa, fma):
     gemm, target = Gemm(960, 960, 960), CpuTarget("any", isa, 1)
     config = CPU.space(gemm, target).default
     program = CPU.lower(gemm, target, config)
-    cross = {**target.tvm_target(), "mtriple": f"{target.unit.machine}-linux-gnu"}
-    assembly = tvm.tirx.build(program.module, cross, pipeline=program.pipeline).inspect_source("s")
-    inner = max(re.split(r"\n\.LBB\w+:", assembly), key=lambda block: len(re.findall(fma, block)))
-    inner = re.split(r"\n\s+(?:j|b\.|cbn?z)", inner)[0]
+    inner, assembly = inner_loop(program, target, fma)
     rows, width = config["tile"]
     assert len(re.findall(fma, inner)) == rows * width * config["unroll"]
     assert rows * width >= target.unit.registers // 2
-    assert not re.search(r"mm.*\(%rsp\)|\(%rsp\).*mm|q\d+, \[sp", inner)
+    assert not re.search(SPILL, inner)
     assert assembly.count("__TVMBackendAllocWorkspace@") <= 1  # for B's block, and not for a tile

@@ -1,4 +1,6 @@
+import math
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +11,14 @@ from fusetune.arrays import mismatch
 from fusetune.devices import host
 from fusetune.devices.target import EXTENSIONS, VECTOR_UNITS, CpuTarget
 from fusetune.export import tensors
-from fusetune.operators.gemm import quantising
+from fusetune.operators.gemm import quantising, reference
+from fusetune.operators.gemm.cpu.space import CPU
 from fusetune.operators.gemm.dots.space import CPU_DOT
 from fusetune.operators.gemm.fused import FusedGemm
-from fusetune.operators.gemm.workload import EPILOGUES, INTEGER_EPILOGUES, Gemm
-from tests.operators.gemm.test_cpu import fenced
+from fusetune.operators.gemm.workload import EPILOGUES, INTEGER_EPILOGUES, OUT_DTYPES, Gemm
+from fusetune.operators.registry import families_for
+from fusetune.spaces.union import family_space
+from tests.operators.gemm.test_cpu import SPILL, fenced, inner_loop
 from tests.support.cases import random_config
 
 HOST = host.host_cpu(1)
@@ -100,6 +105,50 @@ def test_a_models_kernel_meets_its_bounds_and_keeps_nan_to_its_row(form):
     assert kernel.bounds(inputs).complaint(c) is None
     is_nan = np.isnan(c.reshape(gemm.m, gemm.n)).all(axis=1)
     assert [*np.flatnonzero(is_nan)] == ([3, 4, 5] if form is BY_ROW else [3, 4])
+
+
+def test_gelu_holds_over_the_whole_range():
+    values = np.r_[np.linspace(-12, 12, 20001), -1e38, -200, 1e-20, 88, 1e38, np.inf, np.nan]
+    gemm = Gemm(1, len(values), 1, dtype="uint8", epilogue=("column_scale", "gelu"))
+    inputs = [np.ones((1, 1), np.uint8), np.ones((1, gemm.n), np.int8), values.astype(np.float32)]
+    c = run(gemm, HOST, CPU_DOT.space(gemm, HOST).default, inputs)
+    np.testing.assert_allclose(c, reference.compute(gemm, inputs, "float64"), rtol=1e-6, atol=5e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("isa", "extension", "form", "instruction"),
+    [
+        ("avx512", "avx512_bf16", {"dtype": "bfloat16"}, r"vdpbf16ps.*zmm"),
+        ("avx512", "avx512_vnni", BY_ROW, r"vpdpbusd.*zmm"),
+        ("avx2", "avx_vnni", BY_ROW, r"\{vex\}\s+vpdpbusd.*ymm"),
+        ("avx2", None, BY_ROW, r"vpmaddwd.*ymm"),
+        ("neon", "dotprod", BY_ROW, r"sdot\s+v"),
+    ],
+)
+def test_the_first_guess_keeps_its_sums_in_registers(isa, extension, form, instruction):
+    gemm = Gemm(240, 960, 960, **{"b_constant": True} | form)
+    target = CpuTarget("any", isa, 1, extensions=(extension,) if extension else ())
+    config = CPU_DOT.space(gemm, target).default
+    program = CPU_DOT.lower(FusedGemm.plain(gemm), target, config)
+    inner, _ = inner_loop(program, target, instruction)
+    assert len(re.findall(instruction, inner)) == math.prod(config["tile"]) * config["unroll"]
+    assert not re.search(SPILL, inner)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_a_search_starts_in_the_faster_family_and_keeps_the_other_ones_knobs(dtype):
+    target = CpuTarget("any", "avx512", 1, extensions=("avx512_vnni", "avx512_bf16"))
+    gemm = Gemm(96, 384, 384, dtype=dtype, out_dtype=OUT_DTYPES[dtype][0], b_constant=True)
+    families = families_for("gemm", "cpu")
+    space, _ = family_space(families, gemm, target, {})
+    assert space.default["family"] == "cpu_dot"
+    one_row = replace(gemm, m=1, b_constant=False)
+    assert family_space(families, one_row, target, {})[0].default["family"] == "cpu"
+    stored = {"family": "cpu", **CPU.space(gemm, target).default}
+    assert space.adopt(stored) == stored
+    pinned, problems = family_space(families, gemm, target, {"k_block": 64, "tile": [4, 4]})
+    assert (pinned.default["family"], problems) == ("cpu", [])
 
 
 def test_every_space_starts_from_valid_guesses():

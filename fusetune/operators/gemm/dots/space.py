@@ -9,7 +9,7 @@ from fusetune.arrays import ITEM_BYTES, ceil_div
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
 from fusetune.operators.gemm.cpu.shapes import register_tiles, split_cost, thread_splits, up_to
-from fusetune.operators.gemm.cpu.space import N_BLOCKS, tile_problems
+from fusetune.operators.gemm.cpu.space import N_BLOCKS, cpu_space, tile_problems
 from fusetune.operators.gemm.dots.model import analyse
 from fusetune.operators.gemm.dots.tiling import DotTiling, can_read_a_in_place, dot_of
 from fusetune.operators.gemm.fused import FusedGemm
@@ -20,6 +20,9 @@ from fusetune.spaces.space import Config, Space
 
 _M_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 4096)
 _CACHE_SIZE = 4096
+_FEW_ROWS = 4  # too few to pay for packing B
+# For products that aren't yet added, and for the values that LLVM loads early on Arm.
+_SPARE_REGISTERS = {"pmaddwd": 1, "sdot": 4, "smlal": 14}
 
 
 @lru_cache(8)  # so that the search and the cost model share its analyses
@@ -40,20 +43,31 @@ def _space(gemm: Gemm, target: CpuTarget) -> Space:
     )
     tiling_of = partial(DotTiling.of, gemm, target)
     analysed = lru_cache(_CACHE_SIZE)(partial(analyse, target=target))
+    handicap_ms = _handicap_ms(gemm, target)
     return Space(
         knobs,
         problems=partial(tile_problems, target),
         features=lambda config: analysed(tiling_of(config)).features,
-        estimate_ms=lambda config: analysed(tiling_of(config)).estimate_ms,
+        estimate_ms=lambda config: analysed(tiling_of(config)).estimate_ms + handicap_ms,
         signature=tiling_of,
         guesses=tuple(map(Space(knobs).snap, others)),
     )
 
 
+def _handicap_ms(gemm: Gemm, target: CpuTarget) -> float:
+    """Return a time that ranks this family behind `cpu`, where reading B in place is faster.
+
+    The model of `cpu` overestimates those kernels' times, so the estimates alone would not.
+    """
+    if not (gemm.is_plain and (gemm.n == 1 or (gemm.m <= _FEW_ROWS and not gemm.b_constant))):
+        return 0
+    rival = cpu_space(gemm, target)
+    return rival.estimate_ms(rival.default) if rival.estimate_ms else 0
+
+
 def _tiles(gemm: Gemm, target: CpuTarget) -> list[tuple[int, int]]:
     """Return the tiles that fit the registers and are worth a trial, the most promising first."""
-    # These keep their products in registers of their own, until they are added.
-    spare = {"pmaddwd": 1, "smlal": 4}.get(dot_of(gemm, target).name, 0)
+    spare = _SPARE_REGISTERS.get(dot_of(gemm, target).name, 0)
     unit = target.unit
     return register_tiles(gemm.m, ceil_div(gemm.n, unit.lanes), unit.registers - spare)
 
@@ -70,7 +84,8 @@ def _guesses(gemm: Gemm, target: CpuTarget) -> list[Config]:
             "tile": tile,
             "m_block": max(1, int(m_block)),
             "n_block": max(1, int(n_block)),
-            "unroll": 4,
+            # Where the addition is apart, LLVM would reorder those of several steps, and spill.
+            "unroll": 1 if dot.a_dtype == "int16" else 4,
             "copy_a": False,
             "prefetch": True,
             "split": min(thread_splits(gemm, target), key=partial(split_cost, gemm, lanes, tile)),
@@ -80,9 +95,12 @@ def _guesses(gemm: Gemm, target: CpuTarget) -> list[Config]:
     # Either one panel at a time passes over a block of rows, or the rows pass over a block of B.
     by_panel = [guess(rank, rows / 4, 1) for rank in range(3)]
     by_rows = [guess(rank, gemm.m, columns / 4) for rank in range(2)]
-    by_rows.append(guess(0, gemm.m, columns / 2, prefetch=False))
-    first, second = (by_panel, by_rows) if gemm.b_constant else (by_rows, by_panel)
-    return [each for pair in zip(first, second, strict=True) for each in pair]
+    others = [guess(0, rows / 4, 1, unroll=8), guess(0, gemm.m, columns / 2, prefetch=False)]
+    if not gemm.b_constant:  # B is packed again for each block of rows
+        return [*by_rows, guess(0, gemm.m, 1), *others]
+    if gemm.m <= 2 * tiles[0][0]:  # the hardware's prefetcher is often better at one stream
+        return [guess(0, gemm.m, 1, prefetch=False), *by_panel, guess(1, gemm.m, 1, prefetch=False)]
+    return [*by_panel, *others, *by_rows]
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Program:

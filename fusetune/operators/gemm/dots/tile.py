@@ -18,6 +18,7 @@ from fusetune.spaces.codegen.vector import Expr, Memory, each_run, let, loop, sp
 # An epilogue of only these is applied to the sums in their registers. Any other runs in a loop.
 _SHORT_OPERATIONS = {"product", "load", "constant", "add", "subtract", "multiply", "maximum"}
 _MOST_SHORT_TERMS = 8
+_AHEAD_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,20 @@ class RowOfTiles:
         return sums
 
     def _prefetch_b(self, b_start: Expr, word: Expr, count: int) -> None:
-        """Emit prefetches of the next block of B, of which each row of tiles fetches a share."""
-        tiling, turns = self.tiling, self.tiling.block_tiles
-        per_word = ceil_div(tiling.word_size, turns)
-        share = self.turn * ceil_div(tiling.panel_size, turns)
-        start = let(b_start + tiling.block_panels * tiling.panel_size + share + word * per_word)
-        for at in range(0, count * per_word, CACHE_LINE_BYTES // ITEM_BYTES[tiling.dot.b_dtype]):
-            self.arrays.b.prefetch(start + at, locality=2)
+        """Emit prefetches of the next block of B, of which each row of tiles fetches a share.
+
+        With one or two rows of tiles that would crowd out their own loads, so they look just ahead.
+        """
+        tiling, item_bytes = self.tiling, ITEM_BYTES[self.tiling.dot.b_dtype]
+        if tiling.streams_b:
+            ahead, per_word, locality = _AHEAD_BYTES // item_bytes, tiling.word_size, 3
+        else:
+            share = self.turn * ceil_div(tiling.panel_size, tiling.block_tiles)
+            ahead = tiling.block_panels * tiling.panel_size + share
+            per_word, locality = ceil_div(tiling.word_size, tiling.block_tiles), 2
+        start = let(b_start + ahead + word * per_word)
+        for at in range(0, count * per_word, CACHE_LINE_BYTES // item_bytes):
+            self.arrays.b.prefetch(start + at, locality)
 
     def _write_back(self, sums: Memory, start: Expr, panel: Expr, width: int) -> None:
         tiling, lanes, rows = self.tiling, self.tiling.lanes, self.rows

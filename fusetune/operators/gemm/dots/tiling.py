@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fusetune.arrays import ITEM_BYTES, Argument, Array, ceil_div, numpy_dtype, round_up
-from fusetune.devices.target import CpuTarget
+from fusetune.devices.target import VECTOR_UNITS, CpuTarget
 from fusetune.operators.gemm.cpu.tiling import Tiling, odd_lines
+from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.spaces.dots import Dot, dot_for
 
@@ -53,9 +55,22 @@ class DotTiling(Tiling):
         values["copy_a"] = config["copy_a"] or not can_read_a_in_place(gemm, dot)
         return cls(**values, dot=dot, block_tiles=ceil_div(thread_tiles, blocks))
 
+    @cached_property
+    def matmul(self) -> FusedGemm:
+        """The GEMM with its strides, and its epilogue in the quickest form that the level has."""
+        matmul = self.in_model or FusedGemm.plain(self.gemm)
+        quicker = {"gelu": "gelu_avx512"} if self.lanes == VECTOR_UNITS["avx512"].lanes else {}
+        terms = (term._replace(op=quicker.get(term.op, term.op)) for term in matmul.epilogue.terms)
+        return replace(matmul, epilogue=replace(matmul.epilogue, terms=tuple(terms)))
+
     @property
     def words(self) -> int:
         return ceil_div(self.gemm.k, self.dot.steps)
+
+    @property
+    def streams_b(self) -> bool:
+        """Whether B is read too few times for a cache to help."""
+        return self.block_tiles <= 2
 
     @property
     def quantises(self) -> bool:
