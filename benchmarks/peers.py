@@ -41,3 +41,32 @@ def openvino_request(model: Path, inputs: Arrays, threads: int, **more: str) -> 
 def openvino_call(model: Path, inputs: Arrays, threads: int) -> Callable[[], Any]:
     request = openvino_request(model, inputs, threads)
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+def openvino_bound_call(model: Path, a: Any, precision: str) -> Callable[[], Any]:
+    """On one thread, with the model's one input bound. Its matmul must run in `precision`."""
+    hint = "bf16" if precision == "bf16" else "f32"
+    request = openvino_request(model, {"a": a}, 1, INFERENCE_PRECISION_HINT=hint)
+    request.get_input_tensor().data.view(a.dtype)[...] = a
+    layers = (
+        each.get_rt_info() for each in request.get_compiled_model().get_runtime_model().get_ops()
+    )
+    used = [x["runtimePrecision"].astype(str) for x in layers if x["layerType"] == "FullyConnected"]
+    assert used == [precision], f"OpenVINO multiplies in {used}"
+    output = request.get_output_tensor().data
+
+    def call() -> Any:
+        request.infer(share_outputs=True)
+        return output
+
+    return call
+
+
+def onnxruntime_call(model: Path, inputs: Arrays) -> Callable[[], Any]:
+    """On one thread, with every optimisation."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    return bound_call(onnxruntime.InferenceSession(model, options), inputs)
