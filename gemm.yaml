@@ -7,6 +7,7 @@ workload:
   # batch: 1
   # dtype: float32       # default: float16 on CUDA, float32 elsewhere
   # out_dtype: float32
+  # compute_dtype: bfloat16    # on the CPU, round a float32 a to bfloat16 or int8 in the kernel
   # a_transposed: false
   # b_transposed: false
   # b_constant: false    # B is a weight, so it may be packed once

@@ -18,6 +18,8 @@ from fusetune.parsing import choose, plain
 from fusetune.results.related import distance, without_sizes
 from fusetune.spaces.knob import is_size
 
+_TYPE_KEYS = ("dtype", "b_dtype", "compute_dtype", "group_size", "b_zero_points")
+
 
 @dataclass(frozen=True)
 class Winner:
@@ -66,7 +68,8 @@ def best(
         n: The columns of b and c.
         k: The length of each sum.
         batch: The GEMM's batch size.
-        dtype: The type of a and b. By default, any type matches.
+        dtype: The type of a and b. By default, any type matches, and so does a GEMM with a
+            `compute_dtype` or a `b_dtype`. Choose among those by `workload`.
         out_dtype: The type of c. By default, any type matches.
         a_transposed: Whether a is stored with k rows and m columns.
         b_transposed: Whether b is stored with n rows and k columns.
@@ -98,6 +101,8 @@ def best(
     found, apart = min(distances, key=lambda pair: (pair[1], -pair[0].recency))
     if len(equals := sorted({each.workload for each, apart in distances if not apart})) > 1:
         remedy = "dtype= and out_dtype=" if m else "more of its name as workload="
+        if m and not all(_input_type(each) for each in filter(None, map(Gemm.from_name, equals))):
+            remedy += ", or its name as workload="
         raise InputError(f"Give {remedy}, since several workloads match:{listed(equals)}")
     assert found.winner and found.winner.time_ms
     about = found.workload, found.device, found.winner.time_ms, found.confirmed, found.speedup
@@ -128,18 +133,25 @@ def _by_shape(
 
     A type that isn't given matches any. A GEMM of another input type is never returned.
     """
-    dtype = dtype and _read("dtype", choose, dtype, [*OUT_DTYPES])
-    out_dtype = out_dtype and _read("out_dtype", choose, out_dtype, [*OUT_DTYPES, "int32"])
+    dtype = dtype and _read("dtype", choose, dtype, [*OUT_DTYPES, "uint8"])
+    out_dtype = out_dtype and _read("out_dtype", choose, out_dtype, [*OUT_DTYPES, "uint8", "int32"])
     found: list[tuple[WorkloadSummary, float]] = []
     for each in tuned:
-        if (gemm := Gemm.from_name(each.workload)) and dtype in (None, gemm.dtype):
-            typed = replace(wanted, dtype=gemm.dtype, out_dtype=out_dtype or gemm.out_dtype)
+        if (gemm := Gemm.from_name(each.workload)) and dtype in (None, _input_type(gemm)):
+            types = {key: getattr(gemm, key) for key in _TYPE_KEYS}
+            typed = replace(wanted, **types, out_dtype=out_dtype or gemm.out_dtype)
+            typed = replace(typed, b_constant=wanted.b_constant or bool(gemm.b_dtype))
             found.append((each, 0 if typed == gemm else 1 + distance(typed.name, gemm.name)))
     if not found:
         names = [each.workload for each in tuned]
         kind = f"{dtype} GEMM" if dtype else "GEMM"
         raise InputError(f"No {kind} has been tuned. The results have:{listed(names)}")
     return found
+
+
+def _input_type(gemm: Gemm) -> str:
+    """Return the type that both factors are multiplied in as they are, or "" if there is none."""
+    return "" if gemm.b_dtype or gemm.compute_dtype else gemm.dtype
 
 
 def _sizes(**sizes: Any) -> list[int]:

@@ -64,15 +64,27 @@ def by_group(a: Array, size: int) -> Array:
 
 def factors(gemm: Gemm, a: Array, b: Array, groups: Sequence[Array], dtype: str) -> list[Array]:
     """Return the numbers that a kernel multiplies, from a as m × k and b as k × n."""
+    return [a_factor(gemm, a, dtype), b_factor(gemm, b, groups, dtype)]
+
+
+def a_factor(gemm: Gemm, a: Array, dtype: str) -> Array:
     if gemm.compute_dtype == "bfloat16":
-        a, b = (np.where(np.isnan(x), x, widen(narrow(x, "bfloat16"), "float32")) for x in (a, b))
+        a = _as_bfloat16(a)
     elif gemm.compute_dtype:
         a = by_group(a, gemm.group_size) if gemm.group_size else by_row(a)
-    b = widen(b, dtype)
+    return widen(a, dtype)
+
+
+def b_factor(gemm: Gemm, b: Array, groups: Sequence[Array], dtype: str) -> Array:
+    b = widen(_as_bfloat16(b) if gemm.compute_dtype == "bfloat16" else b, dtype)
     if groups:
         scale, *zero = (each.repeat(gemm.group_size, axis=0)[: gemm.k] for each in groups)
         b = (b - zero[0] if zero else b) * scale
-    return [widen(a, dtype), b]
+    return b
+
+
+def _as_bfloat16(x: Array) -> Array:
+    return np.where(np.isnan(x), x, widen(narrow(x, "bfloat16"), "float32"))
 
 
 def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +104,7 @@ def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def problems(gemm: Gemm, target: Target | None) -> list[Problem]:
     found = []
-    mixed = "b_dtype" if gemm.b_dtype else "compute_dtype" if gemm.compute_dtype else ""
+    mixed = "compute_dtype" if gemm.compute_dtype else "b_dtype" if gemm.b_dtype else ""
     if mixed and gemm.dtype != "float32":
         found.append(Problem(mixed, f"{mixed} is for a float32 a. Use dtype: float32."))
     elif mixed and target and target.kind != "cpu":

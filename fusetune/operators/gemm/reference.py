@@ -42,25 +42,32 @@ def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
     return inputs
 
 
-def compute(gemm: Gemm, inputs: Sequence[Array], dtype: str, out: Array | None = None) -> Array:
-    """Compute the GEMM and its epilogue in numpy, in `dtype` throughout.
-
-    An 8-bit result is brought within its range, and is not rounded.
-    """
-    named = zip(gemm.inputs[2:], inputs[2:], strict=True)
-    operands = {argument.name: widen(each, dtype) for argument, each in named}
-    groups = [operands[each.name] for each in gemm.group_inputs]
+def compute(gemm: Gemm, inputs: Sequence[Array], dtype: str) -> Array:
+    """Compute the GEMM and its epilogue in numpy, in `dtype` throughout."""
     a, b = factors(gemm, *inputs[:2])
-    a, b = quantising.factors(gemm, a, b, groups, dtype)
-    c = epilogues.apply(gemm.epilogue, np.matmul(a, b, out=out), operands, gemm.scale)
-    return c.clip(*BYTES[gemm.out_dtype]) if gemm.out_dtype in BYTES else c
+    a, b = quantising.factors(gemm, a, b, groups_of(gemm, inputs), dtype)
+    return finish(gemm, a @ b, inputs)
+
+
+def groups_of(gemm: Gemm, inputs: Sequence[Array]) -> Sequence[Array]:
+    """Return the inputs that hold the scales of b's groups, and any zero points."""
+    return inputs[2 : 2 + len(gemm.group_inputs)]
+
+
+def finish(gemm: Gemm, product: Array, inputs: Sequence[Array]) -> Array:
+    """Apply the epilogue in place. An 8-bit result is brought within its range, and not rounded."""
+    named = zip(gemm.inputs, inputs, strict=True)
+    operands = {
+        x.name: widen(each, product.dtype.name) for x, each in named if x.name in gemm.epilogue
+    }
+    c = epilogues.apply(gemm.epilogue, product, operands, gemm.scale)
+    return c.clip(*BYTES[gemm.out_dtype], out=c) if gemm.out_dtype in BYTES else c
 
 
 def factors(gemm: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
     """Return views of A as m × k and of B as k × n, whichever way they are stored."""
-    return a.swapaxes(-1, -2) if gemm.a_transposed else a, b.swapaxes(
-        -1, -2
-    ) if gemm.b_transposed else b
+    a = a.swapaxes(-1, -2) if gemm.a_transposed else a
+    return a, b.swapaxes(-1, -2) if gemm.b_transposed else b
 
 
 def tolerance(gemm: Gemm, tensor_cores: bool, rounds_early: bool = False) -> tuple[float, float]:

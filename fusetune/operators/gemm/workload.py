@@ -226,6 +226,13 @@ class Gemm(Workload):
             given["epilogue"] = tuple(step for step in values["epilogue"] if step != "scale")
         return cls(**given)
 
+    def to_spec(self) -> dict[str, Any] | None:
+        unset = (
+            key for key in ("b_dtype", "compute_dtype", "group_size") if not getattr(self, key)
+        )
+        values = super().to_spec()
+        return values and values | dict.fromkeys(unset)
+
     def problems(self, target: Target | None = None) -> list[Problem]:
         found = quantising.problems(self, target)
         allowed = quantising.OUT_DTYPES if self.dtype in BYTES else OUT_DTYPES[self.dtype]

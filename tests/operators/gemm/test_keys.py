@@ -1,10 +1,12 @@
 """The epilogue's steps and a transposed A: in specs, names, baselines, models and exports."""
 
+import json
 import random
 from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
+from ruamel.yaml import YAML
 
 import fusetune as ft
 from fusetune.devices.cuda.driver import find_gpu
@@ -13,6 +15,7 @@ from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.runners import harness
 from fusetune.runners.protocol import Setup
+from fusetune.spec.document import read_document
 from fusetune.spec.plan import read_plan
 from fusetune.workloads.graph.kernels import digest_of
 from tests.operators.gemm.draws import any_gemm
@@ -26,6 +29,26 @@ def test_a_name_or_a_bundle_gives_the_workload_back():
         assert Gemm.from_name(gemm.name) == Gemm.from_json(asdict(gemm)) == gemm
     gemm = Gemm(3, 5, 7, a_transposed=True, epilogue=("scale", "gelu_tanh"), scale=1e-5)
     assert gemm.name == "gemm m=3 n=5 k=7 float32->float32 a_transposed scale(1e-05)+gelu_tanh"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "dtype: uint8, epilogue: [row_scale, scale, column_scale], scale: 0.5, out_dtype: int8",
+        "dtype: int8, out_dtype: float32",
+        "compute_dtype: bfloat16",
+        "compute_dtype: int8, epilogue: column_scale",
+        "b_dtype: int4, compute_dtype: int8, group_size: 64, b_zero_points: true",
+    ],
+)
+def test_a_narrow_form_comes_back_from_its_name_and_its_keys(keys):
+    def read(workload):
+        spec = read_document({"workload": {"op": "gemm", **workload}, "target": "cpu"})
+        return read_plan(spec, needs_device=False).jobs[0].setup.workload
+
+    gemm = read(YAML(typ="safe").load(f"{{m: 3, n: 5, k: 70, {keys}}}"))
+    assert Gemm.from_name(gemm.name) == Gemm.from_json(asdict(gemm)) == gemm
+    assert read(json.loads(json.dumps(gemm.to_spec()))) == gemm
 
 
 def test_a_kernel_keeps_the_digest_that_stored_probes_know_it_by():
@@ -51,6 +74,8 @@ def planned(folder, *keys):
             for value in ("0", ".nan", "1e30", "true", "[2]")
         ),
         (["dtype: int8", "epilogue: [residual, gate]"], ":8: .*Remove gate"),
+        (["dtype: bfloat16", "compute_dtype: int8"], ":8: .*Use dtype: float32"),
+        (["epilogue: column_scale"], ":7: .*for 8-bit inputs"),
         (["dtype: half", "out_dtype: half", "epilogue: scale", "scale: 1e5"], ":10: .*overflows"),
     ],
 )
@@ -119,3 +144,18 @@ def test_an_export_takes_the_residual_and_the_gate(project):
     a, b, residual, gate = (rng.random(s, "f4") for s in ((33, 9), (33, 20), (9, 20), (9, 20)))
     c = ft.load(project.folder / "out").bind(b=b)(a, residual, gate)
     np.testing.assert_allclose(c, 0.1 * a.T @ b * gate + residual, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_quantised_gemm_is_tuned_beside_numpy_found_and_exported(project):
+    keys = "compute_dtype: int8, epilogue: [column_scale, bias]"
+    project.write(f"workload: {{op: gemm, m: 9, n: 20, k: 33, {keys}}}\ntarget: cpu")
+    (summary,) = project.json("run", "spec.yaml", "--trials", "1")
+    assert (summary["baseline"]["library"], summary["baseline"]["error"]) == ("numpy", None)
+    assert ft.best(project.folder / "results", m=9, n=20, k=33, epilogue="column_scale+bias").exact
+    with pytest.raises(InputError, match="No float32 GEMM"):
+        ft.best(project.folder / "results", m=9, n=20, k=33, dtype="float32")
+    project.tune("export", "spec.yaml", "--out", "out")
+    (a, b, scales, bias), (expected,) = Gemm.from_name(summary["workload"]).case(3)
+    c = ft.load(project.folder / "out").bind(b=b)(a, scales, bias)
+    np.testing.assert_allclose(c, expected, atol=1e-5)
