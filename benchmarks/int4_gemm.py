@@ -67,17 +67,20 @@ def onnxruntime_calls(model: bytes, a: Any, n: int) -> dict[str, Call]:
 
 
 def race(rivals: dict[str, list[Call]], rounds: int) -> dict[str, Any]:
-    """Time each rival's calls in order, over interleaved rounds. Gives seconds for one call."""
+    """Time each rival's calls in order, over interleaved rounds. Gives seconds for one call.
+
+    Every rival runs on this thread, so its own clock leaves out only other processes' turns.
+    """
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for turn in range(rounds):
         for name in list(rivals)[:: -1 if turn % 2 else 1]:
             calls = rivals[name]
             for call in calls[-4:]:  # Only a rival with one copy is warmed by these.
                 call()
-            start = time.perf_counter()
+            start = time.thread_time()
             for call in calls:
                 call()
-            times[name].append((time.perf_counter() - start) / len(calls))
+            times[name].append((time.thread_time() - start) / len(calls))
     return {name: np.array(samples) for name, samples in times.items()}
 
 
@@ -121,7 +124,7 @@ def main() -> None:
     parser.add_argument("--shape", default="1x4096x4096", metavar="MxNxK")
     parser.add_argument("--groups", nargs="+", type=int, default=(32, 128))
     parser.add_argument("--computes", nargs="+", choices=ACCURACY_LEVELS, default=ACCURACY_LEVELS)
-    parser.add_argument("--trials", type=int, default=8)
+    parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--keep", type=Path, help="a folder for the results and exports")
     options = parser.parse_args()
