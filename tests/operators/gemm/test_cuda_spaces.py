@@ -81,8 +81,8 @@ def test_an_early_guess_has_no_cluster_and_no_split(sizes):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
 def test_int8_tries_deeper_tiles(arch):
     gemm = replace(HALF, dtype="int8", out_dtype="int32", b_transposed=True)
-    space = space_of(gemm, CudaTarget.from_arch(arch))
-    depths = [each["k_factors"][1] for each in space.guesses if each["family"] == "mma"]
+    space = FAMILIES["mma"].space(gemm, CudaTarget.from_arch(arch))
+    depths = [each["k_factors"][1] for each in space.starts]
     assert max(depths) > depths[0]
 
 
