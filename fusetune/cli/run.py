@@ -14,6 +14,8 @@ from fusetune.spec.document import read_document
 
 _INTERRUPTED = 130
 
+_NORMAL = {Status.LOCAL_MEMORY, Status.OUT_OF_BOUNDS}  # failures that a retry can't mend
+
 
 def run_command(
     spec: Path,
@@ -55,7 +57,7 @@ def run_command(
         print(json.dumps({"results": str(folder), "workloads": summaries, "next": next_command}))
         return status
     print(outcome.tables())
-    has_failures = any(set(each["failures"]) - {Status.LOCAL_MEMORY} for each in summaries)
+    has_failures = any(set(each["failures"]) - _NORMAL for each in summaries)
     if has_failures or (status == 1 and not ending):
         print(f"retry: {run(*budget, '--retry-failed')}")
     if status == 0:

@@ -152,7 +152,8 @@ class Decisions:
                 return combined.get((main.inputs[0], main.shape[-1]), main.name)
             named = (n for n in (main, *members) if n.name in outline.fusion_knobs)
             own = next(named, main).name
-            return outline.shared_name(own) if shared else own
+            value, *role = own.split("#", 1) if own not in written else [own]  # a conversion
+            return ".".join([outline.shared_name(value) if shared else value, *role])
 
         # Layers may share a decision and yet differ in their work. Each then has its own name.
         names, work = [*map(name_of, program.steps)], dict[str, set[int]]()

@@ -13,6 +13,7 @@ A narrowed graph has these nodes beyond a float32 one's:
     conv1d to 3d    Of an 8-bit x and int8 weights, or of two 16-bit floats, and giving float32. It
                     subtracts its `zero_point` from x, so that the padding adds nothing.
 
-`gemm/quantising.py` has the exact arithmetic of each matmul. Scales are ordinary multiplications,
-so fusion moves them into the kernels around them.
+`gemm/quantising.py` has the exact arithmetic of each matmul. The two of an attention cluster have
+one `compute`, and `attention/quantising.py` has theirs. Scales are ordinary multiplications, so
+fusion moves them into the kernels around them.
 """
