@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from fusetune.arrays import ceil_div
 from fusetune.operators.conv.workload import Conv
@@ -43,7 +43,7 @@ class Tiling:
     lookahead: bool = False
 
     @classmethod
-    def fit(cls, conv: Conv, lanes: int, config: Mapping[str, Any]) -> Self:
+    def fit(cls, conv: Conv, lanes: int, config: Mapping[str, Any]) -> Tiling:
         algorithm, (row_parts, channel_parts) = config["algorithm"], config["thread_split"]
         split = row_parts, channel_parts
         if algorithm == DEPTHWISE:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fusetune.arrays import ITEM_BYTES, ceil_div
@@ -22,12 +22,13 @@ class DotTiling(Tiling):
     weights of zero. An integer panel starts with its columns' totals, for x's zero point.
     """
 
-    dot: Dot = field(default=Dot("", "", "", "", 1))
+    dot: Dot = field(kw_only=True)
 
     @classmethod
     def of(cls, conv: Conv, target: CpuTarget, config: Mapping[str, Any]) -> DotTiling:
-        tiling = cls.fit(conv, target.unit.lanes, {**config, "algorithm": DIRECT})
-        return replace(tiling, dot=dot_for(conv.dtype, target))
+        plain = Tiling.fit(conv, target.unit.lanes, {**config, "algorithm": DIRECT})
+        sizes = (getattr(plain, each.name) for each in fields(plain))
+        return cls(*sizes, dot=dot_for(conv.dtype, target))
 
     @property
     def run(self) -> int:
