@@ -15,7 +15,7 @@ import numpy as np
 from fusetune.arrays import Argument, Array, held_dtype, numpy_dtype
 from fusetune.errors import InputError
 from fusetune.passes.importing import Imported
-from fusetune.passes.references import Arrays, Reference, find_reference
+from fusetune.passes.references import Arrays, Reference, Run, find_reference
 from fusetune.passes.rewriting import Expr, bindings, op_of, outputs_of, shape_of
 from fusetune.passes.samples import distinct_samples
 from fusetune.workloads.accuracy import Accuracy, relative_error
@@ -28,6 +28,7 @@ from fusetune.workloads.workload import CASE_FILES
 _KEEP_VALUES = ("reshape", "expand_dims", "squeeze", "flatten", "permute_dims", "astype")
 _RANDOM_SAMPLES = 3  # that the error is measured on, if an input has no sample
 _DRAWS, _MARGIN = 8, 2  # the least count of nudged runs, and the limit over their greatest drift
+_NUDGES = (0.1, 1, 10)  # the sizes of noise that are tried, as multiples of the tolerance
 _UNMEASURED_LIMIT = 0.05  # for a quantised model that onnxruntime can't run
 
 
@@ -160,15 +161,25 @@ def store_cases(
 def _default_limit(
     reference: Reference, files: Sequence[Path], inputs: Sequence[Argument], tolerance: float
 ) -> float:
-    """Return a quantised model's limit on its error: twice its drift, and at least `tolerance`."""
+    """Return a quantised model's limit on its error: twice its drift, and at least `tolerance`.
+
+    A small model may have no value near a tie, so the noise grows until most runs drift.
+    """
     if not reference.nudged:
         return _UNMEASURED_LIMIT
-    run, drifts = reference.nudged(), []
-    for file in itertools.islice(itertools.cycle(files), max(_DRAWS, len(files))):
+
+    def drift(run: Run, file: Path) -> float:
         arrays, answers = read_case_file(file, len(inputs))
         given = zip(inputs, arrays, strict=True)
         results = run({each.name: array.view(numpy_dtype(each.dtype)) for each, array in given})
-        drifts.append(max(map(relative_error, results, answers)))
+        return max(map(relative_error, results, answers))
+
+    drifts = [0.0]
+    for share in _NUDGES:
+        if np.median(drifts) <= tolerance and (
+            run := reference.nudged(min(share * tolerance, 0.01))
+        ):
+            drifts = [drift(run, files[n % len(files)]) for n in range(max(_DRAWS, len(files)))]
     return float(f"{max(min(_MARGIN * max(drifts), 1), tolerance):.2g}")
 
 

@@ -46,7 +46,8 @@ class Reference:
     name: str
     run: Run
     caveat: str = ""  # a warning for the user, if this is not the usual reference
-    nudged: Callable[[], Run] | None = None  # makes a run whose near ties round either way
+    # Gives a run with noise of a relative size before each rounding, or None if there is none.
+    nudged: Callable[[float], Run | None] | None = None
 
 
 def find_reference(imported: Imported, case: Arrays) -> tuple[Reference, Sequence[Array]]:
@@ -79,7 +80,11 @@ def _in_onnxruntime(path: Path, is_quantised: bool) -> Reference:
     if not is_quantised:
         return Reference("onnxruntime", opened(path))
     exact = exact_copy(path)
-    return Reference("onnxruntime", opened(exact), nudged=lambda: opened(nudged_copy(exact)))
+
+    def nudged(size: float) -> Run | None:
+        return opened(copy) if (copy := nudged_copy(exact, size)) else None
+
+    return Reference("onnxruntime", opened(exact), nudged=nudged)
 
 
 def _cause(error: Exception) -> str:

@@ -11,14 +11,18 @@ import numpy as np
 import onnx
 import pytest
 
+import fusetune as ft
 from fusetune.errors import InputError
 from fusetune.passes.pipeline import prepare
 from fusetune.passes.quantised.drift import exact_copy
+from fusetune.results.record import Measurement
+from fusetune.spaces.space import config_json
 from fusetune.spec.plan import read_plan
+from fusetune.tuning.export import export
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.graph.precisions import precision_of
 from fusetune.workloads.onnx_baseline import onnx_session
-from tests.support import edges, onnx_models
+from tests.support import onnx_models
 from tests.support.graphs import failures
 
 FIRST, END = map(int, os.environ.get("QUANTISED_SEEDS", "0 1").split())
@@ -219,17 +223,33 @@ def others(g):
     )
 
 
+CASES = [qdq, dynamic, in_blocks]
+CASES += [pytest.param(each, marks=pytest.mark.slow) for each in (operators, elementwise, others)]
+
+
+def exported(folder, fork_server):
+    workload = "{op: graph, onnx: model.onnx, sample: sample.npz}"
+    (folder / "spec.yaml").write_text(f"workload: {workload}\ntarget: {{kind: cpu, threads: 1}}")
+    (job,) = read_plan(folder / "spec.yaml", fork_server=fork_server).jobs
+    winner = Measurement(config_json(job.with_kernels(job.space.default)))
+    export([(job, winner)], fork_server, folder / "out")
+    return job, ft.load(folder / "out")
+
+
 def integer_products(graph):
     """The count of the file's own products that run on integers, less those that only add up."""
     products = [n for n in graph.nodes.values() if precision_of(graph, n).startswith("int")]
     return sum(node.name.removesuffix("#sums").count("#") == 0 for node in products)
 
 
-def agree(folder, fork_server, g, opset=21):
-    exact = onnx_session(str(exact_copy(g.write(folder, opset))), 1, optimised=False)
-    kernel = edges.exported(folder, fork_server, g.inputs)
+@pytest.mark.parametrize("seed", range(FIRST, END))
+@pytest.mark.parametrize("add", CASES)
+def test_operators_agree_with_onnxruntime(add, seed, tmp_path, fork_server):
+    add(g := Graph(seed))
+    exact = onnx_session(str(exact_copy(g.write(tmp_path))), 1, optimised=False)
+    job, kernel = exported(tmp_path, fork_server)
+    assert integer_products(job.decisions.program(job.space.default).graph) == g.integer_products
     results = kernel(**g.inputs)
-    results = results if len(g.outputs) > 1 else [results]
     for name, ours, theirs in zip(g.outputs, results, exact.run(None, g.inputs), strict=True):
         assert (name, ours.shape, ours.dtype) == (name, theirs.shape, theirs.dtype)
         if ours.dtype.itemsize == 1:  # a value that is all but a tie may round the other way
@@ -241,17 +261,7 @@ def agree(folder, fork_server, g, opset=21):
             np.testing.assert_allclose(
                 ours, theirs, 1e-5, 1e-5 * np.abs(theirs).max(), err_msg=name
             )
-    return kernel
-
-
-@pytest.mark.parametrize("seed", range(FIRST, END))
-@pytest.mark.parametrize("add", [qdq, operators, elementwise, dynamic, in_blocks, others])
-def test_operators_agree_with_onnxruntime(add, seed, tmp_path, fork_server):
-    add(g := Graph(seed))
-    agree(tmp_path, fork_server, g)
-    (job,) = read_plan(tmp_path / "spec.yaml", fork_server=fork_server).jobs
-    assert integer_products(job.decisions.program(job.space.default).graph) == g.integer_products
-    if END > 1:
+    if END > 1:  # in a sweep, each kernel's own check too
         assert not failures(job, fork_server, [job.space.default, job.decisions.tvm_default])
 
 
@@ -265,7 +275,7 @@ def test_exact_ties_round_to_even_before_the_zero_point_is_added(tmp_path, fork_
     g.inputs[zeros := g.input("float32", 3, 4)][:] = 0
     g.outputs += g.op("DynamicQuantizeLinear", zeros, results=3)
     expected = onnx_session(str(g.write(tmp_path)), 1, optimised=False).run(None, g.inputs)
-    results = edges.exported(tmp_path, fork_server, g.inputs)(**g.inputs)
+    results = exported(tmp_path, fork_server)[1](**g.inputs)
     for ours, theirs in zip(results, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 

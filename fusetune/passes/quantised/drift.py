@@ -32,7 +32,6 @@ _ROUNDED = {
     **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
     "QLinearConcat": 0,
 }
-_NUDGE = 1e-5  # relative, and well above float32's own error in what is rounded
 _INT8_NUDGE = 1e-2  # about what rounding a block to int8 does, which MatMulNBits may or may not do
 
 Edit = Callable[[Any, Callable[..., str]], None]
@@ -72,13 +71,16 @@ def exact_copy(path: Path) -> Path:
     return _edited(model, unsigned, path.with_name("exact.onnx"))
 
 
-def nudged_copy(exact: Path) -> Path:
-    """Write the model with a little seeded noise before each rounding, and return its path."""
+def nudged_copy(exact: Path, nudge: float) -> Path | None:
+    """Write the model with seeded noise of this relative size before each rounding.
+
+    Return its path, or None if the model rounds nothing as it runs.
+    """
     model, seeds = onnx.load(exact, load_external_data=False), itertools.count(1)
     constants = {each.name for each in model.graph.initializer}
 
     def nudged(node: Any, add: Callable[..., str]) -> None:
-        place, size = _ROUNDED.get(node.op_type), _NUDGE
+        place, size = _ROUNDED.get(node.op_type), nudge
         if any(each.name == "accuracy_level" and each.i > 1 for each in node.attribute):
             place, size = 0, _INT8_NUDGE
         if place is None or not any(node.input[place : place + 1]) or {*node.input} <= constants:
@@ -87,7 +89,8 @@ def nudged_copy(exact: Path) -> Path:
         change = add("Mul", given, add("RandomUniformLike", given, **noise))
         node.input[place] = add("Add", given, change)
 
-    return _edited(model, nudged, exact.with_name("nudged.onnx"))
+    path = _edited(model, nudged, exact.with_name("nudged.onnx"))
+    return path if next(seeds) > 1 else None
 
 
 def _edited(model: Any, edit: Edit, path: Path) -> Path:

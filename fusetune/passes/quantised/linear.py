@@ -67,7 +67,7 @@ class LinearWriter(GraphWriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.folder, self.current = Path(graph.module_file).parent, ""
-        self._numbers = itertools.count()
+        self._numbers, self._row_sums = itertools.count(), dict[str, Node]()
 
     def fresh(self) -> str:
         return f"{self.current}#{next(self._numbers)}"
@@ -83,6 +83,12 @@ class LinearWriter(GraphWriter):
     def reduced(self, op: str, rows: Node) -> Node:
         shape = (*rows.shape[:-1], 1)
         return self.add(Node(self.fresh(), op, Kind.ROW, shape, rows.dtype, (rows.name,)))
+
+    def row_sums(self, levels: Node) -> Node:
+        """Return the sum of each row of levels, which the matmuls that read them share."""
+        if levels.name not in self._row_sums:
+            self._row_sums[levels.name] = self.reduced("sum", self.widened(levels))
+        return self._row_sums[levels.name]
 
     def array(self, values: Array | float, dtype: str = "float32") -> Node:
         """Add a constant. Even one number is loaded, so that like layers share their kernels."""

@@ -44,9 +44,13 @@ class Rewriter:
         if node.op_type not in _RULES or node.domain not in _DOMAINS:
             return None
         self.has_met_any = True
+        if node.op_type == "DequantizeLinear":  # the tools dequantise a bias to its old name
+            self._taken.discard(node.output[0])
         body = _Body(self, node)
-        if (result := _RULES[node.op_type](body)) is None:
-            return None
+        result = _RULES[node.op_type](body)
+        self._taken.add(node.output[0])
+        if result is None or result == node.output[0]:
+            return None if result is None else []
         return [*body.nodes, helper.make_node("Identity", [result], node.output[:1])]
 
     def add_weight(self, weight: Stored, like: str) -> str:
@@ -235,7 +239,9 @@ def _conv(body: _Body) -> str:
 
 def _product(body: _Body, a: Sequence[str], b: Sequence[str], bias: str = "") -> str:
     """Multiply two operands that each come as levels, a scale and a zero point."""
-    left, right = body.dequantised(a[0], a[1], a[2], -2), body.dequantised(b[0], b[1], b[2], -1)
+    by_row = any(body.is_known(name) and body.read(name).size > 1 for name in a[1:])
+    left = body.dequantised(a[0], a[1], a[2], -2 if by_row else 1)  # a vector has no axis -2
+    right = body.dequantised(b[0], b[1], b[2], -1)
     y = body.op("MatMul", left, right)
     return body.op("Add", y, bias) if bias else y
 

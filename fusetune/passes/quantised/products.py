@@ -80,7 +80,7 @@ def of_activations(
         right, b_zero = writer.cast(writer.fresh(), shifted, "int8"), b_zero - 128
     terms: list[tuple[Node, Any]] = []
     if b_zero:
-        terms.append((writer.reduced("sum", writer.widened(a.values)), -b_zero))
+        terms.append((writer.row_sums(a.values), -b_zero))
     if a_zero:
         ones = writer.array(np.ones((*right.shape[:-2], 1, depth)), a.values.dtype)
         columns = replace(node, name=writer.fresh(), shape=(*ones.shape[:-1], node.shape[-1]))
@@ -117,7 +117,7 @@ def _sums(writer: LinearWriter, node: Node, x: Node, w: Node) -> Node:
 def _input_sums(writer: LinearWriter, node: Node, x: Node, weights: Array) -> Node:
     """Add the sum of the levels that each of a product's results reads."""
     if node.kind is Kind.MATMUL:
-        return writer.reduced("sum", writer.widened(x))
+        return writer.row_sums(x)
     outputs = 1 if node.numbers[0] == 1 else len(weights)  # with one group, all read the same
     ones = writer.array(np.ones((outputs, *weights.shape[1:])), "int8")
     windows = replace(node, name=writer.fresh(), shape=(*node.shape[:-1], outputs))
