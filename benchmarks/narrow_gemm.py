@@ -131,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtypes", nargs="+", choices=CONTESTS, default=[*CONTESTS])
     parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="MxNxK")
-    parser.add_argument("--trials", type=int, default=16)
+    parser.add_argument("--trials", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--keep", type=Path, help="a new folder for the results and exports")
     options = parser.parse_args()

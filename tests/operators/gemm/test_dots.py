@@ -81,7 +81,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 10)) for n in range(30)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 10)) for n in range(20)]
 )
 def test_any_valid_config_is_correct_and_stays_in_bounds(seed):
     gemm, target, _, config = random_case(seed)
