@@ -25,7 +25,8 @@ from fusetune.spaces.family import FAMILY, Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
-_SPARE_REGISTERS = {"pmaddwd": 1, "smlal": 4}  # these hold their products until they are added
+# These instructions need registers beyond a tile's own, or LLVM spills its sums.
+_SPARE_REGISTERS = {"pmaddwd": 1, "sdot": 4, "smlal": 14}
 
 
 @lru_cache(8)  # so that the search and the cost model share its analyses
