@@ -81,8 +81,9 @@ def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
     # A block that outgrows L2 is read again for each row of tiles.
     spilled = min(1, max(0, block_over_l2 - 0.75)) * block_bytes / (block_columns * blocking.depth)
     streams = len(gemm.group_inputs) * ceil_div(blocking.depth, blocking.group)
-    scattered = 1.15 if streams > _STREAMS and not blocking.prefetch else 1
-    b_bytes = weights * (weight_bytes * scattered + spilled * (blocking.block_tiles - 1))
+    is_exposed = streams > _STREAMS or blocking.block_tiles == 1  # to the latency of memory
+    waiting = 1.15 if is_exposed and not blocking.prefetch else 1
+    b_bytes = weights * (weight_bytes * waiting + spilled * (blocking.block_tiles - 1))
     a_reads = ceil_div(panels, blocking.block_panels) * (0.25 if blocking.dot else 1)
     other_bytes = 4 * row_tiles * rows * (gemm.k * a_reads + panels * blocking.columns)
     moving = (b_bytes + other_bytes) / _BYTES_PER_CYCLE

@@ -10,7 +10,7 @@ from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
 from fusetune.operators.gemm.cpu.model import Analysis
-from fusetune.operators.gemm.cpu.shapes import MAX_TILE_WIDTH, register_tiles, thread_counts, up_to
+from fusetune.operators.gemm.cpu.shapes import register_tiles, thread_counts, up_to
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.grouped.blocking import Blocking
 from fusetune.operators.gemm.grouped.model import analyse, tile_registers
@@ -25,17 +25,21 @@ _N_BLOCKS = (32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
 _UNROLLS = (16, 32, 64)
 _PREFETCHES = (0, 1024, 2048, 4096, 8192)
 _MAX_DIRECT_ROWS = 8
+_MAX_DIRECT_WIDTH = 4  # Wider tiles stream B more slowly, though they do less work.
 _CACHE_SIZE = 4096
 
 
 @lru_cache(8)  # so that the search and the cost model share its analyses
 def grouped_space(gemm: Gemm, target: CpuTarget) -> Space:
     methods = _methods(gemm)
+    k_blocks, n_blocks = up_to(_K_BLOCKS, gemm.k), up_to(_N_BLOCKS, gemm.n)
+    # A direct tile takes whole groups, and one group is too little work to pay for its start.
+    shallowest = 0 if "dequantised" in methods else min(2 * gemm.group_size, k_blocks[-1])
     choices: dict[str, tuple[object, ...]] = {
         "method": methods,
         "tile": tuple(sorted({t for method in methods for t in _tiles(gemm, target, method)})),
-        "k_block": up_to(_K_BLOCKS, gemm.k),
-        "n_block": up_to(_N_BLOCKS, gemm.n),
+        "k_block": tuple(each for each in k_blocks if each >= shallowest),
+        "n_block": n_blocks if gemm.m > 1 else n_blocks[-1:],  # One row reuses no block.
         "unroll": tuple(each for each in _UNROLLS if gemm.group_size % each == 0),
         "prefetch": _PREFETCHES,
         "split": _splits(gemm, target),
@@ -76,7 +80,7 @@ def _tiles(gemm: Gemm, target: CpuTarget, method: str) -> list[tuple[int, int]]:
     return [
         (rows, width)
         for rows in sorted({ceil_div(gemm.m, ceil_div(gemm.m, most)) for most in limits})
-        for width in range(1, min(across, MAX_TILE_WIDTH) + 1)
+        for width in range(1, min(across, _MAX_DIRECT_WIDTH) + 1)
         if tile_registers(rows, width, dequantises=False) <= unit.registers
     ]
 
