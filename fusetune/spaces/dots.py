@@ -23,6 +23,11 @@ class Dot:
     steps: int
     extensions: tuple[str, ...] = ()
 
+    @property
+    def spare_registers(self) -> int:
+        """Those for products that aren't yet added, and for values that LLVM loads early on Arm."""
+        return {"pmaddwd": 1, "sdot": 4, "smlal": 14}.get(self.name, 0)
+
 
 def dot_for(dtype: str, target: CpuTarget) -> Dot:
     """Return the target's fastest way to multiply bfloat16, or else 8-bit integers."""

@@ -127,6 +127,10 @@ def problems(gemm: Gemm, target: Target | None) -> list[Problem]:
     if is_integer and gemm.out_dtype != "int32" and (gemm.group_size or gemm.k) > LONGEST_SUM:
         message = f"a sum of over {LONGEST_SUM} 8-bit products may overflow. Make k smaller."
         found.append(Problem("k", message))
+    is_scaled = {*SCALE_STEPS, "scale"} & {*gemm.epilogue}
+    if gemm.dtype in BYTES and gemm.out_dtype == "float16" and target and not is_scaled:
+        message = "sums of 8-bit products overflow float16. Add column_scale to epilogue."
+        found.append(Problem("out_dtype", message))
     if not (gemm.b_dtype or gemm.dtype in BYTES):
         for step in (step for step in gemm.epilogue if step in SCALE_STEPS):
             found.append(Problem("epilogue", f"{step} is for 8-bit inputs. Use gate or scale."))

@@ -37,7 +37,8 @@ def find_groups(fuser: Fuser, outline: Outline, allowed: Collection[str], on_gpu
     sets = {name: b.knob for b in outline.branches for layer in b.layers for name in layer}
     knobs, choices = dict[str, str](), dict[str, set[str]]()
     for name, node in graph.nodes.items():
-        if suited := _suited(graph, node, name in clustered and not on_gpu) & {*allowed}:
+        suited = _suited(graph, node, name in clustered and not on_gpu) & {*allowed}
+        if suited and fuser.has_own_kernel(name):
             own = (clustered.get(name) or sets.get(name) or "").partition(".")[2]
             knobs[name] = PRECISION + (own or outline.shared_name(name))
             choices.setdefault(knobs[name], suited).intersection_update(suited)

@@ -10,7 +10,7 @@ from functools import cache, cached_property, partial
 
 from fusetune.arrays import ITEM_BYTES
 from fusetune.devices.native import ALIGNMENT_BYTES
-from fusetune.workloads.graph.kernels import Place, Step, digest_of
+from fusetune.workloads.graph.kernels import Fallback, Place, Step, digest_of
 from fusetune.workloads.graph.layout import Inexpressible, Layout
 from fusetune.workloads.graph.nodes import Graph, Kind
 from fusetune.workloads.graph.patterns import Cluster, Patterns, step_of
@@ -116,6 +116,11 @@ class Fuser:
             homes |= dict.fromkeys(joining, homes[name])
             fused |= joining - {name}
         return FusedGraph(graph, self._steps(groups), frozenset(fused))
+
+    def has_own_kernel(self, name: str) -> bool:
+        """Return whether a pattern takes this node alone, so that it needs no TVM definition."""
+        step = self._step_of(frozenset([name]))
+        return step is not None and not isinstance(step.kernel, Fallback)
 
     def can_fuse(self, name: str) -> bool:
         """Return whether this value can stay inside a kernel.

@@ -25,9 +25,6 @@ from fusetune.spaces.family import FAMILY, Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
-# These instructions need registers beyond a tile's own, or LLVM spills its sums.
-_SPARE_REGISTERS = {"pmaddwd": 1, "sdot": 4, "smlal": 14}
-
 
 @lru_cache(8)  # so that the search and the cost model share its analyses
 def dot_space(conv: Conv, target: CpuTarget) -> Space:
@@ -65,7 +62,7 @@ def dot_space(conv: Conv, target: CpuTarget) -> Space:
 def _guesses(conv: Conv, target: CpuTarget, blocks: tuple[int, ...]) -> list[Config]:
     """Return a few configs, the likeliest first, with no choice of threads."""
     unit, room = target.unit, target.l2_bytes
-    registers = unit.registers - _SPARE_REGISTERS.get(dot_for(conv.dtype, target).name, 0)
+    registers = unit.registers - dot_for(conv.dtype, target).spare_registers
     tiles = register_tiles(conv.pixels, ceil_div(conv.group_outputs, unit.lanes), registers)
     column_bytes = conv.inputs[1].nbytes // conv.out_channels
     pixel_bytes = column_bytes // conv.taps

@@ -20,9 +20,7 @@ from fusetune.spaces.space import Config, Space
 
 _M_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 4096)
 _CACHE_SIZE = 4096
-_FEW_ROWS = 4  # too few to pay for packing B
-# For products that aren't yet added, and for the values that LLVM loads early on Arm.
-_SPARE_REGISTERS = {"pmaddwd": 1, "sdot": 4, "smlal": 14}
+_FEW_ROWS = 4
 
 
 @lru_cache(8)  # so that the search and the cost model share its analyses
@@ -67,7 +65,7 @@ def _handicap_ms(gemm: Gemm, target: CpuTarget) -> float:
 
 def _tiles(gemm: Gemm, target: CpuTarget) -> list[tuple[int, int]]:
     """Return the tiles that fit the registers and are worth a trial, the most promising first."""
-    spare = _SPARE_REGISTERS.get(dot_of(gemm, target).name, 0)
+    spare = dot_of(gemm, target).spare_registers
     unit = target.unit
     return register_tiles(gemm.m, ceil_div(gemm.n, unit.lanes), unit.registers - spare)
 
