@@ -213,6 +213,8 @@ def others(g):
     x = g.input("float32", 4, 6)
     for steps in (g.steps("int8", 0.02, 6), g.steps("uint16", 1e-3)):
         g.gives(g.op("DequantizeLinear", g.op("QuantizeLinear", x, *steps), *steps))
+    g.gives(g.op("QuantizeLinear", x, *g.steps("int16", 1e-3)))
+    g.gives(g.op("DequantizeLinear", *g.levels("int16", 7)))
     steps = g.steps("int8", 0.02, 6)  # along the summed axis
     w = g.op("QuantizeLinear", g.constant(g.draw("float32", 6, 3)), *steps, axis=0)
     g.gives(g.op("MatMul", x, g.op("DequantizeLinear", w, *steps, axis=0)))

@@ -36,6 +36,9 @@ class Rewriter:
         self.graph, self.constants, self.weights, self.folder = graph, constants, weights, folder
         self.has_met_any = False  # quantised operator
         self.names = (f"quantised#{number}" for number in itertools.count())
+        others = (node for node in graph.node if node.op_type != "DequantizeLinear")
+        self.read_as_integers = {name for node in others for name in node.input}
+        self.read_as_integers |= {each.name for each in graph.output}
         self._taken = {each.name for each in graph.input} | constants.keys()
         self._taken |= {name for node in graph.node for name in node.output}
 
@@ -151,13 +154,15 @@ def _in_16_bits(body: _Body) -> str | None:
     if not body.is_known(scale, zero) or body.read(zero).dtype.name not in ("int16", "uint16"):
         return None
     scales, zeros = body.read(scale), body.read(zero)
-    if scales.size > 1 or scales.dtype != "float32":
-        raise ValueError("a 16-bit value must have one float32 scale")
+    is_quantize = body.node.op_type == "QuantizeLinear"
+    is_seen = is_quantize and body.node.output[0] in body.rewriter.read_as_integers
+    if is_seen or scales.size > 1 or scales.dtype != "float32":
+        return None
     limits = np.iinfo(zeros.dtype)
     numbers = (scales.item(), zeros.item(), limits.min, limits.max)
     scale, zero, least, most = (body.constant(np.float32(each)) for each in numbers)
-    if body.node.op_type == "DequantizeLinear":
-        return body.op("Mul", body.op("Sub", x, zero), scale)
+    if not is_quantize:
+        return body.op("Mul", body.op("Sub", body.op("Cast", x, to=1), zero), scale)
     levels = body.op("Add", body.op("Round", body.op("Div", x, scale)), zero)
     return body.op("Clip", levels, least, most)
 
@@ -165,6 +170,8 @@ def _in_16_bits(body: _Body) -> str | None:
 def _quantize(body: _Body) -> str | None:
     x, scale, zero = body.inputs(3)
     if not body.is_known(x, scale, zero):
+        if body.is_known(zero) and body.result_type(body.read(zero).dtype).name.endswith("int4"):
+            raise ValueError("only weights may have 4 bits")
         return _in_16_bits(body) or _with_scalars(body)
     dtype = body.result_type(body.read(zero).dtype)
     if "int" not in dtype.name:
