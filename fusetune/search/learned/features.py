@@ -45,6 +45,15 @@ class Subject:
         if target and family not in (CUSTOM, GRAPH):
             self.kind += f" on {target.kind}"
 
+    @property
+    def families(self) -> list[str]:
+        """The names of the families that take it, if it is a built-in operator."""
+        workload, target = self._operator, self._target
+        if not (workload and target):
+            return []
+        every = families_for(workload.op, target.kind)
+        return [family.name for family in every if not family.declines(workload, target)]
+
     def describe(self, config: Config) -> tuple[Features, float] | None:
         """Return a config's features, and the time in ms that the trees' prediction multiplies.
 

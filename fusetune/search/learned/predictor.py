@@ -67,22 +67,29 @@ def shipped_trees(kind: str) -> Trees | None:
     return replace(Trees.fit(groups), is_shipped=True) if groups else None
 
 
+@cache
+def _shipped_families() -> set[str]:
+    return {*pd.read_parquet(SHIPPED, columns=["family"])["family"]}
+
+
 def predictor_for(identity: Identity, target: Target, stored: Any) -> Predictor:
     """Train on the shipped measurements, and then on `stored`, an Arrow table of results."""
     family = next(iter(identity.family_versions))
     subject = Subject(identity.workload, identity.device, identity.timing, family, target)
-    trees = shipped_trees(subject.kind)
-    groups = _nearest_groups(identity, target, stored) if stored is not None else []
+    # What one family's knobs do says nothing of another's, whose first guesses are better then.
+    families = subject.families or [*identity.family_versions]
+    trees = shipped_trees(subject.kind) if {*families} <= _shipped_families() else None
+    groups = _nearest_groups(identity, target, families, stored) if stored is not None else []
     if groups := by_kind(groups).get(subject.kind, []):
         trees = Trees.fit(groups, after=trees)
     return Predictor(subject, trees)
 
 
-def _nearest_groups(identity: Identity, target: Target, stored: Any) -> list[Group]:
+def _nearest_groups(
+    identity: Identity, target: Target, families: list[str], stored: Any
+) -> list[Group]:
     is_trial = pc.field("role") == Role.SEARCH.value
-    trials = stored.select(COLUMNS).filter(
-        is_trial & pc.field("family").isin([*identity.family_versions])
-    )
+    trials = stored.select(COLUMNS).filter(is_trial & pc.field("family").isin(families))
     keys = ["workload", "device", "timing"]
     counted = trials.group_by(keys, use_threads=False).aggregate([("config", "count")]).to_pylist()
     usable = [each for each in counted if each["config_count"] >= _FEWEST_ROWS]
