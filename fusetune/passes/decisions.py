@@ -73,7 +73,7 @@ class Decisions:
 
     def __init__(self, source: Source, fork_server: ForkServer, on_gpu: bool) -> None:
         folder = Path(tempfile.mkdtemp(prefix="model-", dir=fork_server.scratch))
-        prepared: tuple[Model, Outline] = _in_worker(fork_server, "prepare", source, folder)
+        prepared: tuple[Model, Outline] = _in_worker(fork_server, "prepare", source, folder, on_gpu)
         self.model, self.outline = prepared
         if self.outline.caveat:
             warnings.warn(self.outline.caveat, stacklevel=1)

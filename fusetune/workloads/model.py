@@ -42,7 +42,7 @@ class IndexLimit:
         if self.least <= array.min() and array.max() <= self.most:
             return None
         value = array.min() if array.min() < self.least else array.max()
-        return f"{self.name} holds {value}, and the model takes {self.least} to {self.most}."
+        return f"{self.name} holds {value}, and must be from {self.least} to {self.most}."
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,6 @@ workload:
   # scale: 0.125         # the number that the step scale multiplies by
 target: auto             # auto, cpu, cuda, opencl; or {kind: cpu, threads: 1}, {arch: sm_90a}
 search: {trials: 64, seed: 0}      # also time_budget: 10m, patience: 20
-# space: {unroll: 4, k_block: [256, 512]}    # pins or narrows knobs; `tune check` lists them
+# space: {unroll: 4, n_block: [256, 512]}    # pins or narrows knobs; `tune check` lists them
 # runner: {kind: rpc, host: 127.0.0.1, port: 9090}    # measure where `tune serve` runs
 # results: results

@@ -64,9 +64,10 @@ class Pool(Kernel):
     def _joined(self, join: np.ufunc, x: Array, padding: float, beyond: float) -> Array:
         """Join each window, as (pixel, channel). The last ones may reach `beyond` the padding."""
         rank = len(self.window)
+        around = (self.padding[axis::rank] for axis in range(rank))
+        x = np.pad(x, [(0, 0), *around, (0, 0)], constant_values=padding)
         for axis, (window, step) in enumerate(zip(self.window, self.stride, strict=True)):
             x, others = np.moveaxis(x, 1 + axis, 0), [(0, 0)] * (rank + 1)
-            x = np.pad(x, [self.padding[axis::rank], *others], constant_values=padding)
             x = np.pad(x, [(0, window + step), *others], constant_values=beyond)
             taps = (x[tap::step][: self.y[1 + axis]] for tap in range(window))
             x = np.moveaxis(reduce(join, taps), 0, 1 + axis)

@@ -4,6 +4,8 @@ A narrowed graph has these nodes beyond a float32 one's:
 
     saturate        Rounds to int8 or uint8. Its numbers are that type's least and most.
     round_even      Rounds to a whole number, and stays float32.
+    reread          Widens an 8-bit value that another kernel must have stored. It keeps a rounding
+                    out of a kernel whose bounds it would break.
     matmul          Of an 8-bit a and an int8 b. It gives its int32 sums as float32.
     matmul          With `compute` bfloat16, it rounds both of its float32 operands.
     matmul          With `compute` int8, a float32 a and a constant int8 b, it quantises each row of

@@ -177,8 +177,8 @@ class ModelJob(Job):
 
     def explain(self, history: History, winner: Measurement) -> dict[str, Any]:
         found = explain(history.rows, winner)
-        if accuracy := self.decisions.model.accuracy:
-            found["precision"] = precision_summary(accuracy, history, winner)
+        if self.decisions.model.accuracy:
+            found["precision"] = precision_summary(self.decisions.model, history, winner)
         return found
 
 
