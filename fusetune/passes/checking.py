@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import shutil
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ def store_cases(
     tolerance: float,
     folder: Path,
 ) -> Cases:
-    """Write two cases into `folder`, and one more for each distinct sample.
+    """Write two cases, and under a limit on the error one for each distinct sample.
 
     The first uses the spec's first sample, and random values for inputs that it lacks. The second
     uses its last, or else shuffles its only one, and draws the rest again.
@@ -124,8 +125,9 @@ def store_cases(
     if is_random and not source.more_samples and has_limit:
         samples = itertools.repeat(first, _RANDOM_SAMPLES - 1)
     digests = [first.digest]
-    shutil.copyfile(folder / CASE_FILES[0], folder / sample_file(0))
-    for sample in samples:
+    if has_limit:
+        shutil.copyfile(folder / CASE_FILES[0], folder / sample_file(0))
+    for sample in samples if has_limit else deque(samples, maxlen=1):
         other = draw(sample.arrays, _unchanged)
         try:
             results = reference.run(other)

@@ -21,6 +21,7 @@ from fusetune.workloads.cases import read_case, read_case_file, scaled_tolerance
 from fusetune.workloads.onnx_baseline import onnxruntime_baseline
 from fusetune.workloads.workload import CASE_FILES, Case, Workload
 
+QUANTISED = "quantised"  # the fourth word in the name of a model whose own file is
 _NAMES_SHOWN = 8
 _BASELINE_ERROR = 0.1  # onnxruntime's optimiser adds roundings of its own to a quantised model
 
@@ -69,7 +70,8 @@ class Model(Workload):
 
     @cached_property
     def name(self) -> str:
-        return " ".join(["graph", self.slug, self.digest, *map(str, self.inputs[:3])])
+        kind = [QUANTISED] if self.is_quantised else []
+        return " ".join(["graph", self.slug, self.digest, *kind, *map(str, self.inputs[:3])])
 
     def case(self, seed: int) -> Case:
         return read_case(self.stored_cases, seed, len(self.inputs))

@@ -1,5 +1,7 @@
 """Small models that onnxruntime's own tools have quantised, and the check that they get."""
 
+from contextlib import closing
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ from onnxruntime import quantization as tools
 from fusetune.operators.registry import patterns_for
 from fusetune.passes.pipeline import graph_of, prepare
 from fusetune.results.goal import metrics_of
+from fusetune.runners.workers import ForkServer
 from fusetune.spec.plan import read_plan
 from fusetune.workloads.accuracy import relative_error
 from fusetune.workloads.graph.fusion import Fuser
@@ -16,6 +19,7 @@ from fusetune.workloads.graph.nodes import Kind
 from fusetune.workloads.graph.outline import Source, Variant
 from fusetune.workloads.graph.precisions import precision_of
 from fusetune.workloads.onnx_baseline import onnx_session
+from tests.passes.test_narrowing import measured
 from tests.support import onnx_models
 
 INT8, UINT8 = tools.QuantType.QInt8, tools.QuantType.QUInt8
@@ -150,3 +154,18 @@ def test_the_default_limit_refuses_a_misread_scale_or_zero_point(tmp_path):
         tensors[name].CopyFrom(numpy_helper.from_array(misread(given), name))
         assert relative_error(run(), right) > 2 * limit
         tensors[name].CopyFrom(numpy_helper.from_array(given, name))
+
+
+def _on_the_gpu(folder):
+    with closing(ForkServer()) as fork_server:
+        (job,) = read_plan(folder / "spec.yaml", fork_server=fork_server).jobs
+        (error,) = measured(job, fork_server, [job.space.default])
+        return error <= job.setup.workload.accuracy.max_error
+
+
+@pytest.mark.slow
+def test_a_symmetric_file_passes_on_the_stand_in(tmp_path, on_stand_in):
+    quantised(tmp_path, write_network, SYMMETRIC)
+    workload = "workload: {op: graph, onnx: model.onnx, sample: sample-0.npz}"
+    (tmp_path / "spec.yaml").write_text(f"{workload}\ntarget: cuda")
+    assert on_stand_in(_on_the_gpu, tmp_path, folder=tmp_path)

@@ -19,6 +19,7 @@ from fusetune.results.record import Role
 from fusetune.spaces.space import Config, readable_config
 from fusetune.workloads.accuracy import ERROR, HELD_OUT_ERROR, MAX_ERROR, WORST
 from fusetune.workloads.graph.precisions import FLOAT32, PRECISION, is_narrowed, precisions_of
+from fusetune.workloads.model import QUANTISED
 
 _MOST_BARS = 300
 
@@ -43,6 +44,9 @@ def time_against_error(summary: WorkloadSummary, rows: Any) -> Finding | None:
     limit, winner = limits[-1], summary.winner
     won = next((t for t in timed if winner and t.measurement_id == winner.measurement_id), None)
     exact = won if won and not is_narrowed(won.config) else _float32_model(timed, won)
+    reference = "the float32 model's outputs"
+    if QUANTISED in summary.workload.split()[3:4]:
+        exact, reference = None, "onnxruntime's outputs on this quantised file"
 
     def point(each: _Timed) -> Point:
         what = _precisions(each.config)
@@ -61,7 +65,7 @@ def time_against_error(summary: WorkloadSummary, rows: Any) -> Finding | None:
     if won:
         answer = _verdict(summary, won, exact, limit)
     detail = (
-        "The error is the relative L2 distance from the float32 model's outputs, on the worst "
+        f"The error is the relative L2 distance from {reference}, on the worst "
         "sample. Every row is judged by the latest run's limit. A trial's time is less certain "
         "than the winner's, and may be from another run."
     )
@@ -100,6 +104,8 @@ def _verdict(summary: WorkloadSummary, won: _Timed, exact: _Timed | None, limit:
         return f"The winner is the float32 model: nothing narrower was faster within {limit:g}."
     errors = summary.errors
     text = f"The winner has {_precisions(won.config)}. "
+    if not is_narrowed(won.config):
+        text = "The winner computes as its file says. "
     text += f"Its error is {_shown(errors[ERROR])}, within the limit of {limit:g}. "
     if HELD_OUT_ERROR in errors:
         text += f"Held-out inputs confirm it, with {_shown(errors[HELD_OUT_ERROR])}."
@@ -127,7 +133,7 @@ def _precisions(config: Config) -> str:
     *others, last = [
         f"{count if place else formatting.counted(count, 'group')} in {precision}"
         for place, (precision, count) in enumerate(counts)
-    ] or [FLOAT32]
+    ] or ["as its file has it"]
     return f"{', '.join(others)} and {last}" if others else last
 
 
