@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
-import itertools
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,12 +18,12 @@ from fusetune.operators.registry import patterns_for
 from fusetune.parsing import same_but_for_case, switch
 from fusetune.passes.narrowing.groups import find_groups, pinned_precisions
 from fusetune.passes.narrowing.rules import narrowed
+from fusetune.passes.step_names import step_names
 from fusetune.runners.workers import ForkServer, WorkerError
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space, config_json, parse_config
 from fusetune.workloads.graph.fusion import FusedGraph, Fuser
 from fusetune.workloads.graph.kernels import Step
-from fusetune.workloads.graph.nodes import Kind
 from fusetune.workloads.graph.outline import (
     AS_WRITTEN,
     LAYOUT,
@@ -120,50 +119,9 @@ class Decisions:
         return self.outline.program(fuser, config)
 
     def step_names(self, config: Config) -> list[str]:
-        """Name each call of a config's program after its main operator, or else after its result.
-
-        A combined matmul has the name of its set, followed by its members. A cluster is named
-        as its knob is.
-        """
-        nodes, program, outline = (
-            self._fuser(Variant()).graph.nodes,
-            self.program(config),
-            self.outline,
-        )
-        anchors = {each.anchor: each for each in self._fuser(outline.variant(config)).clusters}
-        written, combined = self._fuser(outline.variant(config)).graph.nodes, {}
-        for each in outline.branches:
-            for layer, group in itertools.product(each.layers, each.parse(config[each.knob]) or ()):
-                if all(layer[place] in nodes for place in group):
-                    width = sum(nodes[layer[place]].shape[-1] for place in group)
-                    name = f"{each.knob.removeprefix('combine.')}.{each.spell((group,))}"
-                    combined[nodes[layer[group[0]]].inputs[0], width] = name
-
-        def name_of(step: Step, shared: bool = True) -> str:
-            for each in (anchors[name] for name in step.members if name in anchors):
-                if each.members <= {name.removesuffix(SUMS) for name in step.members}:
-                    return (
-                        f"{outline.shared_name(each.anchor) if shared else each.anchor}.{each.kind}"
-                    )
-            members = [program.graph.nodes[name] for name in reversed(step.members)]
-            main = min(members, key=lambda node: (node.kind is Kind.VIEW, node.kind is Kind.MAP))
-            main = written.get(main.name.removesuffix(SUMS), main)  # as it was before narrowing
-            if main.kind is Kind.MATMUL and main.name not in outline.fusion_knobs:
-                return combined.get((main.inputs[0], main.shape[-1]), main.name)
-            named = (n for n in (main, *members) if n.name in outline.fusion_knobs)
-            own = next(named, main).name
-            value, *role = own.split("#", 1) if own not in written else [own]  # a conversion
-            return ".".join([outline.shared_name(value) if shared else value, *role])
-
-        # Layers may share a decision and yet differ in their work. Each then has its own name.
-        names, work = [*map(name_of, program.steps)], dict[str, set[int]]()
-        for name, step in zip(names, program.steps, strict=True):
-            work.setdefault(name, set()).add(program.flops(step))
-        alone = (len(work[name]) == names.count(name) > 1 for name in names)
-        return [
-            name_of(step, shared=False) if is_alone else name
-            for name, step, is_alone in zip(names, program.steps, alone, strict=True)
-        ]
+        """Return the name of each call of a config's program."""
+        graph, fuser = self._fuser(Variant()).graph, self._fuser(self.outline.variant(config))
+        return step_names(self.program(config), config, self.outline, graph, fuser)
 
     def precision_knobs(self, config: Config) -> list[str]:
         """Return the precision knob of each call of a config's program, or "" if it has none."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
-import glob
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +11,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from fusetune.devices.requirements import require_onnx
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import InputError, Problem
 from fusetune.formatting import show
@@ -35,84 +32,24 @@ from fusetune.spaces.space import Config, Space
 from fusetune.spaces.union import family_space
 from fusetune.spec.document import Document
 from fusetune.spec.jobs import make_job
+from fusetune.spec.model_source import with_precisions
 from fusetune.spec.operators import read_families
 from fusetune.spec.runners import remote_of
-from fusetune.spec.sections import GraphSection, RunnerSection, read_section
+from fusetune.spec.sections import RunnerSection
 from fusetune.spec.targets import Choice
 from fusetune.tuning.job import Job
 from fusetune.tuning.models.job import KERNELS, ModelJob
 from fusetune.workloads.graph.kernels import Fallback
 from fusetune.workloads.graph.outline import Source
-from fusetune.workloads.graph.precisions import PRECISIONS, USUAL_PRECISIONS
+from fusetune.workloads.graph.precisions import PRECISIONS
 from fusetune.workloads.workload import Kernel, Workload
 
 # The prefixes of the pins on graph decisions.
 _DECISIONS = ("combine", "layout", "fuse", "recompute", "precision", "*")
 _KERNEL = "kernel."  # the prefix of a pin that holds one kernel's knobs
 _RUN_LIMIT_S = 120
-_MOST_SAMPLES = 1000
 _BUILDS = 5  # a model's first build compiles every kernel, so it gets this many times the limit
 _CACHE_SHARE_BYTES = 16 * 2**20  # the most last-level cache that weights can count on
-
-
-def read_source(document: Document) -> Source | None:
-    """Return the model's files and settings, or record an error and return None."""
-    section = read_section(document, "workload", GraphSection)
-    if not section:
-        return None
-    folder = document.folder
-    if bool(section.onnx) == bool(section.relax):
-        message = "a graph needs one model. Give onnx: model.onnx, or relax: model.py:build."
-        document.report(["workload"], message)
-        return None
-    if section.function and section.onnx:
-        document.report(["workload", "function"], "function is only for relax:. Remove it.")
-        return None
-    try:
-        if section.onnx:
-            require_onnx()
-    except InputError as error:
-        document.report(["workload", "onnx"], str(error))
-        return None
-    settings = section.model_dump(exclude={"op"})
-    for key in (key for key in ("onnx", "params") if settings[key]):
-        settings[key] = _path(folder, settings[key])
-    samples = [file for name in section.sample for file in _matching(folder, name)]
-    if len(samples) > _MOST_SAMPLES:
-        message = f"sample names {len(samples)} files, and every trial runs on them all. "
-        document.report(["workload", "sample"], f"{message}Give at most {_MOST_SAMPLES}.")
-        return None
-    settings |= {"sample": next(iter(samples), None), "more_samples": tuple(samples[1:])}
-    if section.precision and section.max_error is None:
-        message = "precision needs a limit on the error. Add one, such as max_error: 0.02."
-        document.report(["workload", "precision"], message)
-    elif section.max_error is not None and section.dtype not in (None, "float32"):
-        message = "dtype narrows every matmul, and max_error has the search choose. Remove one."
-        document.report(["workload", "dtype"], message)
-    return Source(folder, **settings)
-
-
-def _path(folder: Path, name: str) -> Path:
-    return folder / os.path.expanduser(name)  # noqa: PTH111 (never raises)
-
-
-def _matching(folder: Path, name: str) -> list[Path]:
-    """Return the files that a name with * or ? matches, or else the one path that it spells."""
-    if os.path.lexists(path := _path(folder, name)):
-        return [path]
-    found = glob.glob(os.path.expanduser(name), root_dir=folder)  # noqa: PTH111, PTH207
-    return [folder / each for each in sorted(found)] or [path]
-
-
-def _with_precisions(document: Document, source: Source, target: Target) -> Source:
-    """Return the source with the precisions to search, and record any that the target lacks."""
-    known = PRECISIONS[target.kind]
-    for name in (name for name in source.precision if name not in known):
-        message = f"target: {target.kind} has no {name} kernels to search. Use {', '.join(known)}."
-        document.report(["workload", "precision"], message)
-    if source.max_error is None or source.precision:
-        return source
-    return replace(source, precision=tuple(name for name in USUAL_PRECISIONS if name in known))
 
 
 def graph_jobs(
@@ -137,7 +74,7 @@ def graph_jobs(
         document.report(["space", FAMILY], message)
     families = [family for family in families if family.in_models]
     if source and target and target.kind in PRECISIONS:
-        source = _with_precisions(document, source, target)
+        source = with_precisions(document, source, target)
     if not (source and target and families) or document.errors:
         return []
     own_pins = {name: pins.pop(name) for name in list(pins) if name.startswith(_DECISIONS)}

@@ -16,7 +16,8 @@ from fusetune.search.resuming import SearchOptions
 from fusetune.spec.document import Document, read_document
 from fusetune.spec.entries import op_from_file, read_entries
 from fusetune.spec.functions import function_jobs
-from fusetune.spec.graphs import graph_jobs, read_source
+from fusetune.spec.graphs import graph_jobs
+from fusetune.spec.model_source import read_source
 from fusetune.spec.operators import operator_jobs
 from fusetune.spec.runners import read_runner, with_launch
 from fusetune.spec.sections import (

@@ -13,7 +13,7 @@ from fusetune.passes.quantised.linear import Levels, Linear, LinearWriter
 from fusetune.passes.quantised.weights import Quantised
 from fusetune.passes.stored import Stored, store
 from fusetune.workloads.graph.nodes import BYTES, Graph, Kind, Node
-from fusetune.workloads.graph.precisions import SUMS
+from fusetune.workloads.graph.precisions import SUMS, is_product
 
 _PARTS, _LEAST_PART = 16, 2048  # a large tensor's range is found in parts, which threads share
 _MOST_TERMS = 4
@@ -69,7 +69,7 @@ class _Lowering:
             self._extreme(node, inputs[0])
         elif node.op == "round" and dtypes == ["float32"] and node.size:
             writer.apply(node.name, "round_even", *inputs)
-        elif not (products.is_product(node) and self._product(node, inputs[1])):
+        elif not (is_product(node) and node.dtype == "float32" and self._product(node, inputs[1])):
             self._other(node, inputs)
 
     def _product(self, node: Node, right: Node) -> bool:

@@ -24,11 +24,6 @@ from fusetune.workloads.graph.precisions import SUMS
 _WHOLE_GROUP = 128  # the group of weights that have one scale for a whole column
 
 
-def is_product(node: Node) -> bool:
-    is_conv = node.op in ("conv1d", "conv2d", "conv3d") and bool(node.numbers)
-    return node.dtype == "float32" and (is_conv or node.kind is Kind.MATMUL)
-
-
 def with_weights(
     writer: LinearWriter, node: Node, x: Levels, weights: Quantised, on_gpu: bool
 ) -> Linear | None:

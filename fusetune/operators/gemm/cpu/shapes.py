@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
+from fusetune.errors import Problem
 from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
 from fusetune.operators.gemm.workload import Gemm
 
@@ -86,3 +87,9 @@ def split_cost(gemm: Gemm, lanes: int, tile: tuple[int, int], split: tuple[int, 
     # Reading a value of B costs about as much as 8 rows, and one of A as much as 4 columns.
     work = ceil_div(gemm.batch, split[0]) * (rows + 8) * (columns + 4) * gemm.k
     return work + 50_000 * math.log2(math.prod(split))  # waking the threads
+
+
+def split_problems(split: tuple[int, ...], target: CpuTarget) -> list[Problem]:
+    if (threads := math.prod(split)) <= target.threads:
+        return []
+    return [Problem("split", f"split uses {threads} threads, but the target has {target.threads}.")]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -14,6 +13,7 @@ from fusetune.operators.gemm.cpu.shapes import (
     MAX_TILE_WIDTH,
     register_tiles,
     split_cost,
+    split_problems,
     thread_splits,
     tile_registers,
     up_to,
@@ -128,7 +128,7 @@ def tile_problems(target: CpuTarget, config: Config) -> list[Problem]:
     """Return what is wrong with a config's tile, unroll and split."""
     found = []
     rows, width = config["tile"]
-    unit, threads = target.unit, math.prod(config["split"])
+    unit = target.unit
     if (needed := tile_registers(rows, width)) > unit.registers:
         message = f"tile {rows} × {width} needs {needed} vector registers"
         found.append(Problem("tile", f"{message}, but {target.isa} has {unit.registers}."))
@@ -136,10 +136,7 @@ def tile_problems(target: CpuTarget, config: Config) -> list[Problem]:
         found.append(Problem("tile", f"a dot tile is at most {unit.lanes} columns wide."))
     if config["unroll"] > _MAX_UNROLL:
         found.append(Problem("unroll", f"unroll is at most {_MAX_UNROLL}."))
-    if threads > target.threads:
-        message = f"split uses {threads} threads, but the target has {target.threads}."
-        found.append(Problem("split", message))
-    return found
+    return found + split_problems(config["split"], target)
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Program:

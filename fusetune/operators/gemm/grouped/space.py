@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -10,7 +9,7 @@ from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
 from fusetune.operators.gemm.cpu.model import Analysis
-from fusetune.operators.gemm.cpu.shapes import register_tiles, thread_counts, up_to
+from fusetune.operators.gemm.cpu.shapes import register_tiles, split_problems, thread_counts, up_to
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.grouped.blocking import Blocking
 from fusetune.operators.gemm.grouped.model import analyse, tile_registers
@@ -133,7 +132,7 @@ def _guesses(gemm: Gemm, target: CpuTarget) -> list[Config]:
 def _problems(gemm: Gemm, target: CpuTarget, config: Config) -> list[Problem]:
     found = []
     rows, width = config["tile"]
-    unit, threads = target.unit, math.prod(config["split"])
+    unit = target.unit
     needed = tile_registers(rows, width, config["method"] == "dequantised")
     if needed > unit.registers:
         message = f"tile {rows} × {width} needs {needed} vector registers"
@@ -143,10 +142,7 @@ def _problems(gemm: Gemm, target: CpuTarget, config: Config) -> list[Problem]:
         found.append(Problem("unroll", message))
     if not isinstance(config["prefetch"], int) or not 0 <= config["prefetch"] <= 2**20:
         found.append(Problem("prefetch", "prefetch is a number of bytes, from 0 to 1048576."))
-    if threads > target.threads:
-        message = f"split uses {threads} threads, but the target has {target.threads}."
-        found.append(Problem("split", message))
-    return found
+    return found + split_problems(config["split"], target)
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Program:
