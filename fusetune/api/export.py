@@ -108,6 +108,8 @@ def _winner(job: Job, plan: Plan, remedy: str) -> Measurement:
     sentences = [
         f"{plan.results} has no correct candidate in this spec's space for {workload} on {device}."
     ]
+    if beyond := job.beyond_limit(history):
+        raise FusetuneError(f"{sentences[0]} {beyond}")
     if history.sound(history.trials):
         sentences.append("It has some outside that space, which pinning their knobs would offer.")
     if modes := sorted({*here["timing"].unique().to_pylist()} - {job.identity.timing}):

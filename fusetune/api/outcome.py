@@ -55,8 +55,7 @@ class Outcome:
                 cause, tolerance = commonest_failure(history), job.identity.tolerance
                 if tolerance and Status.WRONG in history.failures():
                     cause += f"\nThe check's limit is workload.tolerance, {tolerance:g}."
-                if Status.OUT_OF_BOUNDS in history.failures():
-                    cause += "\nRaise workload.max_error, or pin fewer precisions."
+                cause = job.beyond_limit(history) or cause
                 messages.append(f"No correct candidate for {job.title}. {cause}")
         return messages
 

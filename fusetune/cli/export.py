@@ -12,6 +12,8 @@ from fusetune.errors import InputError, printable
 from fusetune.export.manifest import Entry, read_manifest, shortest_key, titled
 from fusetune.spec.document import read_document
 from fusetune.tuning.job import Job
+from fusetune.workloads.accuracy import ERROR, HELD_OUT_ERROR
+from fusetune.workloads.graph.precisions import is_narrowed, precisions_of
 
 
 def export_command(
@@ -59,10 +61,14 @@ def _usage(jobs: Sequence[Job], entries: Sequence[Entry], load: str) -> str:
 
 
 def _table(entry: Entry, out: Path) -> str:
-    caveat = "" if entry.confirmed else " (not confirmed: its run was cut short)"
+    caveat = "" if entry.confirmed else " (not confirmed: `tune run` would time it afresh)"
     rows = [("tuned to", formatting.milliseconds(entry.time_ms or 0) + caveat)]
     if entry.predicted:
         rows = [("not timed", "the cost model chose it. `tune run` would measure it and others.")]
+    if is_narrowed(entry.config):
+        rows.append(("precision", ", ".join(dict.fromkeys(precisions_of(entry.config).values()))))
+    if any(entry.errors.get(name) for name in (ERROR, HELD_OUT_ERROR)):
+        rows.append(("error", ", ".join(f"{k} {v:.3g}" for k, v in entry.errors.items())))
     if entry.model:
         rows.append(("weights", str(out / entry.model.weights_file)))
     else:

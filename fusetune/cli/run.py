@@ -58,7 +58,8 @@ def run_command(
         return status
     print(outcome.tables())
     has_failures = any(set(each["failures"]) - _NORMAL for each in summaries)
-    if has_failures or (status == 1 and not ending):
+    is_only_beyond = all(set(each["failures"]) == {Status.OUT_OF_BOUNDS} for each in summaries)
+    if has_failures or (status == 1 and not ending and not is_only_beyond):
         print(f"retry: {run(*budget, '--retry-failed')}")
     if status == 0:
         print(f"report: {hints.command('report', folder, None, None)}")

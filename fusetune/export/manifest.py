@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,7 @@ class Entry:
     names: tuple[str, ...] = ()  # of the spec's entries that it serves
     extensions: tuple[str, ...] = ()  # of the CPU's instruction set, which its code needs
     limits: tuple[IndexLimit, ...] = ()  # on its inputs' values; a model's are in `model`
+    errors: dict[str, float] = field(default_factory=dict)  # of a narrowed model, with its limit
 
     @property
     def input_limits(self) -> tuple[IndexLimit, ...]:

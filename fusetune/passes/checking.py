@@ -124,7 +124,7 @@ def store_cases(
     has_limit = source.max_error is not None or imported.is_quantised
     if is_random and not source.more_samples and has_limit:
         samples = itertools.repeat(first, _RANDOM_SAMPLES - 1)
-    digests = [first.digest]
+    digests, is_constant = [first.digest], first.is_constant
     if has_limit:
         shutil.copyfile(folder / CASE_FILES[0], folder / sample_file(0))
     for sample in samples if has_limit else deque(samples, maxlen=1):
@@ -138,6 +138,13 @@ def store_cases(
             ) from None
         require_stored(sample_file(len(digests)), other, results, sample.name)
         digests.append(sample.digest)
+        is_constant &= sample.is_constant
+
+    if source.max_error is not None and is_constant and not is_random:
+        raise InputError(
+            "workload.sample: every input holds one value throughout, so the scales and the error "
+            "would say nothing of real inputs. Give real ones."
+        )
 
     def store_shuffled() -> None:
         # If columns mean different things, the model may refuse a full shuffle. Then shuffle rows.
@@ -156,7 +163,11 @@ def store_cases(
     if limit is None and imported.is_quantised:
         files = [folder / sample_file(number) for number in range(len(digests))]
         limit = _default_limit(reference, files, inputs, tolerance)
-    accuracy = None if limit is None else Accuracy.over(len(digests), limit, is_random)
+    accuracy = (
+        None
+        if limit is None
+        else Accuracy.over(len(digests), limit, is_random, source.max_error is not None)
+    )
     return Cases(reference, accuracy, digest_of(digests))
 
 

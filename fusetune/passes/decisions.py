@@ -80,7 +80,7 @@ class Decisions:
         self._graph_of = partial(_in_worker, fork_server, "graph_of", folder)
         self._on_gpu, self._program = on_gpu, lru_cache(_KEPT_PROGRAMS)(self._fuse)
         self._narrow_fuser = lru_cache(_KEPT_NARROWINGS)(self._narrowed)
-        if source.precision:
+        if self.model.accuracy:
             groups = find_groups(self._fuser(Variant()), self.outline, source.precision, on_gpu)
             self.outline = replace(self.outline, groups=groups)
 

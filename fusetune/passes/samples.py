@@ -20,6 +20,12 @@ class Sample(NamedTuple):
     arrays: dict[str, Array]
     digest: str
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a placeholder, such as all zeros."""
+        arrays = [each for each in self.arrays.values() if each.size > 1]
+        return bool(arrays) and all((each == each.flat[0]).all() for each in arrays)
+
 
 def distinct_samples(
     first: dict[str, Array], source: Source, limits: Sequence[IndexLimit]

@@ -191,8 +191,8 @@ class Harness:
                     raise CandidateError(Status.WRONG, complaint)
                 self._checked.add(check.function)
 
-    def error(self, kernel: Library, sample: int) -> float:
-        """Return the greatest relative error among a loaded model's outputs, on one sample."""
+    def errors(self, kernel: Library, sample: int) -> list[float]:
+        """Return the relative error of each of a loaded model's outputs, on one sample."""
         workload = self._setup.workload
         inputs, expected = workload.sample_case(sample)
         try:
@@ -200,7 +200,7 @@ class Harness:
             self._poison_outputs()
             self._calls[kernel]()
             outputs = (self.device.read(self.buffers[each.name]) for each in workload.outputs)
-            return max(map(relative_error, outputs, expected))
+            return [*map(relative_error, outputs, expected)]
         finally:
             self._write_inputs(self._inputs)
 

@@ -175,7 +175,7 @@ class Measurer:
         if not (kernel and kernel.model and (accuracy := self._setup.workload.accuracy)):
             return {}
         errors = [
-            self._call("error", kernel, kernel, sample) if kernel.model.checks else 0.0
+            self._call("errors", kernel, kernel, sample) if kernel.model.checks else [0.0]
             for sample in range(accuracy.samples)
         ]
         return accuracy.metrics(errors)

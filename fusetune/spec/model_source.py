@@ -60,8 +60,10 @@ def _path(folder: Path, name: str) -> Path:
 
 
 def _matching(folder: Path, name: str) -> list[Path]:
-    """Return the files that a name with * or ? matches, or else the one path that it spells."""
-    if os.path.lexists(path := _path(folder, name)):
+    """Return a folder's .npz files, those that a name with * or ? matches, or else its one path."""
+    if os.path.isdir(path := _path(folder, name)):  # noqa: PTH112 (never raises)
+        return sorted(path.glob("*.npz")) or [path]
+    if os.path.lexists(path):
         return [path]
     found = glob.glob(os.path.expanduser(name), root_dir=folder)  # noqa: PTH111, PTH207
     return [folder / each for each in sorted(found)] or [path]

@@ -34,6 +34,7 @@ from fusetune.workloads.workload import Workload
 TARGET_KINDS = ("auto", *TARGETS)
 _FLOATS = ("float32", "float16", "bfloat16")
 _PRECISIONS = tuple(dict.fromkeys((*PRECISIONS["cuda"], *PRECISIONS["cpu"])))
+_SEARCHED = "precision and max_error"
 _ENTRY_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 
 
@@ -137,7 +138,9 @@ class GraphSection(Section):
     sample: Samples = _key("An .npz of real inputs, or several. Integer inputs need one.", ())
     inputs: keys.Shapes = _key("Shapes, such as {x: [1, 64]}.", {})
     sizes: keys.NamedSizes = _key("The sizes that the model names, such as {batch: 1}.", {})
-    dtype: Annotated[str, one_of(*_FLOATS)] | None = _key("The type to run its matmuls in.")
+    dtype: Annotated[str, one_of(*_FLOATS, int8=_SEARCHED, int4=_SEARCHED)] | None = _key(
+        "The type to run its matmuls in."
+    )
     tolerance: keys.Fraction | None = _key("Of the check against the untransformed model.")
     combine_check: File | None = _key("FILE.py:NAME of a predicate that narrows what is combined.")
     share_layers: Switch = _key("Layers that differ only in number share each decision.", True)

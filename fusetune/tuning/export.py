@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from fusetune.analysis.limits import errors_of
 from fusetune.devices import host
 from fusetune.devices.library import Library, ModelParts
 from fusetune.devices.requirements import require
@@ -34,6 +35,7 @@ from fusetune.runners.protocol import Candidate
 from fusetune.runners.workers import ForkServer
 from fusetune.tuning.folders import folder_names
 from fusetune.tuning.job import Job
+from fusetune.workloads.accuracy import MAX_ERROR
 
 
 def export(
@@ -212,9 +214,16 @@ def _write_kernel(
         model=model,
         predicted=winner.time_ms is None,
         names=job.names,
+        errors=_errors(job, winner),
         extensions=candidate.outcome.extensions,
         limits=() if model else workload.exported_limits(),
     )
+
+
+def _errors(job: Job, winner: Measurement) -> dict[str, float]:
+    """Return a model's stored errors with today's limit, or nothing if it has none."""
+    accuracy, errors = job.setup.workload.accuracy, errors_of(winner.metrics)
+    return errors | {MAX_ERROR: accuracy.max_error} if accuracy and errors else {}
 
 
 def _manifest(job: Job, entries: Sequence[Entry]) -> Manifest:

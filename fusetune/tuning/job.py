@@ -136,6 +136,10 @@ class Job:
         """Return the stored row to export."""
         return history.winner()
 
+    def beyond_limit(self, history: History) -> str:
+        """Return what to say if trials are right but have too great an error, or else nothing."""
+        return ""
+
     def inner_histories(self) -> list[History]:
         """Return the histories of other workloads whose trials count as this job's."""
         return []

@@ -43,7 +43,7 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
     ).summary()
     summary["names"] = [*job.names]
     failed = [row for each in histories for row in each.trials if not row.ok]
-    failed = [row for row in failed if row.status != Status.OUT_OF_BOUNDS or not best]
+    failed = [row for row in failed if row.status != Status.OUT_OF_BOUNDS]
     count, example = commonest(failed) if failed else (0, None)
     summary["commonest_failure"] = example and {
         "count": count,

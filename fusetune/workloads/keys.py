@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fusetune.devices.target import ARCHS
-from fusetune.parsing import choose, parse_seconds, switch
+from fusetune.parsing import choose, parse_seconds, switch, usual_name
 
 THOUSANDS = r"[1-9]\d{0,2}\.\d{3}"  # ambiguous, since much of Europe writes 1024 as 1.024
 _LARGEST = 2**31 - 1
@@ -132,17 +132,26 @@ class Read:
         return copy.deepcopy(self._schema)
 
 
-def one_of(*known: str) -> Read:
-    """Return the annotation for a value that must be one of `known`."""
-    return Read(lambda value: choose(value, known), enum=[*known])
+def _chosen(value: Any, known: Collection[str], elsewhere: Mapping[str, str]) -> str:
+    if key := elsewhere.get(usual_name(value)):
+        raise ValueError(f"can't be {value!r}. Use {key} for that.")
+    return choose(value, known)
 
 
-def one_or_more_of(*known: str) -> Read:
+def one_of(*known: str, **elsewhere: str) -> Read:
+    """Return the annotation for a value that must be one of `known`.
+
+    `elsewhere` gives, for a word that this key refuses, the key that takes it.
+    """
+    return Read(lambda value: _chosen(value, known, elsewhere), enum=[*known])
+
+
+def one_or_more_of(*known: str, **elsewhere: str) -> Read:
     """Return the annotation for several of `known`, as a list or as comma-separated text."""
 
     def read(value: Any) -> tuple[str, ...]:
         words = re.split(r",\s*", value) if isinstance(value, str) else _listed(value) or [value]
-        return tuple(dict.fromkeys(choose(word, known) for word in words))
+        return tuple(dict.fromkeys(_chosen(word, known, elsewhere) for word in words))
 
     return Read(read, **one_or_list({"enum": [*known]}))
 

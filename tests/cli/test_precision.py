@@ -44,7 +44,7 @@ def test_a_changed_limit_picks_a_new_winner_from_the_old_rows(mlp):
     assert low < 0.005 < high
 
     mlp.describe("sample: [in0.npz, in1.npz, in2.npz], max_error: 0.005", pins)
-    mlp.tune("export", "spec.yaml", "--out", "out")
+    assert "max_error 0.005" in mlp.tune("export", "spec.yaml", "--out", "out")[0]
     (summary,) = mlp.json("run", "spec.yaml")
     assert {*summary["precision"]["groups"].values()} == {"bfloat16"}
     assert len(mlp.results()) == len(trials)
@@ -76,7 +76,7 @@ def test_held_out_samples_choose_no_scale_and_can_rule_a_mix_out(mlp):
     np.savez(mlp.folder / "unlike.npz", x=unlike)
     mlp.describe("sample: [in0.npz, unlike.npz], max_error: 0.015", pins)
     _, err = mlp.tune("run", "spec.yaml", status=1)
-    assert "held_out_error is" in err and "Raise workload.max_error" in err
+    assert "on held-out samples, which is beyond" in err and "Raise workload.max_error" in err
     alone, with_unlike = (json.loads(each)["error"] for each in mlp.results().metrics)
     assert alone == with_unlike
 
@@ -93,11 +93,14 @@ def test_held_out_samples_choose_no_scale_and_can_rule_a_mix_out(mlp):
         ("sample: in0.npz", "space: {precision.*: int8}", "precision and max_error"),
         ("sample: [in0.npz, short.npz]", "", "x is [2, 64] in short.npz"),
         ("sample: [in0.npz, other.npz]", "", "other.npz holds z, and in0.npz holds x"),
+        ("sample: zeros.npz, max_error: 0.1", "", "one value throughout"),
+        ("dtype: int8", "", "Use precision and max_error"),
         ("sample: [in0.npz, 'none*.npz']", "", "No such file"),
     ],
 )
 def test_a_bad_spec_gets_its_cause(mlp, keys, more, message):
     np.savez(mlp.folder / "short.npz", x=inputs(0)[:2])
     np.savez(mlp.folder / "other.npz", z=inputs(0))
+    np.savez(mlp.folder / "zeros.npz", x=0 * inputs(0))
     mlp.describe(keys, more)
     assert message in mlp.tune("check", "spec.yaml", status=2)[1]

@@ -106,15 +106,31 @@ def test_a_spec_with_no_limit_has_no_such_decision_and_another_name(tmp_path, fo
     assert tight.setup.workload.accuracy.max_error == 0.001
 
 
+def test_a_stored_narrow_row_is_never_taken_for_a_float32_one(tmp_path, fork_server):
+    loose, exact = (
+        read_plan(with_outliers().write(tmp_path, workload=keys), fork_server=fork_server).jobs[0]
+        for keys in (EVERY, "precision: float32, max_error: 1")
+    )
+    assert exact.space.adopt(loose.space.default) in exact.space
+    assert exact.space.adopt(everywhere(loose, "int8")) not in exact.space
+
+
 def test_the_error_is_relative_and_leaves_out_what_is_masked():
     expected = np.array([3, 4, -np.inf, -3e38])
     assert relative_error(np.array([3, 4.5, -np.inf, -3e38]), expected) == pytest.approx(0.1)
     assert relative_error(np.array([3, np.nan, -np.inf, -3e38]), expected) == WORST
     assert relative_error(np.array([3, 4, 0, -3e38]), expected) == WORST
     assert relative_error(np.zeros(2), np.zeros(2)) == 0
+    assert relative_error(np.array([3, 4.5, -1e9]), np.array([3, 4, -1e9])) == pytest.approx(0.1)
+    assert relative_error(np.array([990, 991, 992, 999]), np.array([990, 991, 992, 998])) == 0.25
 
 
 def test_a_third_of_the_samples_is_held_out():
     splits = [Accuracy.over(count, 0.1, False) for count in (1, 2, 3, 9)]
     assert [(each.tuning, each.held_out) for each in splits] == [(1, 0), (1, 1), (2, 1), (6, 3)]
-    assert splits[2].metrics([1, 2, 3]) == {"error": 2, "held_out_error": 3, "max_error": 0.1}
+    assert splits[2].metrics([[1, 0], [2, 0], [0, 3]]) == {
+        "error": 2,
+        "held_out_error": 3,
+        "max_error": 0.1,
+        "worst_output": 1,
+    }

@@ -58,7 +58,7 @@ _Causal = Annotated[str, Read(_causal, anyOf=[_BOOLEAN, {"enum": [*ALIGNMENTS]}]
 _Mask = Annotated[tuple[str, ...], Read(_mask, **one_or_list({"enum": [*AXES, 1]}, [_BOOLEAN]))]
 _Scale = Annotated[float, Read(_scale, type="number", minimum=_SCALES[0], maximum=_SCALES[1])]
 _ComputeDtype = Annotated[str, one_of("float32", *COMPUTE_DTYPES)]
-_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*FLOATS)]
+_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*FLOATS, int8="compute_dtype")]
 
 _each = partial(Key, each=True)
 KEYS: Mapping[str, Key] = {

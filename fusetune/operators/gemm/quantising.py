@@ -124,7 +124,7 @@ def problems(gemm: Gemm, target: Target | None) -> list[Problem]:
     if gemm.group_size % GROUP_STEP:
         found.append(Problem("group_size", f"group_size must be a multiple of {GROUP_STEP}."))
     is_integer = gemm.dtype in BYTES or gemm.compute_dtype == "int8"
-    if is_integer and gemm.out_dtype != "int32" and (gemm.group_size or gemm.k) > LONGEST_SUM:
+    if is_integer and not gemm.is_plain and (gemm.group_size or gemm.k) > LONGEST_SUM:
         message = f"a sum of over {LONGEST_SUM} 8-bit products may overflow. Make k smaller."
         found.append(Problem("k", message))
     is_scaled = {*SCALE_STEPS, "scale"} & {*gemm.epilogue}

@@ -63,7 +63,7 @@ def parse_scale(value: Any) -> float:
     raise ValueError(f"can't be {value!r}. Give a number of either sign, from 1e-12 to 1e12.")
 
 
-_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*OUT_DTYPES, "uint8")]
+_Dtypes = Annotated[tuple[str, ...], one_or_more_of(*OUT_DTYPES, "uint8", int4="b_dtype")]
 _OutDtype = Annotated[str, one_of("float32", "float16", "bfloat16", "int32", *BYTES)]
 _BDtype = Annotated[str, one_of(*quantising.WEIGHT_RANGES)]
 _ComputeDtype = Annotated[str, one_of("float32", "bfloat16", "int8")]

@@ -29,7 +29,8 @@ def find_groups(fuser: Fuser, outline: Outline, allowed: Collection[str], on_gpu
     """Return the groups of a graph with nothing combined, each with those `allowed` that suit it.
 
     Layers that share their other decisions make one group. So do the matmuls that may be combined,
-    and attention's two.
+    and attention's two. A group with only float32 keeps its knob, so that a stored row in which it
+    was narrow is never taken for a float32 one.
     """
     graph, clustered = fuser.graph, dict[str, str]()
     for cluster in fuser.clusters:
@@ -37,15 +38,16 @@ def find_groups(fuser: Fuser, outline: Outline, allowed: Collection[str], on_gpu
     sets = {name: b.knob for b in outline.branches for layer in b.layers for name in layer}
     knobs, choices = dict[str, str](), dict[str, set[str]]()
     for name, node in graph.nodes.items():
-        suited = _suited(graph, node, name in clustered and not on_gpu) & {*allowed}
+        suited = _suited(graph, node, name in clustered and not on_gpu)
         if suited and fuser.has_own_kernel(name):
             own = (clustered.get(name) or sets.get(name) or "").partition(".")[2]
             knobs[name] = PRECISION + (own or outline.shared_name(name))
             choices.setdefault(knobs[name], suited).intersection_update(suited)
     every = PRECISIONS["cuda" if on_gpu else "cpu"]
-    offered = {k: tuple(p for p in every if p in {FLOAT32, *own}) for k, own in choices.items()}
-    offered = {knob: own for knob, own in offered.items() if own[1:]}
-    knobs = {name: knob for name, knob in knobs.items() if knob in offered}
+    offered = {
+        knob: tuple(p for p in every if p == FLOAT32 or (p in own and p in allowed))
+        for knob, own in choices.items()
+    }
     by_input = {graph.nodes[name].inputs[0]: name for name in knobs if name in sets}
     return Groups(knobs, by_input, offered)
 

@@ -11,18 +11,18 @@ from fusetune.analysis.summary import explain
 from fusetune.passes.decisions import Decisions
 from fusetune.results.goal import metrics_of
 from fusetune.results.history import History
-from fusetune.results.record import GRAPH, Identity, Measurement
+from fusetune.results.record import GRAPH, Identity, Measurement, Role
 from fusetune.runners.protocol import Recipe
 from fusetune.runners.workers import ForkServer
 from fusetune.search.loop import Budget
 from fusetune.search.resuming import SearchOptions
 from fusetune.spaces.space import Config, parse_config
 from fusetune.tuning.job import Job
-from fusetune.tuning.models.errors import precision_summary
+from fusetune.tuning.models.errors import nearest_miss, precision_summary
 from fusetune.tuning.session import Session, Watch
 from fusetune.tuning.tasks import Task
 from fusetune.workloads.accuracy import MAX_ERROR
-from fusetune.workloads.graph.precisions import precisions_of
+from fusetune.workloads.graph.precisions import is_narrowed, precisions_of
 from fusetune.workloads.workload import Kernel
 
 if TYPE_CHECKING:
@@ -79,8 +79,16 @@ class ModelJob(Job):
         winner, best = history.winner(), next(iter(history.ranked()), None)
         if not (winner and best) or self.has_todays_limit(winner):
             return winner
-        is_same = precisions_of(self.built_as(best)) == precisions_of(self.built_as(winner))
-        return winner if is_same else best
+        confirmed = history.sound(r for r in history.rows[::-1] if r.role == Role.CONFIRM)
+        wanted = precisions_of(self.built_as(best))
+        rows = (row for row in (winner, *confirmed) if history.may_win(row))
+        return next((row for row in rows if precisions_of(self.built_as(row)) == wanted), best)
+
+    def beyond_limit(self, history: History) -> str:
+        if not (miss := nearest_miss(self.decisions.model, history)):
+            return ""
+        remedy = ", or pin fewer precisions" if is_narrowed(self.space.default) else ""
+        return f"{miss}, which is beyond the limit. Raise workload.max_error{remedy}."
 
     def ranked(self, kernel: Kernel) -> list[Config]:
         """Return a kernel's configs, the most promising first. If untimed, it has one guess."""

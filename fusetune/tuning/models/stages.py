@@ -16,6 +16,7 @@ from fusetune.runners.workers import ForkServer
 from fusetune.search.loop import Budget, NoProposals, confirm, search
 from fusetune.spaces.space import Config, config_json
 from fusetune.tuning.models import explaining
+from fusetune.tuning.models.errors import described
 from fusetune.tuning.models.job import ModelJob, stored_kernels
 from fusetune.tuning.models.kernels import KernelTasks, default_trials, surplus_trials
 from fusetune.tuning.models.pacing import Pace
@@ -291,9 +292,8 @@ def _outcome(row: Measurement) -> str:
     numbers = metrics_of(row)
     if TIME not in numbers:
         return row.status
-    error = f", error {numbers[ERROR]:.3g}" if numbers.get(ERROR) else ""
-    beyond = "" if row.ok else f": {row.error}"
-    return f"{numbers[TIME]:.4g} ms{beyond or error}"
+    error = f", error {described(numbers)}" if numbers.get(ERROR) else ""
+    return f"{numbers[TIME]:.4g} ms{error}{'' if row.ok else ', beyond the limit'}"
 
 
 def _split_trials(
