@@ -28,7 +28,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 @pytest.fixture(scope="session")
 def fork_server():
-    with closing(ForkServer()) as started:
+    with closing(ForkServer("tests.support.preloaded")) as started:
         yield started
 
 

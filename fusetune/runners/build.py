@@ -15,6 +15,7 @@ from fusetune.devices.linker import link
 from fusetune.devices.opencl.program import OpenClProgram
 from fusetune.devices.target import CpuTarget, CudaTarget, OpenClTarget, Target
 from fusetune.errors import CandidateError, Status
+from fusetune.operators import registry  # noqa: F401 (once in the fork server, not in each worker)
 from fusetune.runners import stub
 from fusetune.runners.cubins import build_cubin
 from fusetune.spaces.codegen.bindings import BadSchedule, check_bindings

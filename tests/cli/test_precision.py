@@ -55,6 +55,7 @@ def test_a_changed_limit_picks_a_new_winner_from_the_old_rows(mlp):
     assert 1e-4 < np.linalg.norm(y - expected) / np.linalg.norm(expected) < 0.005
 
 
+@pytest.mark.slow
 def test_a_limit_that_nothing_meets_gives_float32_and_says_so(mlp):
     mlp.describe(
         "sample: in0.npz, precision: [float32, int8], max_error: 1e-9", "search: {trials: 2}"

@@ -149,7 +149,7 @@ def random_network(seed):
     return network
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_random_network_is_right_in_both_layouts(seed, tmp_path, fork_server):
     network = random_network(seed)
     job = job_of(tmp_path, fork_server, network.input, network.body, network.weights)

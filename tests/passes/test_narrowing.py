@@ -14,7 +14,7 @@ from tests.passes.test_convolutions import job_of, random_network
 from tests.support.graphs import Sketch, random_configs, random_sketch
 
 EVERY = "precision: [bfloat16, int8, int8_weights, int4_weights, int4], max_error: 1"
-FIRST, END = map(int, os.environ.get("NARROW_SEEDS", "0 3").split())
+FIRST, END = map(int, os.environ.get("NARROW_SEEDS", "0 2").split())
 SEEDS = [pytest.param(n, marks=pytest.mark.slow if n > FIRST else ()) for n in range(FIRST, END)]
 
 

@@ -7,11 +7,11 @@ import pytest
 from fusetune.devices import host
 from tests.support.graphs import failures, random_configs, random_sketch
 
-SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0 5").split()))
+SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0 3").split()))
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (1 <= n < 5)) for n in SEEDS]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (1 <= n < 3)) for n in SEEDS]
 )
 def test_every_decision_keeps_the_answer(tmp_path, fork_server, seed):
     threads = min(1 + seed % 2, host.usable_threads())

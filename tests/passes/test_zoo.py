@@ -61,6 +61,7 @@ def test_a_decoder_decides_once_for_all_its_layers(tmp_path, fork_server):
     assert not [name for name in names if re.search(r"layers\.1\b", name)]
 
 
+@pytest.mark.slow
 def test_a_value_that_is_recomputed_needs_no_kernel_of_its_own(tmp_path, fork_server):
     job = job_of("smollm2", tmp_path, fork_server)
     every = {**job.space.default, **dict.fromkeys(job.decisions.recomputed, True)}

@@ -16,17 +16,15 @@ from types import SimpleNamespace
 
 from fusetune.runners import fork_server, workers
 from fusetune.search.learned.predictor import shipped_trees
-from tests.support import tune
+from tests.support import preloaded, tune  # noqa: F401
 
 for _name in (
-    "runners.build",
     "cli.run",
     "search.sampler",
     "tuning.models.stages",
     "results.frames",
     "analysis.report.page",
     "api.tune_space",
-    "passes.pipeline",
 ):
     importlib.import_module(f"fusetune.{_name}")
 for _target in ("cpu", "cuda"):

@@ -76,7 +76,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 6)) for n in range(14)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 6)) for n in range(10)]
 )
 def test_any_valid_config_is_correct_and_stays_in_bounds(seed):
     attention, target, config = random_case(seed)

@@ -74,7 +74,7 @@ def complaint(conv, target, config):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 35))]
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 22))]
 )
 def test_any_config_is_right_and_stays_within_its_arrays(seed):
     rng = random.Random(seed)

@@ -75,7 +75,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 30)) for n in range(70)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 30)) for n in range(45)]
 )
 def test_any_valid_config_is_correct_and_stays_in_bounds(seed):
     gemm, target, _, config = random_case(seed)

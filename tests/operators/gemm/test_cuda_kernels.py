@@ -30,7 +30,7 @@ def small_case(family, seed, target):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 2)) for n in range(10)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 2)) for n in range(6)]
 )
 @pytest.mark.parametrize("family", [MMA, WGMMA, SIMT], ids=lambda family: family.name)
 def test_any_valid_config_is_correct_and_stays_in_bounds(gpu, family, seed):

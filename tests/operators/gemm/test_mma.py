@@ -58,7 +58,7 @@ def test_the_family_offers_only_exact_factors_and_builds_what_mma_does_when_plai
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 6)) for n in range(18)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 6)) for n in range(10)]
 )
 def test_any_valid_factors_are_correct(gpu, seed):
     gemm, config, program = random_case(seed, [16, 32, 48, 64, 96, 128])

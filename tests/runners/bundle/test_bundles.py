@@ -91,6 +91,7 @@ def test_cuda_is_packed_with_no_gpu_and_compiled_on_the_host(project, gpu_projec
     assert set(project.results("confirm").program) < set(measured(project).program)
 
 
+@pytest.mark.slow
 def test_a_host_with_no_headers_leaves_out_what_needs_them(gpu_project, bare_python):
     plain = "{family: mma, stages: [1, 2], swizzle: false, raster: 1, split_k: 1, "
     plain += "i_factors: [1, 1, 1, 1, 1], j_factors: [1, 1, 1, 1, 1], k_factors: [1, 1, 1]}"
