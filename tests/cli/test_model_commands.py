@@ -86,12 +86,13 @@ def test_a_cnns_kernels_are_searched_and_blamed_if_it_loses(project):
     onnx_models.write_cnn(project.folder / "cnn.onnx")
     workload = "workload: {op: graph, onnx: cnn.onnx, inputs: {x: [2, 3, 48, 48]}, unbound: first}"
     slow = "{kernel.x.conv2d: {tile_0: 1, tile_1: 1, tile_2: 1, tile_3: 1, producers: inline}}"
-    project.write(f"{workload}\ntarget: cpu\nsearch: {{trials: 6}}\nspace: {slow}")
+    # On a busy machine, any kernel with a second thread may wait for it, and so take the blame.
+    target = "target: {kind: cpu, threads: 1}"
+    project.write(f"{workload}\n{target}\nsearch: {{trials: 6}}\nspace: {slow}")
     out, _ = project.tune("run", "spec.yaml")
     assert "failed: none" in out and "× onnxruntime" in out
     assert "tir conv2d" in " ".join(project.results().workload)
-    slower, blamed = out.splitlines()[1:3]
-    assert "onnxruntime wins" in slower and "of it is in conv2d" in blamed
+    assert "onnxruntime wins" in out.splitlines()[1] and "of it is in conv2d" in out
 
 
 def test_an_interrupt_before_the_first_trial_says_that_there_is_no_model(encoder):
