@@ -1,4 +1,4 @@
-// TVMFFIAny and DLTensor, then one call of a kernel. No header of TVM's is needed to build this.
+// TVMFFIAny, DLTensor and a kernel. No header of TVM's is needed to build this.
 #include <stdint.h>
 
 typedef struct { int32_t kind, padding; union { int64_t number; char* pointer; }; } Any;
@@ -12,5 +12,3 @@ typedef struct {
 } Tensor;
 
 typedef int Kernel(void* self, const Any* arguments, int32_t count, Any* result);
-typedef struct { int array; int64_t offset_bytes; Tensor tensor; } Operand;
-typedef struct { Kernel* kernel; int count; const Operand* operands; } Step;

@@ -23,6 +23,7 @@ from fusetune.runners.contention import Contention
 from fusetune.runners.protocol import Setup
 from fusetune.runners.steps import StepCheck, reader
 from fusetune.runners.timing import sample_size, take_turns
+from fusetune.sizes import at
 from fusetune.workloads.accuracy import relative_error
 from fusetune.workloads.workload import Case
 
@@ -182,12 +183,13 @@ class Harness:
     def _check_steps(self, kernel: Library) -> None:
         assert kernel.model
         checks: dict[int, StepCheck] = {c.step: c for c in pickle.loads(kernel.model.checks)}
+        point = dict(self._setup.workload.point)
         read = reader(self.device, [*self._arguments(kernel).values()], _weights_file(kernel))
         self._poison_outputs()
         for step in range(kernel.model.steps):
             self._calls[kernel](step)
             if (check := checks.get(step)) and check.function not in self._checked:
-                if complaint := check.complaint(read):
+                if complaint := at(check, point).complaint(read):
                     raise CandidateError(Status.WRONG, complaint)
                 self._checked.add(check.function)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,10 @@ def declines_none(kernel: Kernel, target: Target) -> list[Problem]:
     return []
 
 
+def no_pins(kernel: Kernel, target: Target, config: Config) -> dict[str, Any]:
+    return {}
+
+
 def no_knobs(kernel: Kernel, target: Target) -> Space:
     return Space(())
 
@@ -73,6 +77,9 @@ class Family:
     """Gives the reasons why it can't take a workload on a target, if there are any."""
     in_models: bool = False
     """Whether it also lowers every kernel that its operator's pattern yields from a model."""
+    packing_pins: Callable[[Any, Any, Config], Mapping[str, Any]] = no_pins
+    """Gives, for a config of a kernel whose sizes vary, the pins under which any other config takes
+    the second argument in the same layout. One copy of a weight then serves every size."""
 
 
 def lower(families: Sequence[Family], kernel: Kernel, target: Target, config: Config) -> Lowered:

@@ -30,6 +30,8 @@ class Key:
     """The value that the error message suggests if the key is missing."""
     each: bool = False
     """Whether its kind gives a tuple of values, each of which makes a workload of its own."""
+    may_vary: bool = False
+    """Whether a spec may give it a range. The workload's field is then a `Size`."""
 
     @property
     def is_size(self) -> bool:

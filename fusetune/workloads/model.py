@@ -67,6 +67,14 @@ class Model(Workload):
     onnx: str  # a file for onnxruntime, or empty
     allowed: Accuracy | None = None
     is_quantised: bool = False  # by its own file, so that its error is the distance from that file
+    # If its sizes vary, `inputs` and `outputs` are at `point`, and these are at any size.
+    ranged: tuple[Argument, ...] = ()
+    point: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def signature(self) -> tuple[Argument, ...]:
+        """The inputs and outputs that its library takes."""
+        return self.ranged or self.arguments
 
     @cached_property
     def name(self) -> str:

@@ -16,6 +16,7 @@ from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.native import ALIGNMENT_BYTES
 from fusetune.devices.target import Target
 from fusetune.errors import Problem
+from fusetune.sizes import Point, at
 from fusetune.workloads.accuracy import Accuracy
 from fusetune.workloads.keys import Key
 
@@ -62,6 +63,19 @@ class Kernel:
         """Return this kernel of a model in the form that the target's families take."""
         return self
 
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        """Return whether its families can lower it with those of its sizes that vary left open."""
+        return False
+
+    def at_sizes(self, point: Point) -> Self:
+        """Return the kernel of fixed sizes that this one is at a point of its ranges."""
+        return at(self, point)
+
+    @property
+    def deciding_size(self) -> int:
+        """The size whose thresholds say which config runs, if its sizes vary."""
+        return self.arguments[-1].size
+
     def bounds(self, inputs: Sequence[Array]) -> Bounds | None:
         """Return what a model's kernel may write for these flat inputs, by its own arithmetic.
 
@@ -93,6 +107,9 @@ class Workload(Kernel):
         @property
         def outputs(self) -> tuple[Argument, ...]:
             """The arrays that it writes."""
+
+    point: tuple[tuple[str, int], ...] = ()
+    """The values of the named sizes, if it is a model whose library takes others too."""
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:

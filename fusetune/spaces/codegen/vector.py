@@ -12,19 +12,22 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from fusetune.arrays import Argument, numpy_dtype
+from fusetune.sizes import Size
 
-Expr = Any  # an expression of TVM's, or a Python number
+Expr = Any  # an expression of TVM's, a Python number, or a `Size`
 
 _ANY_VALUE = 15  # TVM's number for the field of a TVMFFIAny that holds its value
 
 
 def index(value: Expr) -> Expr:
+    if isinstance(value, Size):
+        return value.__tvm_ffi_value__()
     return tirx.const(value, "int64") if isinstance(value, int) else value
 
 
 def let(value: Expr) -> Expr:
     """Evaluate `value` here, once."""
-    return value if isinstance(value, int | tirx.IntImm) else T.Bind(value)
+    return value if isinstance(value, int | Size | tirx.IntImm) else T.Bind(value)
 
 
 def smaller(a: Expr, b: Expr) -> Expr:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import shutil
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -48,9 +47,9 @@ def build(
         graph = graph_of(cache, outline.variant(config))
         fuser = _fuser(graph, target.kind, outline.groups, config_json(precisions_of(config)))
         program = outline.program(fuser, config)
-        objects = compile_steps(program, config["kernels"], families, outline, target, cache)
+        compiled = compile_steps(program, config["kernels"], families, outline, target, cache)
         constants = Constants(program.graph, partial(calibrate, model, outline, target))
-        library, _ = link_model(program, objects, model, target, cache, folder, constants)
+        library, _ = link_model(program, compiled, model, target, cache, folder, constants)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -58,11 +57,10 @@ def build(
             f"The disk that holds {cache} is full. Every measurement so far is saved. "
             "Make room or set TMPDIR, then run the same command to resume."
         ) from None
-    for name in {each.function for each in objects} if sources else ():
-        (folder / "kernels").mkdir(exist_ok=True)
-        for file in (cache / name).glob("kernel.*"):
-            shutil.copy(file, folder / "kernels" / f"{name}{file.suffix}")
+    distinct = {each.function: each for pieces in compiled for _, each in pieces}
+    for each in distinct.values() if sources else ():
+        each.copy_sources(cache, folder)
     if sources and not program.graph.is_narrowed:  # Relax has no such operators
-        module = fused_module(program, [f"kernels/{each.function}" for each in objects])
+        module = fused_module(program, [f"kernels/{each[-1][1].function}" for each in compiled])
         (folder / "model.relax.py").write_text(module.script(), "utf-8")
     return library

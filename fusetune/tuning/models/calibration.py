@@ -27,6 +27,7 @@ from fusetune.passes.narrowing.rules import has_weights
 from fusetune.passes.narrowing.writer import Constants, Statistics
 from fusetune.passes.pipeline import graph_of
 from fusetune.runners.steps import reader
+from fusetune.sizes import at
 from fusetune.spaces.union import family_space
 from fusetune.tuning.models.driver import Call
 from fusetune.tuning.models.linking import compile_steps, link_model
@@ -68,9 +69,12 @@ def _measure(model: Model, outline: Outline, target: Target, own: Path) -> dict[
         kernel.name: family_space(families_for(kernel.op, "cpu"), kernel, target, {})[0].default
         for kernel in cast(list[Workload], [*dict.fromkeys(program.main_kernels())])
     }
-    objects = compile_steps(program, configs, model_families("cpu"), outline, target, cache)
-    library, calls = link_model(program, objects, model, target, cache, own, Constants(graph))
-    seen = _run(model, library, Cpu(replace(target, threads=1)), _watched(program, calls, inputs))
+    compiled = compile_steps(program, configs, model_families("cpu"), outline, target, cache)
+    library, calls = link_model(program, compiled, model, target, cache, own, Constants(graph))
+    watched = {
+        n: at(each, dict(model.point)) for n, each in _watched(program, calls, inputs).items()
+    }
+    seen = _run(model, library, Cpu(replace(target, threads=1)), watched)
     return {name: _summed(parts) for name, parts in seen.items()}
 
 
@@ -109,8 +113,8 @@ def _run(model: Model, library: Library, cpu: Cpu, watched: Watched) -> dict[str
         for step in range(parts.steps):
             call(step)
             if step in watched:
-                argument, parameter, at = watched[step]
-                values = from_bytes(read(parameter)[at : at + argument.nbytes], argument)
+                argument, parameter, start = watched[step]
+                values = from_bytes(read(parameter)[start : start + argument.nbytes], argument)
                 rows = np.nan_to_num(values.reshape(-1, argument.shape[-1]), posinf=0, neginf=0)
                 squares = np.square(rows, dtype=np.float64).mean(0)
                 found = np.abs(rows).max(0), rows.mean(0, dtype=np.float64), squares

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,51 +10,98 @@ from pathlib import Path
 from fusetune.arrays import Argument
 from fusetune.devices import native
 from fusetune.devices.native import HEADER
+from fusetune.sizes import Symbol, c_expression, defining_axes, is_varying
+from fusetune.workloads.pieces import NO_LIMIT
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a kernel.
+    """The call of a kernel that makes one step, while `deciding_size` is from `least` to `most`.
 
     Each operand is its argument, the index of the model's parameter that holds it, and its offset
-    in bytes within that parameter.
+    in bytes within that parameter. The kernel takes the values of `symbols` after those.
     """
 
+    step: int
     label: str
     function: str
     operands: Sequence[tuple[Argument, int, int]]
+    symbols: Sequence[Symbol] = ()
+    deciding_size: int = 0
+    least: int = 0
+    most: int = NO_LIMIT
 
 
-def driver_source(parameters: Sequence[Argument], calls: Sequence[Call], kind: str) -> str:
-    """Return the model's C source: tables of its parameters and calls, followed by driver.c."""
+def driver_source(
+    function: str,
+    parameters: Sequence[Argument],
+    calls: Sequence[Call],
+    kind: str,
+    alignment_bytes: int = native.ALIGNMENT_BYTES,
+) -> str:
+    """Return a function's C source: tables of its parameters and calls, followed by driver.c."""
+    axes = defining_axes([each.shape for each in parameters])
+    places = {symbol.size: place for place, symbol in enumerate(axes)}
+
+    def number(size: int) -> int:
+        return ~places.setdefault(size, len(places)) if is_varying(size) else size
 
     def numbers(values: Iterable[int]) -> str:
-        return f"(const int64_t[]){{{', '.join(map(str, values)) or 0}}}"
+        return f"(const Number[]){{{', '.join(str(number(each)) for each in values) or 0}}}"
 
-    def tensor(argument: Argument) -> str:
-        shape, (code, bits) = argument.shape, native.item_type(argument.dtype)
-        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        head = f"0, {native.DEVICE_TYPES[kind]}, 0, {len(shape)}, {code}, {bits}, 1"
-        return f"{{{head}, {numbers(shape)}, {numbers(strides)}}}"
+    def array(argument: Argument) -> str:
+        code, bits = native.item_type(argument.dtype)
+        return f"{{{len(argument.shape)}, {code}, {bits}, {numbers(argument.shape)}}}"
 
     def step(call: Call) -> str:
-        operands = (f"    {{{n}, {at}, {tensor(each)}}},\n" for each, n, at in call.operands)
-        head = f"  {{__tvm_ffi_{call.function}, {len(call.operands)}, (const Operand[]){{"
+        operands = (f"    {{{n}, {number(at)}, {array(e)}}},\n" for e, n, at in call.operands)
+        when = f"{number(call.deciding_size)}, {call.least}, {call.most}"
+        sizes = (
+            f"{len(call.symbols)}, {len(call.operands)}, {numbers(s.size for s in call.symbols)}"
+        )
+        head = f"  {{{call.step}, __tvm_ffi_{call.function}, {when}, {sizes}, (const Operand[]){{"
         return f"{head}  // {_c_string(call.label)}\n{''.join(operands)}  }}}},"
 
-    lines = [
-        HEADER.read_text("utf-8"),
-        f"#define SIGNATURE {_c_string(', '.join(map(str, parameters)))}",
-        f"#define ALIGNMENT_BYTES {native.ALIGNMENT_BYTES}",
-        *(f"Kernel __tvm_ffi_{name};" for name in dict.fromkeys(c.function for c in calls)),
-        "static const Tensor PARAMETERS[] = {",
-        *(f"  {tensor(each)}," for each in parameters),
+    tables = [
+        "static const Array PARAMETERS[] = {",
+        *(f"  {array(each)}," for each in parameters),
         "};\nstatic const Step STEPS[] = {",
         *map(step, calls),
         "};\n",
+    ]
+    arrays = (*parameters, *(each for call in calls for each, _, _ in call.operands))
+    definitions = {
+        "ENTRY": f"__tvm_ffi_{function}",
+        "NAME": _c_string(function),
+        "SIGNATURE": _c_string(", ".join(map(str, parameters))),
+        "ALIGNMENT_BYTES": alignment_bytes,
+        "DEVICE_TYPE": native.DEVICE_TYPES[kind],
+        "MOST_AXES": max(1, *(len(each.shape) for each in arrays)),
+        "SIZE_COUNT": len(places),
+    }
+    lines = [
+        HEADER.read_text("utf-8"),
+        Path(__file__).with_name("driver.h").read_text("utf-8"),
+        *(f"#define {name} {value}" for name, value in definitions.items()),
+        *(f"Kernel __tvm_ffi_{name};" for name in dict.fromkeys(c.function for c in calls)),
+        *tables,
+        _size_finder(axes, [*places]),
         Path(__file__).with_name("driver.c").read_text("utf-8"),
     ]
     return "\n".join(lines)
+
+
+def _size_finder(axes: dict[Symbol, tuple[int, int]], sizes: Sequence[int]) -> str:
+    """Return the function that reads the named sizes off the arrays, and works out the others."""
+    lines = ["static const char* find_sizes(const Tensor* const* given, int64_t* sizes) {"]
+    for symbol, (parameter, axis) in axes.items():
+        name, message = f"size_{symbol}", f"{symbol} must be from {symbol.least} to {symbol.most}"
+        lines += [
+            f"  const int64_t {name} = given[{parameter}]->shape[{axis}];",
+            f'  if ({name} < {symbol.least} || {name} > {symbol.most}) return "{message}";',
+        ]
+    lines += (f"  sizes[{n}] = {c_expression(size, 'size_')};" for n, size in enumerate(sizes))
+    return "\n".join([*lines, "  return 0;", "}\n"])
 
 
 def _c_string(text: str) -> str:

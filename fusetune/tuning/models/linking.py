@@ -6,6 +6,7 @@ import pickle
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from fusetune.arrays import ITEM_BYTES, Argument
@@ -19,7 +20,7 @@ from fusetune.runners.steps import StepCheck
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config
 from fusetune.tuning.models.driver import Call, driver_source
-from fusetune.tuning.models.objects import Object, compile_kernel
+from fusetune.tuning.models.objects import Compiled, Object, compile_pieces
 from fusetune.tuning.models.weights import Weights
 from fusetune.workloads.graph.arena import plan_workspace
 from fusetune.workloads.graph.fusion import FusedGraph
@@ -27,6 +28,8 @@ from fusetune.workloads.graph.kernels import Place, Step, digest_of
 from fusetune.workloads.graph.nodes import Kind
 from fusetune.workloads.graph.outline import Outline
 from fusetune.workloads.model import Model
+from fusetune.workloads.pieces import Piece
+from fusetune.workloads.workload import Kernel
 
 
 def compile_steps(
@@ -36,15 +39,15 @@ def compile_steps(
     outline: Outline,
     target: Target,
     cache: Path,
-) -> list[Object]:
-    """Return each call's compiled kernel. `configs` has those of the tuned kernels, by name."""
-    objects = []
+) -> list[Compiled]:
+    """Return each step's compiled kernels. `configs` has those of the tuned kernels, by name."""
+    compiled = []
     for step in program.steps:
         kernel = step.kernel
         tuned = configs.get(kernel.tuned_as.name, {}) if kernel.tuned_as else {}
         with _naming_nodes(step, outline):
-            objects.append(compile_kernel(kernel, tuned, families, target, cache))
-    return objects
+            compiled.append(compile_pieces(kernel, tuned, families, target, cache))
+    return compiled
 
 
 @contextmanager
@@ -61,7 +64,7 @@ def _naming_nodes(step: Step, outline: Outline) -> Iterator[None]:
 
 def link_model(
     program: FusedGraph,
-    objects: Sequence[Object],
+    compiled: Sequence[Compiled],
     model: Model,
     target: Target,
     cache: Path,
@@ -85,26 +88,52 @@ def link_model(
         return len(parameter) + 1, offsets[node.name] + within
 
     calls = []
-    for step, built in zip(program.steps, objects, strict=True):
-        places = enumerate((*step.reads, Place(step.writes)))
-        operands = [
-            (built.arguments[n], *locate(at, built if n == 1 else None)) for n, at in places
-        ]
-        calls.append(Call(f"{step.writes}: {program.label(step)}", built.function, operands))
+    for number, (step, pieces) in enumerate(zip(program.steps, compiled, strict=True)):
+        for piece, built in pieces:
+            places = enumerate((*step.reads, Place(step.writes)))
+            operands = [
+                (built.arguments[n], *locate(at, built if n == 1 else None)) for n, at in places
+            ]
+            call = Call(number, f"{step.writes}: {program.label(step)}", built.function, operands)
+            calls.append(within_piece(call, step.kernel, piece, built))
     used = weights.argument  # the unpacked weights that the checks read come after these
     checks: dict[str, StepCheck] = {}
-    for number, (step, call) in enumerate(zip(program.steps, calls, strict=True)):
-        if graph.is_narrowed and call.function not in checks:
+    for number, (step, pieces) in enumerate(zip(program.steps, compiled, strict=True)):
+        functions = " ".join(built.function for _, built in pieces)
+        if graph.is_narrowed and functions not in checks:
             each_place = zip(step.kernel.arguments, (*step.reads, Place(step.writes)), strict=True)
             unpacked = [(each, *locate(at, None)) for each, at in each_place]
             label = f"{step.writes.partition('#')[0]} ({program.label(step)})"
-            checks[call.function] = StepCheck(number, label, call.function, step.kernel, unpacked)
+            checks[functions] = StepCheck(number, label, functions, step.kernel, unpacked)
     pickled = pickle.dumps([*checks.values()]) if checks else b""
     workspace = Argument("workspace", (workspace_bytes,), "uint8")
-    parts = ModelParts(used, workspace, weights.digest, len(calls), pickled)
+    parts = ModelParts(used, workspace, weights.digest, len(compiled), pickled)
     weights.write(folder / parts.FILE_NAME, cache)
 
-    source = driver_source((*model.arguments, used, workspace), calls, target.kind)
+    source = driver_source(model.function, (*model.signature, used, workspace), calls, target.kind)
+    objects = [built for pieces in compiled for _, built in pieces]
+    library = link_calls(model.function, source, calls, objects, target, cache, folder)
+    return replace(library, model=parts), calls
+
+
+def within_piece(call: Call, kernel: Kernel, piece: Piece, built: Object) -> Call:
+    """Return the call with the sizes that its kernel takes, and those at which it runs."""
+    size = (kernel.tuned_as or kernel).deciding_size if built.symbols else 0
+    return replace(
+        call, symbols=built.symbols, deciding_size=size, least=piece.least, most=piece.most
+    )
+
+
+def link_calls(
+    function: str,
+    source: str,
+    calls: Sequence[Call],
+    objects: Sequence[Object],
+    target: Target,
+    cache: Path,
+    folder: Path,
+) -> Library:
+    """Link a driver's source with the kernels that it calls."""
     (folder / "model.c").write_text(source, "utf-8")
     distinct = {each.function: each for each in objects}
     inputs = [Path(shutil.copy(cache / name / "host.o", folder / f"{name}.o")) for name in distinct]
@@ -115,6 +144,7 @@ def link_model(
         inputs.append(stub.write_imports(cubins, folder))
     link(folder / "kernel.so", inputs, target.cross, "-O1", "-fPIC", "model.c")
     (folder / "imports.bin").unlink(missing_ok=True)
-    digest = digest_of([(call.function, call.operands) for call in calls])
+    thresholds = [call.least for call in calls if call.least]
+    digest = digest_of([*((call.function, call.operands) for call in calls), *thresholds])
     extensions = tuple(sorted({name for each in objects for name in each.extensions}))
-    return Library(folder / "kernel.so", digest, None, model.function, parts, extensions), calls
+    return Library(folder / "kernel.so", digest, None, function, extensions=extensions)

@@ -20,10 +20,12 @@ from fusetune.devices.cuda.program import DeviceProgram
 from fusetune.devices.target import CudaTarget, Target
 from fusetune.passes.fallback import as_workload
 from fusetune.runners import stub
+from fusetune.sizes import Symbol, symbols_of, variable_of
 from fusetune.spaces.codegen.bindings import check_bindings
 from fusetune.spaces.family import Family, Program, lower
 from fusetune.spaces.space import Config
 from fusetune.workloads.graph.kernels import Fallback, digest_of
+from fusetune.workloads.pieces import Piece, pieces_of
 from fusetune.workloads.workload import Kernel
 
 
@@ -45,6 +47,23 @@ class Object:
     packing: Packing | None = None
     kernel_table: bytes = b""
     extensions: tuple[str, ...] = ()
+    symbols: tuple[Symbol, ...] = ()  # the sizes that its function takes after the arrays
+
+    def copy_sources(self, cache: Path, folder: Path) -> None:
+        (folder / "kernels").mkdir(exist_ok=True)
+        for file in (cache / self.function).glob("kernel.*"):
+            shutil.copy(file, folder / "kernels" / f"{self.function}{file.suffix}")
+
+
+Compiled = list[tuple[Piece, Object]]
+"""A kernel's compiled form for each piece of its range. One of fixed sizes has a single piece."""
+
+
+def compile_pieces(
+    kernel: Kernel, config: Config, families: Sequence[Family], target: Target, cache: Path
+) -> Compiled:
+    pieces = pieces_of(config)
+    return [(each, compile_kernel(kernel, each.config, families, target, cache)) for each in pieces]
 
 
 def compile_kernel(
@@ -56,16 +75,17 @@ def compile_kernel(
     """
     name = f"{kernel.function}_{digest_of((kernel, sorted(config.items())))}"
     if not (cache / name).exists():
-        folder, kernel = Path(tempfile.mkdtemp(dir=cache)), kernel.lowered_as(target)
+        folder, symbols = Path(tempfile.mkdtemp(dir=cache)), symbols_of(kernel)
+        kernel = kernel.lowered_as(target)
         kernel = as_workload(kernel, target) if isinstance(kernel, Fallback) else kernel
         lowered = lower(families, kernel, target, config)
         if isinstance(lowered, DeviceProgram):
             assert isinstance(target, CudaTarget)
-            built = _from_cuda_source(lowered, kernel, target, name, folder)
+            built = _from_cuda_source(lowered, kernel, target, name, folder, symbols)
         else:
             assert isinstance(lowered, Program)
-            built = _from_tir(lowered, kernel, target, name, folder)
-        (folder / "object").write_bytes(pickle.dumps(built))
+            built = _from_tir(lowered, kernel, target, name, folder, symbols)
+        (folder / "object").write_bytes(pickle.dumps(replace(built, symbols=symbols)))
         with contextlib.suppress(OSError):  # another worker got there first
             folder.rename(cache / name)
         shutil.rmtree(folder, ignore_errors=True)
@@ -80,10 +100,27 @@ def _write(program: Program, target: Target, folder: Path) -> Any:
     return built
 
 
-def _from_tir(program: Program, kernel: Kernel, target: Target, name: str, folder: Path) -> Object:
-    functions = program.module.functions.values()
+def _taking(function: Any, symbols: Sequence[Symbol]) -> Any:
+    """Return the function with an int64 parameter for each named size, after its arrays."""
+    if not symbols:
+        return function
+    parameters = [*function.params, *map(variable_of, symbols)]
+    return tvm.tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
+
+
+def _from_tir(
+    program: Program,
+    kernel: Kernel,
+    target: Target,
+    name: str,
+    folder: Path,
+    symbols: Sequence[Symbol],
+) -> Object:
+    functions = [*program.module.functions.values()]
     (function,) = (each for each in functions if each.attrs["global_symbol"] == kernel.function)
-    module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
+    module = tvm.IRModule({name: _taking(function, symbols).with_attr("global_symbol", name)})
+    for packer in (each for each in functions if each.attrs["global_symbol"] == "pack_b"):
+        module[f"{name}_pack_b"] = packer.with_attr("global_symbol", f"{name}_pack_b")
     program = replace(program, module=module)
     if isinstance(target, CudaTarget):
         check_bindings(module, target)
@@ -99,7 +136,12 @@ def _from_tir(program: Program, kernel: Kernel, target: Target, name: str, folde
 
 
 def _from_cuda_source(
-    program: DeviceProgram, kernel: Kernel, target: CudaTarget, name: str, folder: Path
+    program: DeviceProgram,
+    kernel: Kernel,
+    target: CudaTarget,
+    name: str,
+    folder: Path,
+    symbols: Sequence[Symbol],
 ) -> Object:
     # A library finds a launch's kernel by name among all its cubins, so each name must be unique.
     names = "|".join(launch.kernel for launch in program.launches)
@@ -107,5 +149,6 @@ def _from_cuda_source(
     source = re.sub(rf"\b({names})(?=\()", rf"{name}_\1", program.source)
     program = replace(program, source=source, launches=launches)
     compile_cubin(source, target.build_arch, folder)
-    _write(Program(stub.host_module(name, kernel.arguments, program), "tirx"), target, folder)
+    host = _taking(stub.host_module(name, kernel.arguments, program)[name], symbols)
+    _write(Program(tvm.IRModule({name: host}), "tirx"), target, folder)
     return Object(name, kernel.arguments, kernel_table=stub.kernel_table(program))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fusetune.arrays import round_up
+from fusetune.sizes import most
 from fusetune.workloads.graph.fusion import FusedGraph
 
 ALIGNMENT_BYTES = 256
@@ -11,7 +12,8 @@ ALIGNMENT_BYTES = 256
 def plan_workspace(program: FusedGraph) -> tuple[dict[str, int], int]:
     """Return each value's offset in the workspace, and the workspace's size, in bytes.
 
-    A value takes the lowest gap that fits, since that is the likeliest to be in cache.
+    A value takes the lowest gap that fits, since that is the likeliest to be in cache. If its
+    size varies, it has room for the largest.
     """
     last_read = {place.value: step for step in program.steps for place in step.reads}
     offsets: dict[str, int] = {}
@@ -19,7 +21,7 @@ def plan_workspace(program: FusedGraph) -> tuple[dict[str, int], int]:
     total = ALIGNMENT_BYTES
     for step in program.steps:
         if step.writes not in program.graph.outputs:
-            size = round_up(program.graph.nodes[step.writes].argument.nbytes, ALIGNMENT_BYTES)
+            size = round_up(most(program.graph.nodes[step.writes].argument.nbytes), ALIGNMENT_BYTES)
             start = 0
             for taken, end in sorted(live.values()):
                 if start + size <= taken:

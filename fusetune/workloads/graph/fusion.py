@@ -10,6 +10,7 @@ from functools import cache, cached_property, partial
 
 from fusetune.arrays import ITEM_BYTES
 from fusetune.devices.native import ALIGNMENT_BYTES
+from fusetune.sizes import Undecided
 from fusetune.workloads.graph.kernels import Fallback, Place, Step, digest_of
 from fusetune.workloads.graph.layout import Inexpressible, Layout
 from fusetune.workloads.graph.nodes import Graph, Kind
@@ -181,7 +182,7 @@ class Fuser:
         if step.writes in self.graph.outputs or any(v.kind is not Kind.VIEW for v in views):
             return None
         source = self.graph.nodes[views[0].inputs[0]]
-        with contextlib.suppress(Inexpressible):
+        with contextlib.suppress(Inexpressible, Undecided):
             layout = Layout.dense(source.shape).after(m for view in views for m in view.moves)
             if layout.is_dense and layout.offset * ITEM_BYTES[source.dtype] % ALIGNMENT_BYTES == 0:
                 return Place(source.name, layout.offset)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusetune.sizes import exact_quotient
+
 Shape = tuple[int, ...]
 # One axis as (extent, stride) pairs, outermost first. Merged axes may need more than one.
 Runs = tuple[tuple[int, int], ...]
@@ -25,7 +27,7 @@ def merged(runs: Iterable[tuple[int, int]]) -> Runs:
     for extent, stride in runs:
         if joined and joined[-1][1] == extent * stride:
             joined[-1] = (joined[-1][0] * extent, stride)
-        elif extent > 1:
+        elif extent != 1:
             joined.append((extent, stride))
     return tuple(joined)
 
@@ -35,8 +37,8 @@ def address(runs: Runs, index: Any) -> Any:
     total, inner = 0, math.prod(extent for extent, _ in runs)
     for place, (extent, stride) in enumerate(runs):
         inner //= extent
-        if stride:
-            part = index // inner if inner > 1 else index
+        if stride != 0:
+            part = index // inner if inner != 1 else index
             total += (part % extent if place else part) * stride
     return total
 
@@ -48,7 +50,7 @@ def stride_of(runs: Runs) -> int | None:
 
 def is_flat(runs: Runs) -> bool:
     """Return whether the whole axis is one element, repeated."""
-    return not any(stride for _, stride in runs)
+    return all(stride == 0 for _, stride in runs)
 
 
 def comes_in_runs(runs: Runs, length: int) -> bool:
@@ -67,6 +69,10 @@ class Layout:
     def dense(cls, shape: Sequence[int]) -> Layout:
         strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(tuple(merged([run]) for run in zip(shape, strides, strict=True)))
+
+    def normalised(self) -> Layout:
+        """Return the layout with its runs merged, as they may be once its sizes are filled in."""
+        return Layout(tuple(map(merged, self.axes)), self.offset)
 
     @property
     def shape(self) -> Shape:
@@ -104,12 +110,12 @@ class Layout:
         axes = []
         for wanted in reversed(shape):
             runs = []
-            while wanted > 1:
+            while wanted != 1:
                 extent, stride = left.pop()
-                taken = min(extent, wanted)
-                if extent % taken or wanted % taken:
+                taken = wanted if exact_quotient(wanted, extent) is None else extent
+                if exact_quotient(extent, taken) is None:
                     raise Inexpressible
-                if extent > taken:
+                if extent != taken:
                     left.append((extent // taken, stride * taken))
                 runs.append((taken, stride))
                 wanted //= taken

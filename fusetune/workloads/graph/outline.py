@@ -41,7 +41,8 @@ class Source:
     sample: Path | None = None
     more_samples: tuple[Path, ...] = ()
     inputs: Mapping[str, Shape] = field(default_factory=dict)
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)  # a `Size` for each that varies
+    point: Mapping[str, int] = field(default_factory=dict)  # of those, where it is tuned first
     dtype: str | None = None
     tolerance: float | None = None
     combine_check: str | None = None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusetune.sizes import Undecided, is_varying
 from fusetune.workloads.graph.formula import MAPS, ROWS, Formula, Operand, Term, Value, constant
 from fusetune.workloads.graph.kernels import Fallback, Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Move, Shape
@@ -63,21 +64,28 @@ def step_of(
         return None
     group = [graph.nodes[name] for name in sorted(members, key=graph.places.__getitem__)]
 
+    def is_ranged(nodes: Sequence[Node]) -> bool:
+        touched = (*nodes, *(graph.nodes[name] for node in nodes for name in node.inputs))
+        return any(is_varying(size) for node in touched for size in node.shape)
+
     def matched(nodes: Sequence[Node]) -> Step | None:
         for match in patterns:
-            with contextlib.suppress(Inexpressible):
-                if step := match(graph, nodes, on_gpu):
+            with contextlib.suppress(Inexpressible, Undecided):
+                step = match(graph, nodes, on_gpu)
+                if step and (not is_ranged(nodes) or step.kernel.takes_its_ranges(on_gpu)):
                     return step
         return None
 
     if step := matched(group):
         return step
+    if len(group) == 1:
+        return _fallback(graph, group)
     if len({node.tvm_group for node in group}) > 1 or any(
         node.kind is Kind.MATMUL or (node.kind is Kind.OTHER and matched([node])) for node in group
     ):
         return None
     # Within a kernel TVM holds bfloat16 as float32, and so would skip the rounding.
-    if len(group) > 1 and any(n.op == "astype" and n.dtype == "bfloat16" for n in group):
+    if any(n.op == "astype" and n.dtype == "bfloat16" for n in group):
         return None
     return _fallback(graph, group)
 

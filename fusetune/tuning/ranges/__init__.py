@@ -1,0 +1,1 @@
+"""Tune one library for a range of sizes."""
