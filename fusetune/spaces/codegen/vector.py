@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
+from tvm.target.codegen import llvm_version_major
 
 from fusetune.arrays import Argument, numpy_dtype
-from fusetune.sizes import Size
+from fusetune.sizes import Size, least, most
 
 Expr = Any  # an expression of TVM's, a Python number, or a `Size`
 
@@ -31,11 +33,29 @@ def let(value: Expr) -> Expr:
 
 
 def smaller(a: Expr, b: Expr) -> Expr:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(index(a), index(b))
+    is_less = _decided(b - a) if _are_sizes(a, b) else None
+    return tirx.min(index(a), index(b)) if is_less is None else a if is_less else b
 
 
 def larger(a: Expr, b: Expr) -> Expr:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(index(a), index(b))
+    is_less = _decided(b - a) if _are_sizes(a, b) else None
+    return tirx.max(index(a), index(b)) if is_less is None else b if is_less else a
+
+
+def below(a: Expr, b: Expr) -> Expr:
+    """Return a < b for `branch`: as a Python bool if it is the same at every size."""
+    if _are_sizes(a, b) and (least(b - a) > 0 or most(b - a) <= 0):
+        return least(b - a) > 0
+    return index(a) < index(b)
+
+
+def _are_sizes(*values: Expr) -> bool:
+    return all(isinstance(each, int | Size) for each in values)
+
+
+def _decided(gap: int) -> bool | None:
+    """Return True if a size is never negative, False if it is never positive, or else None."""
+    return True if least(gap) >= 0 else False if most(gap) <= 0 else None
 
 
 @contextmanager
@@ -80,20 +100,41 @@ def each_thread(count: int) -> Iterator[Expr]:
         yield thread
 
 
-def share(count: int, parts: int, part: Expr) -> tuple[Expr, Expr]:
+def share(count: Expr, parts: int, part: Expr) -> tuple[Expr, Expr]:
     """Return the range of `count` items that part number `part` of `parts` takes."""
     if parts == 1:
         return 0, count
     return let(part * count // parts), let((part + 1) * count // parts)
 
 
-def each_run(length: int, size: int, body: Callable[[Expr, int], None]) -> None:
-    """Emit `body(start, count)` in a loop over whole runs of `size`, then for what is left."""
-    if length >= size:
+@contextmanager
+def each_block(span: tuple[Expr, Expr], size: Expr) -> Iterator[tuple[Expr, tuple[Expr, Expr]]]:
+    """Emit a loop over a span's blocks of at most `size`, and yield each one's number and span."""
+    start, stop = span
+    with loop(0, (stop - start + size - 1) // size) as number:
+        first = let(start + number * size)
+        yield number, (first, let(smaller(first + size, stop)))
+
+
+def each_run(length: Expr, size: int, body: Callable[[Expr, Any], None]) -> None:
+    """Emit `body(start, count)` in a loop over whole runs of `size`, then for what is left.
+
+    If the length is known only at run time, so is the last count. It is from 1 to `size` - 1.
+    """
+    if below(length, size) is not True:
         with loop(0, length // size) as run:
             body(let(run * size), size)
-    if rest := length % size:
-        body(length - rest, rest)
+    rest = let(length % size) if size > 1 else 0
+    branch(below(0, rest), lambda: body(length - rest, rest))
+
+
+def switch(value: Expr, choices: Sequence[int], body: Callable[[int], None]) -> None:
+    """Emit `body(choice)` for each of the ascending choices, and run the one that `value` is."""
+    if len(choices) == 1:
+        body(choices[0])
+        return
+    low, high = choices[: len(choices) // 2], choices[len(choices) // 2 :]
+    branch(below(value, high[0]), *(partial(switch, value, each, body) for each in (low, high)))
 
 
 def branch(
@@ -200,8 +241,16 @@ class Memory:
     def store_scalar(self, at: Expr, value: Expr) -> None:
         T.buffer_store(self.buffer, value, [index(at)])
 
-    def load(self, at: Expr, valid: int | None = None) -> Expr:
-        """Load one vector. Lanes from `valid` on aren't read, and are zero."""
+    def load(self, at: Expr, valid: Expr = None) -> Expr:
+        """Load one vector. Lanes from `valid` on aren't read, and are zero.
+
+        If `valid` is known only at run time, it may be any number, even a negative one.
+        """
+        if not isinstance(valid, int | None):
+            zero = splat(0, str(self.buffer.dtype), self.lanes)
+            operands = self._address(at), *_masking(self._mask(valid)), zero
+            loaded = tirx.call_llvm_intrin(zero.ty.dtype, "llvm.masked.load", *operands)
+            return self._widened(T.Bind(loaded), self.lanes)
         # Load a short vector, because TVM's masked loads read past the array's end.
         count = min(valid or self.lanes, self.lanes)
         value = self._read(at, count)
@@ -210,15 +259,24 @@ class Memory:
         picks = [self.lanes + lane if lane < count else lane for lane in range(self.lanes)]
         return tirx.Shuffle([splat(0, self.sum_dtype, self.lanes), value], picks)
 
-    def store(self, at: Expr, value: Expr, valid: int | None = None) -> None:
+    def store(self, at: Expr, value: Expr, valid: Expr = None) -> None:
         """Store one vector, or only its first `valid` lanes."""
-        count = min(valid or self.lanes, self.lanes)
+        is_masked = not isinstance(valid, int | None)
+        count = self.lanes if is_masked else min(valid or self.lanes, self.lanes)
         if count < self.lanes:
             value = tirx.Shuffle([value], list(range(count)))
         if self.dtype == "bfloat16":
             value = rounded_to_bfloat16(let(value), count) >> _uint32(16, count)
         held = _vector_type(str(self.buffer.dtype), count)
-        T.buffer_store(self.buffer, value.astype(held), [_indices(at, count)])
+        if is_masked:
+            operands = value.astype(held), self._address(at), *_masking(self._mask(valid))
+            T.evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", *operands))
+        else:
+            T.buffer_store(self.buffer, value.astype(held), [_indices(at, count)])
+
+    def _mask(self, valid: Expr) -> Expr:
+        count = index(smaller(valid, self.lanes)).astype("int32")
+        return tirx.Ramp(0, 1, self.lanes) < splat(count, "int32", self.lanes)
 
     def either(self, condition: Expr, at: Expr, other: Memory, size: int) -> Memory:
         """View `size` elements: this array's from `at` if the condition holds, else the other's."""
@@ -243,11 +301,18 @@ class Memory:
         )
 
     def _read(self, at: Expr, count: int) -> Expr:
-        value = tirx.BufferLoad(self.buffer, [_indices(at, count)])
+        return self._widened(tirx.BufferLoad(self.buffer, [_indices(at, count)]), count)
+
+    def _widened(self, value: Expr, count: int) -> Expr:
         if self.dtype != "bfloat16":
             return value.astype(_vector_type(self.sum_dtype, count))
         bits = value.astype(_vector_type("uint32", count)) << _uint32(16, count)
         return tirx.reinterpret(_vector_type("float32", count), bits)
+
+
+def _masking(mask: Expr) -> tuple[Expr, ...]:
+    """Return the operands that follow a masked access's address. LLVM 22 drops the alignment."""
+    return (mask,) if llvm_version_major() >= 22 else (tirx.const(1, "int32"), mask)
 
 
 def rounded_to_bfloat16(value: Expr, count: int) -> Expr:
