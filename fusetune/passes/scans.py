@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 from tvm.script import tirx as T
 
-from fusetune.passes.rewriting import Expr, dtype_of, shape_of
+from fusetune.passes.rewriting import Expr, dtype_of
 
 _OPAQUE = 8  # the `op_pattern` of a function that FuseOps leaves alone
 
@@ -25,11 +25,18 @@ def _call(builder: Any, function: Any, call: Expr, results: Any) -> Expr:
     return R.call_tir(builder.add_func(function, "scan"), relax.Tuple(call.args), results)
 
 
+def _own_shape(tensor: Expr) -> list[Expr]:
+    """Return a tensor's shape, with a new variable for each axis that varies."""
+    sizes = tensor.ty.shape.values
+    return [int(e) if isinstance(e, tirx.IntImm) else tirx.Var("length", "int64") for e in sizes]
+
+
 def _running(builder: Any, call: Expr) -> Expr:
-    shape, dtype, exclusive = shape_of(call), dtype_of(call), bool(call.attrs.exclusive)
+    shape, dtype, exclusive = _own_shape(call), dtype_of(call), bool(call.attrs.exclusive)
     outer, length, inner = shape
     is_sum = call.op.name == "relax.cumsum"
     start, lag = tirx.const(0 if is_sum else 1, dtype), int(exclusive)
+    has_steps = length > 0
 
     def joined(total: Expr, item: Expr) -> Expr:
         return total + item if is_sum else total * item
@@ -40,7 +47,8 @@ def _running(builder: Any, call: Expr) -> Expr:
         for row, column in T.grid(outer, inner):
             with T.sblock("scan"):
                 i, j = T.axis.remap("SS", [row, column])
-                y[i, 0, j] = start if exclusive else x[i, 0, j]
+                if has_steps:
+                    y[i, 0, j] = start if exclusive else x[i, 0, j]
                 for n in range(length - 1):
                     y[i, n + 1, j] = joined(y[i, n, j], x[i, n + 1 - lag, j])
 
@@ -49,7 +57,7 @@ def _running(builder: Any, call: Expr) -> Expr:
 
 def _top_k(builder: Any, call: Expr) -> Expr:
     """Insert each element among the best so far, which stay sorted. Of equals, the first wins."""
-    shape, dtype, k = shape_of(call.args[0]), dtype_of(call.args[0]), int(call.attrs.k)
+    shape, dtype, k = _own_shape(call.args[0]), dtype_of(call.args[0]), int(call.attrs.k)
     outer, length, inner = shape
 
     def precedes(new: Expr, old: Expr) -> Expr:

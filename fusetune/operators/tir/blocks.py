@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import Schedule, ScheduleError, dlight
 
-from fusetune.operators.tir.workload import Nest
+from fusetune.operators.tir.workload import VARYING, Nest
 
 Block = Any  # a schedule's handle on a block
 
@@ -64,8 +64,11 @@ class Blocks:
         kinds = [(loop, _kind_of_loop(self.schedule, loop) == "R") for loop in loops]
         return [loop for loop, sums in kinds if not sums], [loop for loop, sums in kinds if sums]
 
-    def extent(self, loop: Any) -> int:
-        return int(self.schedule.get(loop).extent)
+    def extent(self, loop: Any, varying: int = VARYING) -> int:
+        return length_of(self.schedule.get(loop).extent, varying)
+
+    def varies(self, loop: Any) -> bool:
+        return not isinstance(self.schedule.get(loop).extent, tirx.IntImm)
 
     def steps(self, block: Block) -> int:
         return math.prod(map(self.extent, self.schedule.get_loops(block)))
@@ -102,7 +105,9 @@ class Blocks:
 
 def _keeps_to_itself(block: Any) -> bool:
     """Return whether no step of a block reads an element that another of its steps writes."""
-    axes = [e.var for e in block.iter_vars if e.iter_type != _REDUCES and int(e.dom.extent) > 1]
+    axes = [
+        e.var for e in block.iter_vars if e.iter_type != _REDUCES and length_of(e.dom.extent) > 1
+    ]
     pairs = [(r, w) for r in block.reads for w in block.writes if r.source.same_as(w.source)]
     return all(
         any(
@@ -114,6 +119,10 @@ def _keeps_to_itself(block: Any) -> bool:
     )
 
 
+def length_of(extent: Any, varying: int = VARYING) -> int:
+    return int(extent) if isinstance(extent, tirx.IntImm) else varying
+
+
 def is_one(extent: Any) -> bool:
     return isinstance(extent, tirx.IntImm) and int(extent) == 1
 
@@ -123,17 +132,18 @@ def _uses(indices: list[Any], variable: Any) -> bool:
     return any(map(variable.same_as, used))
 
 
-def with_unit_reductions_initialised(function: Any) -> Any:
+def with_unit_reductions_initialised(function: Any, varying_too: bool = False) -> Any:
     """Move the initialisation of each one-element reduction into its own block.
 
-    Normalising takes such a reduction for elementwise work, and loses its initial value.
+    Normalising takes such a reduction for elementwise work, and loses its initial value. One whose
+    length varies loses it if it has no steps.
     """
     if not isinstance(function.body, s_tir.SBlockRealize):
         return function
     schedule = Schedule(function)
     for block in schedule.get_child_blocks(dlight.analysis.get_root_block(schedule)):
         node = schedule.get(block)
-        steps = {int(each.dom.extent) for each in node.iter_vars if each.iter_type == _REDUCES}
-        if steps == {1} and node.init is not None:
+        steps = {length_of(e.dom.extent, -1) for e in node.iter_vars if e.iter_type == _REDUCES}
+        if (steps == {1} or (varying_too and -1 in steps)) and node.init is not None:
             schedule.decompose_reduction(block, schedule.get_loops(block)[0])
     return schedule.mod["main"]

@@ -17,13 +17,15 @@ from fusetune.errors import InputError
 from fusetune.operators.tir.blocks import Blocks, with_unit_reductions_initialised
 from fusetune.operators.tir.schedule import scheduled
 from fusetune.operators.tir.space import space_of
+from fusetune.operators.tir.varying import is_named_size
 from fusetune.operators.tir.workload import Tir
 
 
 def describe(function: Any, slug: str, arguments: tuple[Argument, ...], target: Target) -> Tir:
     """Return the function's workload. It has a nest only if the family can schedule that."""
     function = _at_no_offset(function.without_attr("global_symbol"))
-    roles = dict(zip(arguments, (_role(function, each) for each in function.params), strict=True))
+    arrays = function.params[: len(arguments)]  # any others are named sizes
+    roles = dict(zip(arguments, (_role(function, each) for each in arrays), strict=True))
     if not (outputs := tuple(each for each in arguments if "written" in roles[each])):
         raise InputError(f"{slug} writes none of its arguments, so it has no result.")
     inputs = tuple(each for each in arguments if "read" in roles[each] or not roles[each])
@@ -38,7 +40,8 @@ def describe(function: Any, slug: str, arguments: tuple[Argument, ...], target: 
 
 def _at_no_offset(function: Any) -> Any:
     """Fix at zero each argument's offset that is left open, as `te.extern` leaves them."""
-    open_ = (each for each in function.params if isinstance(each.elem_offset, tirx.Var))
+    arrays = (each for each in function.params if not is_named_size(each))
+    open_ = (each for each in arrays if isinstance(each.elem_offset, tirx.Var))
     fixed = {each: tirx.decl_buffer(each.shape, each.dtype, each.name) for each in open_}
     return function.specialize(fixed) if fixed else function
 

@@ -18,11 +18,13 @@ from fusetune.operators.tir.blocks import (
     Block,
     Blocks,
     is_one,
+    length_of,
     succeeds,
     with_unit_reductions_initialised,
 )
-from fusetune.operators.tir.space import LONGEST_UNROLLED, tiles_of, width_of
+from fusetune.operators.tir.space import LONGEST_UNROLLED, STEPS_FOR_THREADS, tiles_of, width_of
 from fusetune.operators.tir.threads import CPU_THREADS, finish_sharing, on_a_gpu, share
+from fusetune.operators.tir.varying import by_work, with_sizes_free, without_empty_launches
 from fusetune.operators.tir.workload import Nest, Tir
 from fusetune.spaces.codegen.extremes import keep_nan
 from fusetune.spaces.space import Config
@@ -34,14 +36,32 @@ _MOST_LOCAL_ELEMENTS = 4096
 
 def scheduled(workload: Tir, target: Target, config: Config) -> Any:
     """Return the module that holds the scheduled function."""
-    function = with_unit_reductions_initialised(tvm.ir.load_json(workload.source))
-    if workload.nest:
-        function = _Scheduler(function, target, config).apply(workload.nest)
+    nest, on_cpu = workload.nest, isinstance(target, CpuTarget)
+    function = with_unit_reductions_initialised(tvm.ir.load_json(workload.source), not nest)
+    is_ranged = len(function.params) > len(workload.arguments)
+    if nest and is_ranged and on_cpu and config["threads"] > 1:
+        function = _threaded_when_large(function, nest, target, config)
+    elif nest:
+        function = _Scheduler(function, target, config).apply(nest)
     elif not isinstance(target, CpuTarget):
         function = on_a_gpu(function, target)
+    if is_ranged:
+        function = with_sizes_free(without_empty_launches(function))
     if workload.keeps_nan:  # only now, since a reduction is recognised by its plain Max or Min
         function = tvm_ffi.structural_map(function, ((tirx.Max, tirx.Min), keep_nan), order="post")
     return tvm.IRModule({workload.function: function.with_attr("global_symbol", workload.function)})
+
+
+def _threaded_when_large(function: Any, nest: Nest, target: Target, config: Config) -> Any:
+    def schedule(copy: Any, is_large: bool) -> Any:
+        return _Scheduler(copy, target, {**config} | ({} if is_large else {"threads": 1})).apply(
+            nest
+        )
+
+    blocks = Blocks(function)
+    loops = map(blocks.schedule.get, blocks.schedule.get_loops(blocks.main))
+    steps = math.prod((each.extent for each in loops), start=tirx.const(1, "int64"))
+    return by_work(function, steps, STEPS_FOR_THREADS, schedule)
 
 
 class _Scheduler:
@@ -69,7 +89,7 @@ class _Scheduler:
             inner = len(tiles) if self._on_cpu else inner
             tiles, order = [*tiles, sums if self._on_cpu else 1], [*order, len(tiles)]
 
-        parts = [schedule.split(loop, [None, n]) for loop, n in zip(spatial, tiles, strict=True)]
+        parts = [self._tiled(loop, n) for loop, n in zip(spatial, tiles, strict=True)]
         outer, lanes = [parts[axis][0] for axis in order], parts[inner][1]
         rows = [part[1] for axis, part in enumerate(parts) if axis != inner]
         schedule.reorder(*outer, *reduced, *rows, lanes)
@@ -86,9 +106,18 @@ class _Scheduler:
             schedule.unroll(loop)
         self._vectorise(lanes)
         if reduced:
-            first = self._unroll_sum(reduced)
-            succeeds(schedule.decompose_reduction, main, first)
+            may_be_empty = any(map(self._blocks.varies, reduced))
+            self._initialise_before(main, self._unroll_sum(reduced), may_be_empty)
         return finish_sharing(schedule.mod["main"])
+
+    def _tiled(self, loop: Loop, tile: int) -> list[Loop]:
+        is_whole = tile > 1 and self._blocks.varies(loop)
+        return self._schedule.split(loop, [1, None] if is_whole else [None, tile])
+
+    def _initialise_before(self, block: Block, loop: Loop, may_be_empty: bool) -> None:
+        """Start a reduction before its loop, and not in its first step, which it may not have."""
+        if not succeeds(self._schedule.decompose_reduction, block, loop) and may_be_empty:
+            raise ValueError("a reduction of no steps would leave its result unwritten")
 
     def _keep_unread_results_local(self, block: Block) -> None:
         """TVM would allocate such a buffer within the kernel, where no global memory can be."""
@@ -115,7 +144,8 @@ class _Scheduler:
         Fusing costs a division for each tile, so on a CPU it stops once there is enough to share.
         """
         enough, count = 8 * self._config["threads"] if self._on_cpu else math.inf, 1
-        while count < len(outer) and math.prod(map(self._blocks.extent, outer[:count])) < enough:
+        least = [self._blocks.extent(loop, varying=1) for loop in outer]
+        while count < len(outer) and math.prod(least[:count]) < enough:
             count += 1
         if self._config["threads"] == 1:
             return outer[0], outer[-1]
@@ -170,7 +200,7 @@ class _Scheduler:
         is_plain = all(
             isinstance(e.min, tirx.Var | tirx.IntImm) and is_one(e.extent) for e in ranges
         )
-        same_size = self._blocks.steps(consumer) == math.prod(map(int, written.shape))
+        same_size = self._blocks.steps(consumer) == math.prod(map(length_of, written.shape))
         return len(reads) == 1 and is_plain and same_size
 
     def _compute_for_tile(self, producer: Block, tile_loop: Loop) -> bool:
@@ -219,4 +249,4 @@ class _Scheduler:
             if outer:
                 self._distribute(self._fuse(outer)[0])
         if reduced:
-            succeeds(schedule.decompose_reduction, block, reduced[0])
+            self._initialise_before(block, reduced[0], any(map(self._blocks.varies, reduced)))

@@ -10,7 +10,7 @@ from typing import Any
 from fusetune.arrays import ceil_div
 from fusetune.devices.target import TARGETS, CpuTarget, Target
 from fusetune.errors import Problem
-from fusetune.operators.tir.workload import Nest, Tir
+from fusetune.operators.tir.workload import VARYING, Nest, Tir
 from fusetune.spaces.family import Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space, config_json
@@ -18,7 +18,7 @@ from fusetune.spaces.space import Config, Space, config_json
 LONGEST_UNROLLED = 64  # a longer tile of the inner axis stays a loop
 _MOST_VECTORS, _MOST_LONG_ROWS, _MOST_PER_GPU_THREAD = 48, 8, 64  # in one tile
 _MOST_STATEMENTS = 192
-_STEPS_PER_THREAD = 4096  # with fewer, waking a thread costs more than it saves
+STEPS_FOR_THREADS = 8192  # with fewer, waking a thread costs more than it saves
 _MOST_PERMUTED = 3  # of more loops than this, only rotations are offered
 
 
@@ -156,16 +156,18 @@ def _cpu_guesses(workload: Tir, nest: Nest, target: Target) -> list[Config]:
     """
     assert isinstance(target, CpuTarget)
     lanes, extent, last = target.unit.lanes, nest.spatial[-1], f"tile_{len(nest.spatial) - 1}"
-    is_large = math.prod((*nest.spatial, *nest.reduced)) >= 2 * _STEPS_PER_THREAD
+    is_large = math.prod((*nest.spatial, *nest.reduced)) >= STEPS_FOR_THREADS
     plain = {**_untiled(nest), last: extent, "threads": target.threads if is_large else 1}
     if not _has_plain_types(workload):
         return [plain]
     if not nest.reduced:
         return [plain, {**plain, "vector": lanes}, {**plain, "producers": "root"}]
     tiled = []
-    for vectors, rows in ((2, 4), (1, 8), (4, 2), (2, 8)):
+    shared = [axis for axis in nest.shared_along if nest.spatial[axis] != VARYING]
+    has_rows = shared or not nest.shared_along
+    for vectors, rows in ((2, 4), (1, 8), (4, 2), (2, 8)) if has_rows else ((8, 1),):
         guess = {**plain, last: width_of(extent, vectors * lanes), "vector": lanes, "unroll": 4}
-        for axis in nest.shared_along[:1]:
+        for axis in shared[:1]:
             guess[f"tile_{axis}"] = width_of(nest.spatial[axis], rows)
         tiled.append(guess)
     split = []

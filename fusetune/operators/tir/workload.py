@@ -16,12 +16,16 @@ from fusetune.devices.target import Target
 from fusetune.workloads.cases import read_case, scaled_tolerance, usual_tolerance
 from fusetune.workloads.workload import CASE_FILES, Case, Workload
 
+VARYING = 4099
+"""Stands for the length of a loop that is known only at run time. It is a prime, and longer than
+any tile, so such a loop is either left whole or taken one step at a time."""
+
 
 @dataclass(frozen=True)
 class Nest:
     """The loops of a function's main block, which is its largest reduction or else its last block.
 
-    Loops of one step are left out.
+    Loops of one step are left out. One whose length varies counts as `VARYING`.
     """
 
     spatial: tuple[int, ...]

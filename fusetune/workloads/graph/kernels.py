@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import ClassVar
 
 from fusetune.arrays import Argument
+from fusetune.sizes import symbol_named, symbols_of
 from fusetune.workloads.graph.formula import Operand
 from fusetune.workloads.workload import Kernel
 
@@ -38,7 +40,10 @@ def flat_arguments(*operands: Operand) -> tuple[Argument, ...]:
 
 @dataclass(frozen=True)
 class Fallback(Kernel):
-    """A kernel for operators that no pattern takes. A worker makes a TIR workload of it."""
+    """A kernel for operators that no pattern takes. A worker makes a TIR workload of it.
+
+    If its sizes vary, it isn't tuned, and is built with no config.
+    """
 
     op: ClassVar[str] = "tir"
     function: ClassVar[str] = "default"
@@ -50,14 +55,26 @@ class Fallback(Kernel):
     members: tuple[str, ...] = field(compare=False, repr=False)
     sources: tuple[str, ...] = field(compare=False, repr=False)
     slug: str = field(compare=False, repr=False)  # its operators' names
+    named: tuple[tuple[str, int], ...] = field(default=(), metadata={"added_later": True})
+    """The name of TVM's variable for each named size, with the `Size` or else its value."""
 
     @cached_property
     def name(self) -> str:
         return " ".join([self.op, self.slug, digest_of(self)[:8], *map(str, self.arguments)])
 
     @property
-    def tuned_as(self) -> Fallback:
-        return self
+    def tuned_as(self) -> Fallback | None:
+        return None if symbols_of(self.named) else self
+
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return True
+
+
+def named_sizes(wiring: str, arguments: tuple[Argument, ...]) -> tuple[tuple[str, int], ...]:
+    """Return a Fallback's `named`. A size may be only in an attribute, as an arange's start is."""
+    in_attributes = [*map(symbol_named, re.findall(r"\bsize_\d+_\d+_\w+", wiring))]
+    symbols = symbols_of((in_attributes, arguments))
+    return tuple((f"size_{e.least}_{e.most}_{e.name}", e.size) for e in symbols)
 
 
 @dataclass(frozen=True)

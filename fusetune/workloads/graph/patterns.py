@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fusetune.sizes import Undecided, is_varying
 from fusetune.workloads.graph.formula import MAPS, ROWS, Formula, Operand, Term, Value, constant
-from fusetune.workloads.graph.kernels import Fallback, Place, Step
+from fusetune.workloads.graph.kernels import Fallback, Place, Step, named_sizes
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Move, Shape
 from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
 
@@ -223,5 +223,6 @@ def _fallback(graph: Graph, group: Sequence[Node]) -> Step:
     arrays = (graph.nodes[name].argument for name in (*sources, members[-1]))
     arguments = tuple(replace(each, name=f"array{n}") for n, each in enumerate(arrays))
     slug = "+".join(dict.fromkeys(node.op for node in group))
-    kernel = Fallback(wiring, arguments, graph.module_file, members, sources, slug)
+    named = named_sizes(wiring, arguments)
+    kernel = Fallback(wiring, arguments, graph.module_file, members, sources, slug, named)
     return Step(kernel, tuple(map(Place, sources)), members)
