@@ -35,6 +35,11 @@ VECTOR_UNITS = {
 }
 
 
+def is_within(isa: str, other: str) -> bool:
+    """Return whether every processor of the level `other` runs code of the level `isa`."""
+    return {*VECTOR_UNITS[isa].features} <= {*VECTOR_UNITS[other].features}
+
+
 @dataclass(frozen=True)
 class Extension:
     """Instructions beyond a level. Only a kernel that uses them needs a processor with them."""
@@ -114,6 +119,11 @@ class CpuTarget:
     def with_extensions(self, wanted: Sequence[str]) -> CpuTarget:
         """Return the target with just these extensions. Its timings are stored apart."""
         return replace(self, extensions=tuple(wanted), states_extensions=True)
+
+    def at_level(self, isa: str) -> CpuTarget:
+        """Return the target at this level. At any but its own, it starts with no extensions."""
+        other = replace(self, isa=isa, extensions=(), states_extensions=False)
+        return self if isa == self.isa else other
 
     def why_not_with(self, wanted: Sequence[str], is_real: bool = True) -> str:
         """Return why kernels can't use these extensions, or "". Only a real device can lack one."""

@@ -151,7 +151,7 @@ def usable(name: str, tensor: Any, device_type: int, device: str, alignment: int
     """Return the tensor, after checking that it is on the right device, contiguous and aligned."""
     if tensor.__dlpack_device__() != (device_type, 0):
         raise InputError(f"{name} is on {tensor.device}, and this kernel runs on {device}.")
-    if not tensor.is_contiguous() or tensor.data_ptr() % alignment:
+    if all(tensor.shape) and (not tensor.is_contiguous() or tensor.data_ptr() % alignment):
         raise InputError(f"{name} must be contiguous and {alignment}-byte aligned. Pass a copy.")
     return tensor
 
@@ -159,11 +159,11 @@ def usable(name: str, tensor: Any, device_type: int, device: str, alignment: int
 def overlap(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return np.may_share_memory(a, b)
-    (first, first_end), (second, second_end) = _bounds(a), _bounds(b)
-    return first < second_end and second < first_end
+    (first, first_end), (second, second_end) = bounds_of(a), bounds_of(b)
+    return max(first, second) < min(first_end, second_end)
 
 
-def _bounds(array: Any) -> tuple[int, int]:
+def bounds_of(array: Any) -> tuple[int, int]:
     """Return an array's start and end addresses.
 
     GPU and host addresses never coincide, so they can be compared. An OpenCL buffer has no address,

@@ -9,6 +9,7 @@ from fusetune.arrays import Argument
 from fusetune.errors import InputError, suggest
 from fusetune.export.arrays import check_type, has_type
 from fusetune.export.manifest import shortest_key
+from fusetune.export.shapes import Misfit, Shapes
 from fusetune.export.variant import Variant
 
 Offer = tuple[Variant, Mapping[str, Any]]
@@ -37,11 +38,27 @@ def given_inputs(offer: Offer) -> list[Argument]:
     return [each for each in variant.entry.inputs if each.name in arrays]
 
 
-def shape_error(offers: Sequence[Offer]) -> InputError:
-    given = ", ".join(f"{name} {tuple(array.shape)}" for name, array in offers[0][1].items())
+def shapes_of(arrays: Mapping[str, Any]) -> Shapes:
+    return {name: tuple(array.shape) for name, array in arrays.items()}
+
+
+def of_right_shapes(offers: Sequence[Offer]) -> list[Offer]:
+    """Return the offers whose variants take the arrays' shapes. Raise if there are none."""
+    found, reasons = [], list[str]()
+    for variant, arrays in offers:
+        try:
+            variant.point_of(shapes_of(arrays))
+            found.append((variant, arrays))
+        except Misfit as misfit:
+            reasons += misfit.args
+    if found:
+        return found
+    if reasons:
+        raise InputError(f"Wrong size: {' Or: '.join([*dict.fromkeys(reasons)][:_MOST_LISTED])}")
+    given = ", ".join(f"{name} {shape}" for name, shape in shapes_of(offers[0][1]).items())
     shapes = (", ".join(f"{a.name} {a.shape}" for a in given_inputs(each)) for each in offers)
     expected = "; or ".join(dict.fromkeys(shapes))
-    return InputError(f"Wrong shape: got {given}. This kernel takes {expected}.")
+    raise InputError(f"Wrong shape: got {given}. This kernel takes {expected}.")
 
 
 def of_right_types(offers: Sequence[Offer]) -> list[Offer]:

@@ -78,7 +78,8 @@ class DeviceArray:
 
     def read(self, stream: Stream) -> Array:
         array = np.empty(self.shape, numpy_dtype(self._argument.dtype))
-        memory.download(array, self.lend_to(stream).data_ptr(), stream)
+        if array.size:
+            memory.download(array, self.lend_to(stream).data_ptr(), stream)
         return array
 
     def numpy(self) -> Array:

@@ -12,7 +12,7 @@ import tvm_ffi
 
 from fusetune.arrays import Argument, Array
 from fusetune.devices.cuda import driver, memory
-from fusetune.devices.cuda.memory import Pool
+from fusetune.devices.cuda.memory import Block, Pool
 from fusetune.devices.cuda.streams import Stream
 from fusetune.errors import InputError
 from fusetune.export.arrays import accept, usable
@@ -20,6 +20,13 @@ from fusetune.export.caller_stream import caller_stream, framework_stream, is_on
 from fusetune.export.device_array import ON_GPU, DeviceArray
 from fusetune.export.replay import replay
 from fusetune.export.variant import Variant
+
+
+class RoundingPool(Pool):
+    """A pool for arrays whose sizes vary. It would otherwise keep a block of every size."""
+
+    def take(self, nbytes: int, stream: Stream) -> Block:
+        return super().take(1 << max(nbytes - 1, 0).bit_length(), stream)
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,8 @@ class GpuMemory:
 
     def copy_of(self, array: Array) -> Any:
         copy = self.empty(Argument("copy", array.shape, array.dtype.name))
-        memory.upload(copy.data_ptr(), array, self.stream)
+        if array.size:
+            memory.upload(copy.data_ptr(), array, self.stream)
         return copy
 
     def place(self, name: str, value: Any) -> Any:
@@ -82,7 +90,9 @@ class GpuMemory:
     def run(self, variant: Variant, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         if not (model := variant.entry.model):
             variant.function(arguments, self.stream, self.pool)
-        elif self.stream.capture is not None or not replay(variant, arguments, self.stream):
+        elif self.stream.capture is not None or not replay(
+            variant, arguments, self.stream, self.pool
+        ):
             # Launch the kernels one by one. During a capture, they join the caller's own graph.
             last = *variant.last_arguments(), self.empty(model.workspace).tensor
             variant.function([*arguments, *last], self.stream, self.pool)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,6 +17,7 @@ from fusetune.errors import InputError
 from fusetune.export import tensors
 from fusetune.export.device_array import DeviceArray
 from fusetune.export.manifest import Entry
+from fusetune.sizes import Point, Symbol
 from fusetune.workloads.template import Custom
 
 _TOO_MUCH_SHARED = re.compile(r"allowed dynamic shared memory size to (\d+)")  # in TVM's words
@@ -45,9 +46,20 @@ def load_function(library: Path, entry: Entry, gpu: CudaTarget) -> GpuFunction:
     with _loading, driver.naming_faults(), driver.in_callers_thread():
         if not (function := _loaded.get(entry.sha256)):
             function = GpuFunction(library, entry)
-            _warm_up(function, library, entry, gpu)
+            for point in _spread_over(entry.sizes):
+                _warm_up(function, library, entry.at(point), gpu)
             _loaded[entry.sha256] = function
         return function
+
+
+def _spread_over(symbols: Sequence[Symbol]) -> Iterator[Point]:
+    """Yield sizes from the least to the most, so that each piece of a range is likely to run."""
+    length = 1
+    while True:
+        yield {each.name: min(max(length, each.least), each.most) for each in symbols}
+        if all(length >= each.most for each in symbols):
+            return
+        length *= 4
 
 
 def _warm_up(function: GpuFunction, library: Path, entry: Entry, gpu: CudaTarget) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 
 from fusetune.arrays import Argument
 from fusetune.errors import InputError
-from fusetune.export import choosing
+from fusetune.export import choosing, direct
 from fusetune.export.arrays import Device, HostMemory, Memory, check_type, overlap
 from fusetune.export.dispatch import on_threads
 from fusetune.export.manifest import Entry, titled
-from fusetune.export.variant import Variant, shortcut
+from fusetune.export.variant import Variant
 from fusetune.parsing import plain
 
 _Names = tuple[str, ...]
@@ -23,10 +23,12 @@ _Names = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Origin:
-    """What is needed to load a pickled kernel again in another process."""
+    """What was loaded, so that a pickled kernel can be loaded again in another process."""
 
     load: Callable[[Path], Kernel]
     folder: Path
+    manifest_sha256: str
+    isa: str
     bound: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -38,13 +40,17 @@ class Kernel:
     ) -> None:
         self._variants, self._device, self._threads = variants, device, threads
         self._origin = origin
-        # The variants, by the names of their unbound inputs and then by those inputs' shapes.
-        self._signatures: dict[_Names, dict[tuple[tuple[int, ...], ...], list[Variant]]] = {}
+        self._signatures: dict[_Names, list[Variant]] = {}  # by their unbound inputs' names
         for variant in variants:
-            by_shapes = self._signatures.setdefault(tuple(a.name for a in variant.unbound), {})
-            by_shapes.setdefault(tuple(a.shape for a in variant.unbound), []).append(variant)
+            self._signatures.setdefault(tuple(a.name for a in variant.unbound), []).append(variant)
         self._by_key: dict[str, Kernel] = {}
-        self._shortcut = shortcut(variants if isinstance(device, HostMemory) else (), threads)
+        self._direct: direct.Direct = direct.never
+        self._by_signature = None
+        if isinstance(device, HostMemory) and len(variants) == 1:
+            self._direct = direct.direct_call(variants[0], threads)
+        elif isinstance(device, HostMemory):
+            self._by_signature = direct.BySignature(threads)
+            self._direct = self._by_signature.call
 
     def __getitem__(self, name: str) -> Kernel:
         """Return the kernel of the spec's entry that has this `name`, or of this workload."""
@@ -64,17 +70,35 @@ class Kernel:
 
     @property
     def inputs(self) -> tuple[Argument, ...]:
-        """The inputs that aren't bound, each with its `name`, `shape` and `dtype`."""
-        return self._only("inputs").unbound
+        """The inputs that aren't bound, each with its `name`, `shape` and `dtype`.
+
+        An axis that varies is text, such as "past+length".
+        """
+        return self._shown("inputs").unbound
 
     @property
     def outputs(self) -> tuple[Argument, ...]:
-        return self._only("outputs").entry.outputs
+        return self._shown("outputs").entry.outputs
+
+    @property
+    def sizes(self) -> dict[str, tuple[int, int]]:
+        """The least and the most of each named size that no bound input has fixed."""
+        return {each.name: (each.least, each.most) for each in self._shown("sizes").entry.sizes}
 
     @property
     def config(self) -> dict[str, Any]:
         """The knob values of the exported winner."""
         return plain(self._only("config").entry.config)
+
+    @property
+    def isa(self) -> str:
+        """The instruction set that was loaded, such as "avx2", or a GPU's architecture."""
+        return self._origin.isa
+
+    def _shown(self, wanted: str) -> Variant:
+        """Return the only variant, with its shapes as plain data."""
+        variant = self._only(wanted).taking({})
+        return replace(variant, entry=variant.entry.as_text())
 
     def _only(self, wanted: str) -> Variant:
         """Return the only variant. With several, raise an error about the attribute `wanted`."""
@@ -93,7 +117,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the export's path and the bound arrays. Unpickling loads the export again."""
-        return _unpickled, (self._origin, [each.entry for each in self._variants])
+        return _unpickled, (self._origin, [each.entry.keys for each in self._variants])
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         """Compute the output from the inputs that aren't bound, into `out` if that is given.
@@ -102,13 +126,13 @@ class Kernel:
         come as a tuple, and a model's always do. A CUDA export runs on `stream`, or else on the
         caller's current stream, and doesn't wait for the GPU unless it is given a numpy array.
         """
+        if stream is None and (result := self._direct(inputs, named, out)) is not None:
+            return result
         first = next(iter(self._signatures))
         if out is not None and "out" in first[len(inputs) :]:  # a model's input named out
             named, out = {**named, "out": out}, None
         if stream is not None and "stream" in first[len(inputs) :]:
             named, stream = {**named, "stream": stream}, None
-        if not named and stream is None and (c := self._shortcut(inputs, out)) is not None:
-            return c
         signatures = [
             names
             for names in self._signatures
@@ -122,7 +146,11 @@ class Kernel:
         outs = out if isinstance(out, tuple) else (out,)
         with self._device.memory_for([*inputs, *named.values(), *outs], stream, False) as memory:
             variant, arrays = self._choose(memory, signatures, inputs, named)
+            if self._by_signature:
+                self._by_signature.remember(inputs, named, variant)
             given = dict(zip(arrays, inputs, strict=False), **named)
+            if variant.entry.sizes:
+                variant = variant.taking(choosing.shapes_of(arrays))
             return self._call(memory, variant, given, arrays, out)
 
     def _choose(
@@ -135,15 +163,12 @@ class Kernel:
         """Accept the caller's arrays, and return them with the one variant that takes them."""
         positional = [*map(memory.accept, signatures[0], inputs)]
         keywords = {name: memory.accept(name, value) for name, value in named.items()}
-        labelled, offers = {}, list[choosing.Offer]()
+        offers = list[choosing.Offer]()
         for names in signatures:
             values = [*positional, *(keywords[name] for name in names[len(inputs) :])]
-            arrays = labelled[names] = dict(zip(names, values, strict=True))
-            shapes = tuple([tuple(array.shape) for array in values])
-            offers += [(each, arrays) for each in self._signatures[names].get(shapes, ())]
-        if not offers:
-            every = ((v, labelled.get(tuple(a.name for a in v.unbound))) for v in self._variants)
-            raise choosing.shape_error([(variant, arrays) for variant, arrays in every if arrays])
+            arrays = dict(zip(names, values, strict=True))
+            offers += [(each, arrays) for each in self._signatures[names]]
+        offers = choosing.of_right_shapes(offers)
         return offers[0] if len(offers) == 1 else choosing.the_only(offers)
 
     def _call(
@@ -206,14 +231,7 @@ class Kernel:
             raise InputError(f"Can't bind {min(updated)}: the kernel updates it.")
         with self._device.memory_for([*constants.values()], None, True) as memory:
             arrays = {name: memory.accept(name, value) for name, value in constants.items()}
-            offers = [(variant, arrays) for variant in having]
-            fitting = [
-                offer
-                for offer in offers
-                if all(tuple(arrays[a.name].shape) == a.shape for a in choosing.given_inputs(offer))
-            ]
-            if not fitting:
-                raise choosing.shape_error(offers)
+            fitting = choosing.of_right_shapes([(variant, arrays) for variant in having])
             variants = []
             for offer in choosing.of_right_types(fitting):
                 each = offer[0]
@@ -221,15 +239,17 @@ class Kernel:
                     a.name: _place(memory, each, a, arrays[a.name], self._threads)
                     for a in choosing.given_inputs(offer)
                 }
-                variants.append(replace(each, bound={**each.bound, **new}, replays={}))
+                shapes = {**each.bound_shapes, **choosing.shapes_of(arrays)}
+                bound = {**each.bound, **new}
+                variants.append(replace(each, bound=bound, bound_shapes=shapes, replays={}))
         origin = replace(self._origin, bound={**self._origin.bound, **constants})
         return Kernel(variants, self._device, self._threads, origin)
 
 
-def _unpickled(origin: Origin, entries: Sequence[Entry]) -> Kernel:
+def _unpickled(origin: Origin, keys: Sequence[tuple[str, ...]]) -> Kernel:
     whole = origin.load(origin.folder)
-    variants = [each for each in whole._variants if each.entry in entries]
-    if len(variants) < len(entries):
+    variants = [each for each in whole._variants if each.entry.keys in keys]
+    if whole._origin.manifest_sha256 != origin.manifest_sha256:
         raise InputError(f"{origin.folder} has been exported again since this kernel was pickled.")
     kernel = Kernel(variants, whole._device, whole._threads, whole._origin)
     return kernel.bind(**origin.bound) if origin.bound else kernel
@@ -240,7 +260,7 @@ def _place(memory: Memory, variant: Variant, argument: Argument, array: Any, thr
     check_type(argument, array)
     for limit in variant.entry.input_limits:
         on_host = limit.name == argument.name and isinstance(array, np.ndarray)
-        if on_host and (complaint := limit.complaint(array)):
+        if on_host and array.size and (complaint := limit.complaint(array)):
             raise InputError(complaint)
     tensor = memory.place(argument.name, array)
     if not variant.entry.packed_b or argument.name != variant.entry.packed_input:

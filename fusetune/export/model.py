@@ -2,38 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import mmap
 import threading
 from pathlib import Path
 from typing import Any
 
-from fusetune.arrays import Array, numpy_dtype
-from fusetune.devices import native
+import numpy as np
+import tvm_ffi
+
+from fusetune.arrays import Argument, Array
 from fusetune.errors import InputError
-from fusetune.export.arrays import Memory
 from fusetune.export.manifest import ModelEntry
+
+_HUGE_PAGE_BYTES = 2 * 2**20
+
+
+def on_huge_pages(nbytes: int) -> Array:
+    """Allocate bytes, on huge pages if the system allows, which spare a stream its TLB misses.
+
+    The tail that doesn't fill a huge page gets ordinary ones, so no memory is wasted.
+    """
+    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    whole = np.frombuffer(memory, np.uint8)
+    start, length = -whole.ctypes.data % _HUGE_PAGE_BYTES, nbytes - nbytes % _HUGE_PAGE_BYTES
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and it may not
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE, start, length)
+    return whole[start : start + nbytes]
 
 
 def read_weights(folder: Path, entry: ModelEntry) -> Array:
-    """Read a model's weights into an aligned array, and verify their hash."""
+    """Read a model's weights, and verify their hash."""
     path = folder / entry.weights_file
-    content = native.aligned_empty(entry.weights.shape, numpy_dtype(entry.weights.dtype))
-    if path.is_file():
+    if path.is_file() and path.stat().st_size == entry.weights.nbytes:
+        content = on_huge_pages(entry.weights.nbytes)
         with path.open("rb") as file:
             file.readinto(content.data)
-    if hashlib.sha256(content.data).hexdigest() != entry.weights_sha256:
-        raise InputError(f"{path} is missing or damaged. Copy the whole folder, or export again.")
-    return content
+        if hashlib.sha256(content.data).hexdigest() == entry.weights_sha256:
+            return content
+    raise InputError(f"{path} is missing or damaged. Copy the whole folder, or export again.")
 
 
 class HostModelArrays:
-    """A CPU model's weights, read once, and a workspace for each calling thread."""
+    """A CPU model's weights, and a workspace for each calling thread."""
 
-    def __init__(self, folder: Path, entry: ModelEntry, memory: Memory) -> None:
-        self._weights = memory.place(entry.weights.name, read_weights(folder, entry))
-        self._workspace, self._memory, self._local = entry.workspace, memory, threading.local()
+    def __init__(self, weights: Array | None, workspace: Argument) -> None:
+        self._weights, self._workspace = tvm_ffi.from_dlpack(weights), workspace
+        self._local = threading.local()
 
-    def __call__(self) -> tuple[Any, Any]:
-        if not hasattr(self._local, "workspace"):
-            self._local.workspace = self._memory.empty(self._workspace)
-        return self._weights, self._local.workspace
+    def get(self) -> tuple[Any, Any]:
+        try:
+            return self._local.arrays
+        except AttributeError:
+            workspace = tvm_ffi.from_dlpack(on_huge_pages(self._workspace.nbytes))
+            self._local.arrays = self._weights, workspace
+            return self._local.arrays

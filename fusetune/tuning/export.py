@@ -9,8 +9,10 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 from fusetune.analysis.limits import errors_of
@@ -19,6 +21,7 @@ from fusetune.devices.library import Library, ModelParts
 from fusetune.devices.requirements import require
 from fusetune.devices.target import NO_DEVICE, CpuTarget, CudaTarget
 from fusetune.errors import DeviceFault, DeviceLost, FusetuneError, InputError, unwritable
+from fusetune.export.instruction_sets import InstructionSet
 from fusetune.export.manifest import (
     FILE_NAME,
     Entry,
@@ -33,28 +36,37 @@ from fusetune.runners.builder import Builder
 from fusetune.runners.measurer import build_failure_row
 from fusetune.runners.protocol import Candidate
 from fusetune.runners.workers import ForkServer
+from fusetune.sizes import symbols_of
 from fusetune.tuning.folders import folder_names
 from fusetune.tuning.job import Job
 from fusetune.workloads.accuracy import MAX_ERROR
 
+Winners = Sequence[tuple[Job, Measurement]]
+
 
 def export(
-    winners: Sequence[tuple[Job, Measurement]], fork_server: ForkServer, out: Path
+    winners: Winners,
+    fork_server: ForkServer,
+    out: Path,
+    others: Mapping[str, Winners] | None = None,
 ) -> Manifest:
     """Rebuild and check each winner, write the export to `out`, and return its manifest.
 
+    `others` has the winners for lesser instruction sets, by those sets' names and best first.
     Nothing in `out` changes until every kernel has passed, and the manifest changes last.
     """
     names = folder_names([job for job, _ in winners]) if len(winners) > 1 else [""]
+    builds = {"": winners, **(others or {})}
+    folders = {isa: [".".join(filter(None, (name, isa))) for name in names] for isa in builds}
     try:
-        stale = _earlier_kernels(out, names)
+        stale = _earlier_kernels(out, [name for each in folders.values() for name in each])
         out.mkdir(parents=True, exist_ok=True)
         with _staging_in(out) as staging:
-            entries = [
-                _write_kernel(job, row, fork_server, staging, name)
-                for (job, row), name in zip(winners, names, strict=True)
-            ]
-            manifest = _manifest(winners[0][0], entries)
+            manifest, *lesser = (
+                _write_build(each, fork_server, staging, folders[isa])
+                for isa, each in builds.items()
+            )
+            manifest = replace(manifest, others=tuple(lesser))
             manifest.write(staging)
             files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
             try:
@@ -64,8 +76,9 @@ def export(
                 raise
         for file in stale - set(files):
             (out / file).unlink(missing_ok=True)
-            if file.parent.name and not os.listdir(out / file.parent):  # noqa: PTH208
-                (out / file.parent).rmdir()
+            for folder in file.parents[:-1]:
+                if not os.listdir(out / folder):  # noqa: PTH208
+                    (out / folder).rmdir()
     except OSError as error:
         raise unwritable(out, error, "Give another --out.") from None
     return manifest
@@ -78,7 +91,7 @@ def _move_in(staging: Path, out: Path, files: Sequence[Path]) -> None:
     """
     for file in sorted(files, key=lambda file: (file.name == FILE_NAME, file.name in _LOADED)):
         if (staging / file).exists():
-            (out / file).parent.mkdir(exist_ok=True)
+            (out / file).parent.mkdir(parents=True, exist_ok=True)
             # A rename, since writing over a library crashes the processes that have it loaded.
             (staging / file).replace(out / file)
 
@@ -118,19 +131,23 @@ def _earlier_kernels(out: Path, new_folders: Sequence[str]) -> set[Path]:
             raise InputError(f"{out} is not an export, and has a {taken[0]}. Give another --out.")
         return set()
     try:
-        folders = {Path(entry.library).parent.name for entry in read_manifest(out).kernels}
+        builds = read_manifest(out, verified=False).builds  # so that a damaged one can be mended
     except InputError:
         message = f"{out} has a {FILE_NAME} that this fusetune can't read. Give another --out."
         raise InputError(message) from None
-    files = {Path(folder, name) for folder in folders - {".."} for name in _KERNEL_FILES}
-    sources = (path.relative_to(out) for path in out.glob("kernels/*"))
+    folders = {Path(e.library).parent.name for each in builds for e in each.kernels} - {".."}
+    files = {Path(folder, name) for folder in folders for name in _KERNEL_FILES}
+    sources = (p.relative_to(out) for folder in folders for p in (out / folder).glob("kernels/*"))
     files |= {file for file in sources if _KERNEL_SOURCE.fullmatch(file.name)}
     return {file for file in files if (out / file).exists()}
 
 
-def _why_unchecked(job: Job) -> str:
-    """Return why the winner can't be run now, or "". Only a CUDA kernel may go unchecked."""
-    if not isinstance(target := job.setup.target, CudaTarget):
+def _why_unchecked(job: Job, library: Library) -> str:
+    """Return why the winner can't be run now, or ""."""
+    if isinstance(target := job.setup.target, CpuTarget) and not job.remote:
+        missing = InstructionSet(target.isa, library.extensions).missing_here()
+        return f"This processor lacks {', '.join(missing)}." if missing else ""
+    if not isinstance(target, CudaTarget):
         return ""
     if not target.present:
         return (
@@ -147,16 +164,18 @@ def _why_unchecked(job: Job) -> str:
 
 def _rebuilt(job: Job, winner: Measurement, fork_server: ForkServer) -> Candidate:
     """Build the winner again and check it. If it can't be run now, warn instead."""
-    config, name = job.built_as(winner), job.setup.workload.name
+    config, name = job.built_as(winner), job.exported_name
     with closing(Builder(fork_server, job.recipe(), job.limits.build_s, width=1)) as builder:
         candidate = builder.submit(config, sources=True).result()
-    trial, unchecked = None, _why_unchecked(job)
+    trial, unchecked = None, ""
     if not isinstance(candidate.outcome, Library):
         trial = build_failure_row(candidate)
-    elif not unchecked:
+    elif not (unchecked := _why_unchecked(job, candidate.outcome)):
         try:
             with job.runner(fork_server) as runner:
                 trial = (job.goal or Goal()).judged(runner.measure(candidate))
+            if trial.ok:
+                job.check_elsewhere(candidate, fork_server)
         except (DeviceFault, DeviceLost) as fault:
             if job.setup.target.kind != "cuda":
                 raise
@@ -180,6 +199,25 @@ def _rebuilt(job: Job, winner: Measurement, fork_server: ForkServer) -> Candidat
     return candidate
 
 
+def _write_build(
+    winners: Winners, fork_server: ForkServer, out: Path, folders: Sequence[str]
+) -> Manifest:
+    """Write the winners for one device or instruction set, and return their manifest."""
+    entries = tuple(
+        _write_kernel(job, row, fork_server, out, folder)
+        for (job, row), folder in zip(winners, folders, strict=True)
+    )
+    target = winners[0][0].setup.target
+    arch, threads = target.arch if isinstance(target, CudaTarget) else "", 1
+    if isinstance(target, CpuTarget):
+        arch, threads = target.isa, target.threads
+    machine = target.cross.machine if target.cross else host.machine()
+    tvm_version, ffi_version = map(metadata.version, ("apache-tvm", "apache-tvm-ffi"))
+    return Manifest(
+        target.kind, machine, arch, threads, target.name, tvm_version, entries, ffi_version
+    )
+
+
 def _write_kernel(
     job: Job, winner: Measurement, fork_server: ForkServer, out: Path, name: str
 ) -> Entry:
@@ -194,17 +232,17 @@ def _write_kernel(
     model = None
     if parts := candidate.outcome.model:
         os.truncate(folder / parts.FILE_NAME, parts.weights.nbytes)  # the rest is for the checks
-        sha256 = file_sha256(folder / parts.FILE_NAME)
-        model = ModelEntry(
-            parts.FILE_NAME, sha256, parts.weights, parts.workspace, workload.exported_limits()
-        )
+        file, limits = Path(name, parts.FILE_NAME), workload.exported_limits()
+        sha256 = file_sha256(out / file)
+        model = ModelEntry(file.as_posix(), sha256, parts.weights, parts.workspace, limits)
+    inputs, outputs = job.signature
     return Entry(
-        workload=workload.name,
+        workload=job.exported_name,
         library=library.relative_to(out).as_posix(),
         sha256=file_sha256(library),
         function=workload.function,
-        inputs=workload.inputs,
-        outputs=workload.outputs,
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
         alignment_bytes=workload.alignment_bytes(job.setup.target),
         packed_b=candidate.outcome.packed_b,
         family=job.family(config),
@@ -217,6 +255,7 @@ def _write_kernel(
         errors=_errors(job, winner),
         extensions=candidate.outcome.extensions,
         limits=() if model else workload.exported_limits(),
+        sizes=symbols_of((inputs, outputs)),
     )
 
 
@@ -224,13 +263,3 @@ def _errors(job: Job, winner: Measurement) -> dict[str, float]:
     """Return a model's stored errors with today's limit, or nothing if it has none."""
     accuracy, errors = job.setup.workload.accuracy, errors_of(winner.metrics)
     return errors | {MAX_ERROR: accuracy.max_error} if accuracy and errors else {}
-
-
-def _manifest(job: Job, entries: Sequence[Entry]) -> Manifest:
-    target = job.setup.target
-    arch, threads = target.arch if isinstance(target, CudaTarget) else "", 1
-    if isinstance(target, CpuTarget):
-        arch, threads = target.isa, target.threads
-    machine = target.cross.machine if target.cross else host.machine()
-    version = job.identity.tvm_version
-    return Manifest(target.kind, machine, arch, threads, target.name, version, tuple(entries))

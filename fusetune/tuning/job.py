@@ -10,13 +10,14 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from fusetune import formatting
+from fusetune.arrays import Argument
 from fusetune.export.manifest import titled
 from fusetune.results.goal import Goal
 from fusetune.results.history import History
 from fusetune.results.record import CUSTOM, Identity, Measurement
 from fusetune.runners.builder import Builder, local_width
 from fusetune.runners.local import LocalRunner
-from fusetune.runners.protocol import KernelRunner, Limits, Recipe, Setup
+from fusetune.runners.protocol import Candidate, KernelRunner, Limits, Recipe, Setup
 from fusetune.runners.rpc.addresses import Address, Remote
 from fusetune.runners.rpc.farm import Farm
 from fusetune.runners.rpc.pool import DevicePool
@@ -68,6 +69,18 @@ class Job:
     def title(self) -> str:
         """The workload's name, after any names that the spec gives it."""
         return titled(self.names, self.setup.workload.name)
+
+    @property
+    def exported_name(self) -> str:
+        return self.setup.workload.name
+
+    @property
+    def signature(self) -> tuple[tuple[Argument, ...], tuple[Argument, ...]]:
+        """The inputs and the outputs that its library takes."""
+        return self.setup.workload.inputs, self.setup.workload.outputs
+
+    def check_elsewhere(self, candidate: Candidate, fork_server: ForkServer) -> None:
+        """Raise if a built candidate is wrong at other sizes than those that it is timed at."""
 
     def family(self, config: Config) -> str:
         """Return the name of the family that builds this config."""

@@ -1,6 +1,5 @@
 """Instruction set extensions, from a spec to a server, a bundle and an export."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ import fusetune as ft
 from fusetune.devices import host
 from fusetune.devices.target import EXTENSIONS, CpuTarget, extensions_of, target_named
 from fusetune.errors import InputError
+from fusetune.export.manifest import read_manifest
 from fusetune.operators.gemm.workload import Gemm
 from fusetune.operators.registry import families_for
 from fusetune.runners.bundle.contents import Batch, Contents, Packed, read_contents
@@ -121,10 +121,9 @@ def test_an_export_of_bytes_records_what_it_needs(fork_server, tmp_path, target)
     c = ft.load(folder)(*inputs)
     assert (inputs[0].dtype, c.dtype) == (np.uint8, np.int8)
     np.testing.assert_allclose(c, expected.clip(-128, 127), atol=0.51)
-    manifest = json.loads((folder / "manifest.json").read_text())
-    assert manifest["kernels"][0]["extensions"] == [*dot_for("int8", target).extensions]
-    manifest["kernels"][0]["extensions"] = [FOREIGN]
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    manifest = read_manifest(folder)
+    assert manifest.kernels[0].extensions == dot_for("int8", target).extensions
+    manifest.with_entries(lambda each: replace(each, extensions=(FOREIGN,))).write(folder)
     (folder / "kernel.so").unlink()  # the refusal comes before any code is opened
     with pytest.raises(ValueError, match=f"uses {FOREIGN}, which this processor lacks"):
         ft.load(folder)

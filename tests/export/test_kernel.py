@@ -1,6 +1,6 @@
-import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import tvm_ffi
 import fusetune
 from fusetune.arrays import mismatch, numpy_dtype
 from fusetune.devices import host
+from fusetune.export.manifest import read_manifest
 from fusetune.operators.gemm import reference
 from fusetune.operators.gemm.cpu.space import CPU
 from fusetune.operators.gemm.workload import Gemm
@@ -119,15 +120,21 @@ def test_a_winner_that_fails_its_check_is_not_exported(fork_server, tmp_path):
     [
         ({"machine": "riscv64"}, "built for an riscv64 processor"),
         ({"arch": "neon" if host.machine() == "x86_64" else "avx2"}, "this processor lacks"),
-        ({"fusetune_export": 99}, "export format 99"),
+        ({"tvm_version": "9.1.0"}, "built with apache-tvm 9.1.0, and this machine's 0"),
+        ({"ffi_version": "0.0.9"}, "built with apache-tvm-ffi 0.0.9"),
         ({"kernels": []}, "damaged"),
     ],
 )
 def test_an_export_for_another_machine_is_refused(plain, tmp_path, change, message):
-    manifest = shutil.copytree(plain, tmp_path / "out") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    replace(read_manifest(plain), **change).write(tmp_path)
     with pytest.raises(ValueError, match=message):
-        fusetune.load(manifest.parent)
+        fusetune.load(tmp_path)
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"fusetune_export": 99}')
+    with pytest.raises(ValueError, match="export format 99"):
+        fusetune.load(tmp_path)
 
 
 def test_a_damaged_or_missing_export_is_refused(plain, tmp_path):

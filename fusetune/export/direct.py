@@ -1,0 +1,182 @@
+"""The fast path on the CPU, which passes arrays as they are and lets the library check them.
+
+A library refuses an array of the wrong type, shape, layout or device before it writes anything.
+The call then takes the general path, which copies the array or says what is wrong with it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from operator import call as called
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from fusetune.arrays import Argument, numpy_dtype
+from fusetune.devices import native
+from fusetune.export.arrays import bounds_of
+from fusetune.export.dispatch import on_threads
+from fusetune.export.variant import Variant
+from fusetune.sizes import Symbol, at, defining_axes
+
+# Takes a call's positional inputs, its keywords and `out`. Returns None if it didn't run.
+Direct = Callable[[Sequence[Any], Mapping[str, Any], Any], Any]
+
+_ALIGN_FROM_BYTES = 128 * 1024  # for a smaller output, aligning it takes longer than it saves
+_MOST_REMEMBERED = 1024  # sets of sizes
+_REFUSALS = (ValueError, TypeError, BufferError, RuntimeError, AttributeError, LookupError)
+
+
+def never(inputs: Sequence[Any], named: Mapping[str, Any], out: Any) -> None:
+    """The fast path of a kernel that has none."""
+
+
+class BySignature:
+    """The fast path of several kernels, which remembers what the general path chose."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._chosen: dict[tuple[Any, ...], Direct] = {}
+        self._directs: dict[int, Direct] = {}
+
+    def call(self, inputs: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+        try:
+            direct = self._chosen[_signature(inputs, named)]
+        except _REFUSALS:
+            return None
+        return direct(inputs, named, out)
+
+    def remember(self, inputs: Sequence[Any], named: Mapping[str, Any], variant: Variant) -> None:
+        if len(self._chosen) >= _MOST_REMEMBERED:
+            self._chosen.clear()
+        if id(variant) not in self._directs:
+            self._directs[id(variant)] = direct_call(variant, self._threads)
+        try:
+            self._chosen[_signature(inputs, named)] = self._directs[id(variant)]
+        except _REFUSALS:  # DLPack doesn't ask an array to have a shape
+            return
+
+
+def _signature(inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    return *named, *[(each.shape, each.dtype) for each in (*inputs, *named.values())]
+
+
+def _has_fast_path(variant: Variant) -> bool:
+    entry = variant.entry
+    packs = entry.packed_b and entry.packed_input not in variant.bound
+    updates = len(entry.arguments) < len(entry.inputs) + len(entry.outputs)
+    has_limits = any(limit.name not in variant.bound for limit in entry.input_limits)
+    needs_views = any(each.dtype == "bfloat16" for each in (*variant.unbound, *entry.outputs))
+    is_checked = entry.checks_arrays or not (has_limits or entry.sizes or entry.outputs[1:])
+    return entry.alignment_bytes == 1 and is_checked and not (packs or updates or needs_views)
+
+
+def direct_call(variant: Variant, threads: int) -> Direct:
+    """Build one kernel's fast path."""
+    if not _has_fast_path(variant):
+        return never
+    entry, last = variant.entry, variant.last_arguments
+    names = [each.name for each in variant.unbound]
+    count, output_count = len(names), len(entry.outputs)
+    keywords = [_getter(names[given:]) for given in range(count + 1)]
+    # The library's inputs are picked from the caller's, followed by the bound ones.
+    bound = tuple(_as_tensor(each) for each in variant.bound.values())
+    in_order = _getter([[*names, *variant.bound].index(each.name) for each in entry.inputs])
+    axes, allocators = _output_allocators(variant)
+    fixed = None if axes else allocators()
+    is_single = output_count == 1 and not entry.model
+    apart = None if entry.checks_arrays else _overlap_check(variant, bound)
+    function = variant.function if threads == 1 else partial(on_threads, threads, variant.function)
+
+    def call(inputs: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+        if len(inputs) + len(named) != count:
+            return None
+        try:
+            if named:
+                inputs = (*inputs, *keywords[len(inputs)](named))
+            if out is None:
+                each = fixed or allocators(*[inputs[n].shape[axis] for n, axis in axes])
+                outputs = passed = (*map(called, each),)
+            else:
+                outputs = passed = out if type(out) is tuple else (out,)
+                if len(outputs) != output_count or not _are_writable(outputs):
+                    return None
+                if apart:
+                    *inputs, output = tensors = [*map(tvm_ffi.from_dlpack, (*inputs, *outputs))]
+                    if not apart(tensors):
+                        return None
+                    passed = (output,)
+            function(*(in_order((*inputs, *bound)) if bound else inputs), *passed, *last())
+        except _REFUSALS:
+            return None
+        return (outputs[0] if out is None else out) if is_single else outputs
+
+    return call
+
+
+def _getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """Return an `itemgetter` that gives a tuple however few the keys are."""
+    if len(keys) > 1:
+        return itemgetter(*keys)
+    return (lambda items: (items[keys[0]],)) if keys else (lambda _: ())
+
+
+def _as_tensor(array: Any) -> Any:
+    """Convert an array once, which TVM would otherwise do at each call."""
+    return tvm_ffi.from_dlpack(array) if isinstance(array, np.ndarray) else array
+
+
+def _output_allocators(
+    variant: Variant,
+) -> tuple[list[tuple[int, int]], Callable[..., list[Callable[[], Any]]]]:
+    """Return the inputs' axes that fix the free sizes, and a function of their lengths.
+
+    That function returns an allocator for each output. It raises if a size is out of range.
+    """
+    entry = variant.taking({}).entry
+    axes = defining_axes([each.shape for each in entry.inputs if each.name not in variant.bound])
+    kinds = [*dict.fromkeys((each.shape, each.dtype) for each in entry.outputs)]
+    in_order = _getter([kinds.index((each.shape, each.dtype)) for each in entry.outputs])
+
+    @lru_cache(_MOST_REMEMBERED)
+    def allocators(*lengths: int) -> Any:
+        if any(map(Symbol.complaint, axes, lengths)):
+            raise ValueError
+        point = {symbol.name: length for symbol, length in zip(axes, lengths, strict=True)}
+        return in_order([_allocator(at(shape, point), dtype) for shape, dtype in kinds])
+
+    return [*axes.values()], allocators
+
+
+def _allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
+    is_large = Argument("", shape, dtype).nbytes >= _ALIGN_FROM_BYTES
+    return partial(native.aligned_empty if is_large else np.empty, shape, numpy_dtype(dtype))
+
+
+def _are_writable(arrays: Sequence[Any]) -> bool:
+    """Return whether all are numpy's, which won't pass if read-only, or else PyTorch's."""
+    kinds = {*map(type, arrays)}
+    kinds.discard(np.ndarray)
+    return not kinds or kinds == {getattr(sys.modules.get("torch"), "Tensor", None)}
+
+
+def _overlap_check(variant: Variant, bound: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """Return a test that the one output, which comes last, overlaps none of the inputs."""
+    (output,), sizes = variant.entry.outputs, [each.nbytes for each in variant.unbound]
+    output_bytes, fixed = output.nbytes, [bounds_of(each) for each in bound]
+
+    def apart(tensors: Sequence[Any]) -> bool:
+        start = tensors[-1].data_ptr()
+        for tensor, nbytes in zip(tensors, sizes, strict=False):
+            if -nbytes < tensor.data_ptr() - start < output_bytes:
+                return False
+        for first, end in fixed:  # noqa: SIM110 (a generator would take longer)
+            if first - output_bytes < start < end:
+                return False
+        return True
+
+    return apart
