@@ -14,6 +14,7 @@ from fusetune.runners.workers import ForkServer
 from fusetune.spec.plan import DEFAULT_TRIALS, read_plan
 from fusetune.tuning.bundles.pack import for_last_host, holds_libraries, pack
 from fusetune.tuning.job import Job
+from fusetune.tuning.ranges.job import RangedJob
 
 
 def pack_spec(
@@ -25,6 +26,11 @@ def pack_spec(
     results: Path | None,
 ) -> None:
     plan = read_plan(spec, needs_device=False, kind=kind, arch=arch, results=results)
+    for job in (job for job in plan.jobs if isinstance(job, RangedJob)):
+        raise InputError(
+            f"A bundle holds fixed sizes, and {job.title} has a range. List some sizes instead. "
+            "A run of the range reuses their results."
+        )
     if holds_libraries(plan.jobs):
         require(plan.target, to_run=False)
     if plan.target.kind == "opencl" or plan.target.cross:

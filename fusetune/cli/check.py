@@ -67,7 +67,7 @@ def _check(job: Job, fork_server: ForkServer, emit: Path | None) -> dict[str, An
         except OSError as error:
             raise unwritable(emit, error, "Give another --emit.") from None
     return {
-        "workload": job.setup.workload.name,
+        "workload": job.exported_name,
         "names": job.names,
         "device": job.setup.target.name,
         "family": job.family(start),
@@ -82,6 +82,7 @@ def _check(job: Job, fork_server: ForkServer, emit: Path | None) -> dict[str, An
 
 def _render(report: dict[str, Any]) -> str:
     rows = summary.check_rows(report) if report["family"] == GRAPH else _space_rows(report)
+    rows += [("range", report["ranges"])] if "ranges" in report else []
     rows.append(("built", f"in {report['build_ms'] / 1e3:.1f} s, and not run"))
     rows += [("wrote", file) for file in report["files"]]
     return formatting.table(titled(report["names"], report["workload"]), rows)

@@ -6,7 +6,7 @@ import contextlib
 import fnmatch
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from fusetune.passes.narrowing.groups import find_groups, pinned_precisions
 from fusetune.passes.narrowing.rules import narrowed
 from fusetune.passes.step_names import step_names
 from fusetune.runners.workers import ForkServer, WorkerError
+from fusetune.sizes import Point, at
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space, config_json, parse_config
 from fusetune.workloads.graph.fusion import FusedGraph, Fuser
@@ -45,6 +46,7 @@ from fusetune.workloads.graph.precisions import (
     precisions_of,
 )
 from fusetune.workloads.model import Model
+from fusetune.workloads.workload import Kernel
 
 _PASSES_LIMIT_S = 3600
 _KEPT_PROGRAMS, _KEPT_NARROWINGS = 64, 16
@@ -78,11 +80,24 @@ class Decisions:
             warnings.warn(self.outline.caveat, stacklevel=1)
         self._fusers: dict[Variant, Fuser] = {}
         self._graph_of = partial(_in_worker, fork_server, "graph_of", folder)
+        self._models_at = partial(_in_worker, fork_server, "models_at", self.model)
         self._on_gpu, self._program = on_gpu, lru_cache(_KEPT_PROGRAMS)(self._fuse)
         self._narrow_fuser = lru_cache(_KEPT_NARROWINGS)(self._narrowed)
         if self.model.accuracy:
             groups = find_groups(self._fuser(Variant()), self.outline, source.precision, on_gpu)
             self.outline = replace(self.outline, groups=groups)
+
+    def models_at(self, points: Sequence[Point]) -> list[Model]:
+        """Return the model at other points of its ranges, each with cases of its own."""
+        return self._models_at(points)
+
+    def at_its_point(self, kernel: Kernel) -> Kernel:
+        """Return one of the model's kernels at the sizes where the decisions are measured."""
+        return kernel.at_sizes(dict(self.model.point)) if self.model.point else kernel
+
+    def fixed(self, size: int) -> int:
+        """Return a size's value at the point where the decisions are measured."""
+        return at(size, dict(self.model.point))
 
     def _narrowed(self, variant: Variant, precisions: str) -> Fuser:
         fuser, on_gpu = self._fuser(variant), self._on_gpu
@@ -294,7 +309,9 @@ class Decisions:
         """
         nodes = self._fuser(Variant()).graph.nodes
         for branches, knob in zip(self.outline.branches, space.knobs, strict=False):
-            widths = [nodes[name].shape[-1] if name in nodes else 0 for name in branches.layers[0]]
+            widths = [
+                self.fixed(nodes[n].shape[-1]) if n in nodes else 0 for n in branches.layers[0]
+            ]
             seen: dict[object, str] = {}
             for text in (config[knob.name], knob.choices[0], *reversed(knob.choices)):
                 groups = branches.parse(text) or ()
@@ -340,9 +357,8 @@ class Decisions:
     def bytes_behind(self, knob: str) -> int:
         """Return the bytes that cutting this knob's edges would write and read again."""
         nodes = self._fuser(Variant()).graph.nodes
-        return sum(
-            nodes[name].argument.nbytes for name in self.values.get(knob) or self.recomputed[knob]
-        )
+        names = self.values.get(knob) or self.recomputed[knob]
+        return self.fixed(sum(nodes[name].argument.nbytes for name in names))
 
     def unheeded(self, space: Space, config: Config) -> list[str]:
         """Return the knobs that are pinned to fuse, but that this config's kernels still cut."""

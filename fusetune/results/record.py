@@ -30,6 +30,9 @@ class Role(StrEnum):
     PROBE = "probe"
     DECISION = "decision"
     KERNEL = "kernel"
+    # Only workloads whose sizes vary have these.
+    RANGE = "range"  # the winner, with a config for each piece of the range
+    SIZE = "size"  # its time at one size
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,9 @@ class LocalRunner:
     ) -> Measurement:
         return self._undisturbed().measure(candidate, reference, best)
 
+    def check(self, candidate: Candidate) -> list[CandidateError]:
+        return self._measurer.check(candidate)
+
     def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
         return self._undisturbed().compare(finalists, seconds)
 

@@ -107,6 +107,23 @@ class Measurer:
         ratio = float(np.median(times_ms[:, 0] / times_ms[:, 1]))
         return replace(row, yardstick=others[0].digest, relative_time=ratio)
 
+    def check(self, candidate: Candidate) -> list[CandidateError]:
+        """Check a candidate without timing it, and return its failure if it has one."""
+        if not isinstance(kernel := candidate.outcome, Library):
+            return [kernel] if kernel else []
+
+        def attempt() -> None:
+            self._call("load", kernel, kernel)
+            self._call("check", kernel, kernel)
+            self._call("unload", kernel, kernel)
+            self._sample_sizes.pop(kernel, None)
+
+        try:
+            self._with_retry(attempt)
+        except _KernelFailed as failed:
+            return [failed.failure]
+        return []
+
     def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
         """Check the finalists on new inputs, then time them and the baseline interleaved.
 

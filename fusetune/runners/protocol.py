@@ -130,6 +130,9 @@ class KernelRunner(Runner, Protocol):
 
     def measure(self, candidate: Candidate) -> Measurement: ...
 
+    def check(self, candidate: Candidate) -> list[CandidateError]:
+        """Check a candidate without timing it, and return its failure if it has one."""
+
     def profile(self, models: Sequence[Candidate], seconds: float) -> list[Array | CandidateError]:
         """Check the models, then time their steps interleaved.
 

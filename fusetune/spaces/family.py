@@ -82,8 +82,12 @@ class Family:
     the second argument in the same layout. One copy of a weight then serves every size."""
 
 
-def lower(families: Sequence[Family], kernel: Kernel, target: Target, config: Config) -> Lowered:
-    """Lower a kernel by the family that its config names, or by its operator's only one."""
+def family_of(families: Sequence[Family], kernel: Kernel, config: Config) -> Family:
+    """Return the family that a kernel's config names, or its operator's only one."""
     own = [family for family in families if family.operator == kernel.op]
     (family,) = own if len(own) == 1 else (each for each in own if each.name == config[FAMILY])
-    return family.lower(kernel, target, config)
+    return family
+
+
+def lower(families: Sequence[Family], kernel: Kernel, target: Target, config: Config) -> Lowered:
+    return family_of(families, kernel, config).lower(kernel, target, config)

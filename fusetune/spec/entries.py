@@ -10,9 +10,12 @@ from typing import Any
 
 from fusetune.devices.target import Target
 from fusetune.operators.registry import WORKLOADS as OPERATORS
-from fusetune.parsing import usual_name
+from fusetune.parsing import usual_key, usual_name
+from fusetune.sizes import most
 from fusetune.spec.document import Document, Place
-from fusetune.spec.sections import WORKLOADS, label_of, read_keys
+from fusetune.spec.sections import WORKLOADS, OperatorSection, label_of, read_keys
+from fusetune.spec.sizes import is_range, parse_range, resolved
+from fusetune.workloads.ranges import Ranges
 from fusetune.workloads.workload import Workload
 
 _MAX_SHAPES = 256
@@ -33,6 +36,7 @@ class Entry:
     kind: type[Workload]
     name: str | None
     values: Mapping[str, Any] | None
+    ranges: Ranges | None = None  # of the values that are a `Size`
 
     @property
     def lists(self) -> dict[str, tuple[Any, ...]]:
@@ -130,10 +134,44 @@ def joined(names: Sequence[str], conjunction: str) -> str:
 def _entry(document: Document, place: Place, given: Any) -> Entry:
     keys = given if isinstance(given, dict) else {}
     kind = OPERATORS.get(usual_name(keys.get("op"))) or _likeliest_operator(keys)
+    if (found := _named_sizes(document, place, kind, keys)) is None:
+        return Entry(place, kind, None, None)
+    sizes, ranges = found
+    if sizes:  # each is validated as its largest value
+        given = {**keys, **{name: most(size) for name, size in sizes.items()}, "sizes": None}
     if not (section := read_keys(document, place, given, WORKLOADS[kind.op])):
         return Entry(place, kind, None, None)
-    values = dict(section)
-    return Entry(place, kind, values["name"], {name: values[name] for name in kind.keys})
+    values: dict[str, Any] = dict(section) | {
+        n: (s,) if kind.keys[n].each else s for n, s in sizes.items()
+    }
+    return Entry(place, kind, values["name"], {name: values[name] for name in kind.keys}, ranges)
+
+
+def _named_sizes(
+    document: Document, place: Place, kind: type[Workload], keys: Mapping[str, Any]
+) -> tuple[dict[str, int], Ranges | None] | None:
+    """Return the sizes that are ranges or are under `sizes`, or record an error and return None."""
+    label, errors = label_of(place), len(document.errors)
+    section = read_keys(
+        document, place, {"op": kind.op, "sizes": keys.get("sizes")}, OperatorSection
+    )
+    given = {usual_key(name): each for name, each in section.sizes.items()} if section else {}
+    for name in (name for name in given if keys.get(name) not in (None, name)):
+        document.report([*place, name], f"{label} has {name} twice, once in sizes. Keep one.")
+    for name in (name for name, key in kind.keys.items() if key.is_size):
+        try:
+            given |= {name: parse_range(keys[name])} if is_range(keys.get(name)) else {}
+        except ValueError as error:
+            document.report([*place, name], f"{label}.{name} {error}")
+    varying = [name for name, key in kind.keys.items() if key.may_vary]
+    for name in (name for name in given if name not in varying):
+        may = f"Only {joined(varying, 'and')} can." if varying else f"No size of {kind.op} can."
+        document.report([*place, name if name in keys else "sizes"], f"{name} can't vary. {may}")
+    try:
+        return resolved(given) if len(document.errors) == errors else None
+    except ValueError as error:
+        document.report([*place, "sizes"], f"{label}.sizes {error}")
+        return None
 
 
 def _likeliest_operator(keys: Mapping[str, Any]) -> type[Workload]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,6 +26,7 @@ from fusetune.parsing import usual_key, usual_name
 from fusetune.passes.decisions import Decisions
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.workers import ForkServer
+from fusetune.sizes import Point
 from fusetune.spaces.family import FAMILY, Family
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
@@ -34,11 +35,13 @@ from fusetune.spec.document import Document
 from fusetune.spec.jobs import make_job
 from fusetune.spec.model_source import with_precisions
 from fusetune.spec.operators import read_families
+from fusetune.spec.ranged_jobs import job_sharing_weight
 from fusetune.spec.runners import remote_of
 from fusetune.spec.sections import RunnerSection
 from fusetune.spec.targets import Choice
 from fusetune.tuning.job import Job
 from fusetune.tuning.models.job import KERNELS, ModelJob
+from fusetune.tuning.ranges.model import RangedModelJob
 from fusetune.workloads.graph.kernels import Fallback
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.graph.precisions import PRECISIONS
@@ -90,7 +93,8 @@ def graph_jobs(
         return []
     for problem in problems:
         document.report(["space", problem.key], problem.message)
-    main_kernels = cast(list[Workload], [*dict.fromkeys(starting.main_kernels())])
+    by_name = {each.name: each for each in starting.main_kernels()}
+    main_kernels = cast(list[Workload], [*map(decisions.at_its_point, by_name.values())])
     knobs_of = cache(lambda workload: _knobs(workload, target))
 
     def pins_for(workload: Workload) -> dict[str, Any]:
@@ -118,7 +122,7 @@ def graph_jobs(
 
     @cache
     def workload_of(kernel: Kernel) -> Workload:
-        if not isinstance(kernel, Fallback):
+        if not isinstance(kernel := decisions.at_its_point(kernel), Fallback):
             return cast(Workload, kernel)
         function = "fusetune.passes.fallback:as_workload"
         workload = fork_server.call(function, kernel, target, limit_s=_RUN_LIMIT_S)
@@ -137,14 +141,22 @@ def graph_jobs(
         for problem in problems:
             document.report(["space", key], f"{problem.message} (In {key}.)")
 
+    def as_in_the_model(job: Job) -> Job:
+        streamed = replace(job, setup=replace(job.setup, cache="streamed"))
+        return streamed if streams and job.setup.workload.has_constant_b else job
+
     @cache
     def kernel_job(kernel: Kernel) -> Job:
-        workload = workload_of(kernel)
-        job = _kernel_job(workload, target, families, every_pin(kernel), runner)
-        streamed = replace(job, setup=replace(job.setup, cache="streamed"))
-        return streamed if streams and workload.has_constant_b else job
+        pinned = every_pin(kernel)
+        return as_in_the_model(_kernel_job(workload_of(kernel), target, families, pinned, runner))
 
-    by_name = {each.name: each for each in (*main_kernels, *kernel_pins)}
+    def kernel_job_at(kernel: Kernel, point: Point, first: Config) -> Job | None:
+        own = kernel_job(kernel)
+        pinned = every_pin(kernel) | {FAMILY: [*own.space.knobs[0].choices]}
+        job = job_sharing_weight(kernel, point, first, own.families, target, pinned, runner)
+        return job and as_in_the_model(job)
+
+    by_name |= {each.name: each for each in kernel_pins}
 
     def admits(config: Config) -> bool:
         """Return whether the pins allow every kernel's config within a model's config."""
@@ -162,7 +174,10 @@ def graph_jobs(
     limits = Limits(_BUILDS * runner.build_timeout, runner.timeout or _RUN_LIMIT_S)
     every = model_families(target.kind)
     # Only the kernels are built on Dask. The model's own build needs the weights, and mostly links.
-    job = ModelJob(
+    make: Callable[..., ModelJob] = ModelJob
+    if source.ranges:
+        make = partial(RangedModelJob, ranges=source.ranges, kernel_job_at=kernel_job_at)
+    job = make(
         setup,
         every,
         space,

@@ -12,6 +12,7 @@ from fusetune.devices.target import Target
 from fusetune.errors import InputError
 from fusetune.spec.document import Document
 from fusetune.spec.sections import GraphSection, read_section
+from fusetune.spec.sizes import resolved, shapes_from
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.graph.precisions import PRECISIONS, USUAL_PRECISIONS
 
@@ -40,6 +41,15 @@ def read_source(document: Document) -> Source | None:
     settings = section.model_dump(exclude={"op"})
     for key in (key for key in ("onnx", "params") if settings[key]):
         settings[key] = _path(folder, settings[key])
+    key = "sizes"
+    try:
+        sizes, ranges = resolved(section.sizes)
+        key = "inputs"
+        settings |= {"sizes": sizes, key: shapes_from(section.inputs, sizes), "ranges": ranges}
+    except ValueError as error:
+        document.report(["workload", key], f"workload.{key} {error}")
+        return None
+    settings["point"] = ranges.first if ranges else {}
     samples = [file for name in section.sample for file in _matching(folder, name)]
     if len(samples) > _MOST_SAMPLES:
         message = f"sample names {len(samples)} files, and every trial runs on them all. "

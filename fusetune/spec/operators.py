@@ -18,8 +18,10 @@ from fusetune.spaces.union import family_space
 from fusetune.spec.document import Document, Place
 from fusetune.spec.entries import Entry, is_within_limit, joined
 from fusetune.spec.jobs import make_job, memory_shortfall, read_pins
+from fusetune.spec.ranged_jobs import ranged_operator_job
 from fusetune.spec.sections import RunnerSection
 from fusetune.tuning.job import Job
+from fusetune.workloads.ranges import Ranges
 from fusetune.workloads.workload import Workload
 
 _ONE_ENTRY = "kernel."  # as in a model, `kernel.NAME` holds the pins of the entries that it matches
@@ -29,7 +31,9 @@ _ONE_ENTRY = "kernel."  # as in a model, `kernel.NAME` holds the pins of the ent
 class _Wanted:
     """A workload that the spec asks for, once or in several entries, and the pins that it gets."""
 
-    workload: Workload
+    workload: Workload  # at its first point, if its sizes vary
+    ranged: Workload  # with those left open
+    ranges: Ranges | None
     names: list[str] = field(default_factory=list)
     entries: set[int] = field(default_factory=set)
     families: Sequence[Family] = ()
@@ -76,6 +80,8 @@ def operator_jobs(
             place = each.places.get(problem.key, ("space", problem.key))
             document.report(place, problem.message + which)
         job = make_job(workload, target, families_for(workload.op, target.kind), space, runner)
+        if each.ranges:
+            job = ranged_operator_job(job, each.ranged, each.ranges, every_pin, runner)
         jobs.append(replace(job, names=tuple(each.names), entries=tuple(sorted(each.entries))))
     return jobs
 
@@ -113,10 +119,28 @@ def _wanted(
     for position, entry in enumerate(entries):
         workloads = [] if entry.values is None else entry.workloads(target)
         for workload in workloads:
+            if entry.ranges and (empty := [s for s in entry.ranges.typical if not s.least]):
+                message = f"{empty[0]} can't be 0 in an operator. Give min: 1, or leave min out."
+                document.report([*entry.place, empty[0].name], message)
+                continue
             # With no file, no line shows which entry is meant.
             is_unclear = len(workloads) > 1 or (len(entries) > 1 and not document.path)
-            if _is_possible(document, entry, workload, target, runner, is_unclear):
-                each = found.setdefault(workload.name, _Wanted(workload))
+            ranges = entry.ranges
+            fixed = (
+                [*map(workload.at_sizes, [ranges.first, *ranges.corners])] if ranges else [workload]
+            )
+            if all(_is_possible(document, entry, e, target, runner, is_unclear) for e in fixed):
+                if ranges and (
+                    target.kind == "opencl" or not workload.takes_its_ranges(target.kind == "cuda")
+                ):
+                    message = (
+                        f"no kernel for target: {target.kind} takes {workload.name} with {ranges}."
+                    )
+                    document.report(entry.place, f"{message} List the sizes instead.")
+                    continue
+                each = found.setdefault(
+                    f"{workload.name} {ranges}", _Wanted(fixed[0], workload, ranges)
+                )
                 each.entries |= {position} if len(entries) > 1 else set()
                 if entry.name and entry.name not in each.names:
                     each.names.append(entry.name)

@@ -8,6 +8,7 @@ from typing import Any
 from fusetune.operators.registry import FAMILIES
 from fusetune.operators.registry import WORKLOADS as OPERATORS
 from fusetune.spec.sections import SECTIONS, WORKLOADS, Section
+from fusetune.spec.sizes import RANGE_SCHEMA
 
 
 def schema_text() -> str:
@@ -18,7 +19,7 @@ def schema_text() -> str:
     by_op = [
         {
             "if": {"properties": {"op": {"const": op}}, "required": ["op"]},
-            "then": _of_section(model),
+            "then": _with_ranges(op, _of_section(model)),
         }
         for op, model in WORKLOADS.items()
     ]
@@ -56,6 +57,21 @@ def schema_text() -> str:
         "definitions": {"workload": workload},
     }
     return json.dumps(schema, indent=1) + "\n"
+
+
+def _with_ranges(op: str, section: dict[str, Any]) -> dict[str, Any]:
+    """Let each of an operator's sizes that may vary be a range, or be given under `sizes`."""
+    for name in (
+        (n for n, key in OPERATORS[op].keys.items() if key.may_vary) if op in OPERATORS else ()
+    ):
+        key = section["properties"][name]
+        about = {word: key.pop(word) for word in ("default", "description") if word in key}
+        section["properties"][name] = {"anyOf": [key, RANGE_SCHEMA], **about}
+        if name in section["required"]:
+            section["required"].remove(name)
+            either = {"anyOf": [{"required": [name]}, {"required": ["sizes"]}]}
+            section.setdefault("allOf", []).append(either)
+    return section
 
 
 def _of_section(model: type[Section]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from fusetune.runners.rpc.addresses import LAST_PORT, Address, parse_address, pa
 from fusetune.search.samplers import NAMES as SAMPLERS
 from fusetune.search.samplers import parse_sampler
 from fusetune.spec.document import Document, Place
+from fusetune.spec.sizes import NamedSizes, Shapes
 from fusetune.workloads import keys
 from fusetune.workloads.graph.precisions import PRECISIONS, usual_precision
 from fusetune.workloads.keys import (
@@ -107,6 +108,7 @@ class OperatorSection(Section):
     name: Annotated[str, Read(_entry_name, type="string", pattern=f"^{_ENTRY_NAME}$")] | None = (
         _key("The name by which an export finds this entry's kernel.")
     )
+    sizes: NamedSizes = _key("A range for some of its sizes, such as {m: {max: 256}}.", {})
 
 
 def _section_of(kind: type[Workload]) -> type[Section]:
@@ -136,8 +138,8 @@ class GraphSection(Section):
     params: File | None = _key("An .npz of weights to bind.")
     unbound: keys.Names = _key("Weights that stay inputs: a list, or all.", ())
     sample: Samples = _key("An .npz of real inputs, or several. Integer inputs need one.", ())
-    inputs: keys.Shapes = _key("Shapes, such as {x: [1, 64]}.", {})
-    sizes: keys.NamedSizes = _key("The sizes that the model names, such as {batch: 1}.", {})
+    inputs: Shapes = _key("Shapes, such as {x: [1, 64]}.", {})
+    sizes: NamedSizes = _key("The sizes that the model names: each a number or a range.", {})
     dtype: Annotated[str, one_of(*_FLOATS, int8=_SEARCHED, int4=_SEARCHED)] | None = _key(
         "The type to run its matmuls in."
     )

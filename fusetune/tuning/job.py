@@ -68,7 +68,7 @@ class Job:
     @property
     def title(self) -> str:
         """The workload's name, after any names that the spec gives it."""
-        return titled(self.names, self.setup.workload.name)
+        return titled(self.names, self.exported_name)
 
     @property
     def exported_name(self) -> str:

@@ -20,6 +20,7 @@ from fusetune.results.history import History
 from fusetune.results.record import GRAPH, IN_GRAPH, Role
 from fusetune.tuning.job import Job
 from fusetune.tuning.models.summary import blame_rows, result_rows
+from fusetune.tuning.ranges.summary import size_rows, size_warnings
 
 _LONGEST_CAUSE = 200
 
@@ -57,6 +58,7 @@ def summarise(job: Job, history: History, interrupted: bool) -> dict[str, Any]:
     if best:
         summary["best"]["config"] = config  # in today's knobs, and in their order
         summary |= job.explain(history, best)
+        summary["warnings"] += size_warnings(summary.get("sizes", {}))
     return summary
 
 
@@ -102,6 +104,7 @@ def render(summary: dict[str, Any], no_baseline: str) -> str:
         rows += (
             result_rows(summary) if is_model else [("config", formatting.as_pins(best["config"]))]
         )
+        rows += size_rows(summary["sizes"]) if "sizes" in summary else []
     return formatting.table(titled(summary["names"], summary["workload"]), rows)
 
 

@@ -59,10 +59,6 @@ def _sizes(value: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(map(whole_number, _listed(value) or [value])))
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(map(whole_number, _listed(value)))
-
-
 def _switch(value: Any) -> bool:
     if (meant := switch(value)) is None:
         raise ValueError(f"can't be {value!r}. Use true or false.")
@@ -82,7 +78,7 @@ def _names(value: Any) -> tuple[str, ...]:
     return ("all",) if str(value).lower() == "all" else tuple(map(str, _listed(value)))
 
 
-def _mapping_of(read: Callable[[Any], Any], example: str) -> Callable[[Any], dict[str, Any]]:
+def mapping_of(read: Callable[[Any], Any], example: str) -> Callable[[Any], dict[str, Any]]:
     """Return a parser for a mapping of names to values, which parses each value with `read`."""
 
     def read_all(value: Any) -> dict[str, Any]:
@@ -94,7 +90,7 @@ def _mapping_of(read: Callable[[Any], Any], example: str) -> Callable[[Any], dic
 
 
 def _keywords(value: Any) -> dict[str, Any]:
-    return _mapping_of(lambda each: each, "{rows: 64}")(value)
+    return mapping_of(lambda each: each, "{rows: 64}")(value)
 
 
 def _fraction(value: Any) -> float:
@@ -182,18 +178,6 @@ Seconds = Annotated[float, Read(parse_seconds, type=["number", "string"], exampl
 Text = Annotated[str, Read(str, type="string")]
 File = Annotated[str, Read(parse_path, type="string")]
 Names = Annotated[tuple[str, ...], Read(_names, **one_or_list(_STRING, [{"type": "boolean"}]))]
-Shapes = Annotated[
-    dict[str, tuple[int, ...]],
-    Read(
-        _mapping_of(_shape, "{x: [1, 64]}"),
-        type="object",
-        additionalProperties=one_or_list(_integer()),
-    ),
-]
-NamedSizes = Annotated[
-    dict[str, int],
-    Read(_mapping_of(whole_number, "{batch: 1}"), type="object", additionalProperties=_integer()),
-]
 Keywords = Annotated[dict[str, Any], Read(_keywords, type="object")]
 Arch = Annotated[str, Read(parse_arch, enum=[*ARCHS])]
 Triple = Annotated[str, Read(_triple, type="string", examples=["aarch64-linux-gnu"])]

@@ -15,7 +15,7 @@ def space_at(workload, target, point, pins=None):
 def built(workload, target, config, folder):
     (own := folder / f"library-{len([*folder.iterdir()])}").mkdir()
     families = families_for(workload.op, target.kind)
-    return build(families, workload, target, folder, config, own, False)
+    return build(families, workload, target, config, own, False)
 
 
 def check_at(library, workload, target, point):

@@ -145,6 +145,24 @@ def agreement(predicted_ms: Array, measured_ms: Array) -> Plot:
     return Plot("predicted ms", "measured ms", ticks, ticks, dots, [(0, 0), (100, 100)])
 
 
+def curve(
+    x_label: str,
+    sizes: Sequence[int],
+    y_label: str,
+    values: Sequence[float],
+    titles: Sequence[str],
+    shown: float | None,
+) -> Plot:
+    """Plot values over sizes, on log axes. The upright axis also spans the value `shown`."""
+    lengths, spanned = np.maximum(sizes, 1), [*values, shown or values[0]]
+    x = Axis(lengths.min(), max(lengths.max(), 2 * lengths.min()), logarithmic=True)
+    y = Axis(min(spanned), max(*spanned, 1.05 * min(spanned)), logarithmic=True)
+    line = [*zip(x.percent(lengths).tolist(), y.percent(np.array(values)).tolist(), strict=True)]
+    dots = [(*place, title) for place, title in zip(line, titles, strict=True)]
+    labels = [*zip((place for place, _ in line), map(str, sizes), strict=True)]
+    return Plot(x_label, y_label, labels[:: math.ceil(len(labels) / _TICKS)], y.ticks(), dots, line)
+
+
 def trade_off(points: Sequence[Point], limit: float) -> Plot:
     """Plot time against error, with the limit. Points that have labels are drawn last."""
     named, others = [p for p in points if p.label], [p for p in points if not p.label]

@@ -21,8 +21,10 @@ from fusetune.analysis.report.importance import importance
 from fusetune.analysis.report.models import model_findings
 from fusetune.analysis.report.precision import time_against_error
 from fusetune.analysis.report.reproducing import Reproduction, reproduction
+from fusetune.analysis.report.sizes import speed_over_size
 from fusetune.analysis.rows import Rows
 from fusetune.analysis.selection import Selection
+from fusetune.analysis.sizes import sizes_summary
 from fusetune.analysis.summary import WorkloadSummary, busy_warning, explain
 from fusetune.analysis.winners import by_group, in_order
 from fusetune.arrays import Array
@@ -117,6 +119,11 @@ def _detail(summary: WorkloadSummary, rows: Any, results: Path, room: int) -> De
         if warning := _busy_warning(winner, rows):
             confidence = replace(confidence, answer=f"{warning} {confidence.answer}")
         questions["How sure is that?"] = confidence
+        over_sizes = rows[rows.role.isin([Role.RANGE, Role.SIZE])].tail(_MOST_MODEL_ROWS)
+        if sizes := sizes_summary(
+            measurements(conformed(pa.Table.from_pandas(over_sizes))), winner
+        ):
+            questions |= speed_over_size(sizes)
     questions["Would more trials help?"] = findings.convergence(trials, winner)
     if winner and summary.family == GRAPH:
         questions |= model_findings(explain(run_rows, winner))

@@ -62,6 +62,9 @@ class RemoteRunner:
     def measure(self, candidate: Candidate) -> Measurement:
         return self._await("measure", candidate)
 
+    def check(self, candidate: Candidate) -> list[CandidateError]:
+        return self._await("check", candidate)
+
     def compare(self, finalists: Sequence[Candidate], seconds: float) -> list[Measurement]:
         return self._await("compare", finalists, seconds)
 

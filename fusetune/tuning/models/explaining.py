@@ -88,9 +88,11 @@ def kernel_rows(job: ModelJob, config: Config, times_ms: Array) -> list[Measurem
             "kernel": label,
             "name": names[places[0]],
             "calls": calls,
-            "product": kernel.name if kernel and kernel.always_tuned else None,
+            "product": job.decisions.at_its_point(kernel).name
+            if kernel and kernel.always_tuned
+            else None,
             "unsearched_ms": float(np.median(times_ms[:, unsearched].sum(axis=1))),
-            "flops": sum(program.flops(program.steps[place]) for place in places),
+            "flops": job.decisions.fixed(sum(program.flops(program.steps[n]) for n in places)),
             "block": [block[place] for place in places if place in block],
         }
         time_ms = float(np.median(times_ms[:, places].sum(axis=1)))

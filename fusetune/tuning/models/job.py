@@ -166,7 +166,7 @@ class ModelJob(Job):
         return "The model"
 
     def describe(self, config: Config) -> dict[str, Any]:
-        model, program = self.decisions.model, self.decisions.program(config)
+        program = self.decisions.program(config)
         calls = Counter(map(program.label, program.steps))
         names = dict(
             zip(
@@ -176,8 +176,8 @@ class ModelJob(Job):
             )
         )
         return {
-            "inputs": [*map(str, model.inputs)],
-            "outputs": [*map(str, model.outputs)],
+            "inputs": [*map(str, self.signature[0])],
+            "outputs": [*map(str, self.signature[1])],
             "tvm_default": self.decisions.tvm_default,
             "kernels": [{"kernel": k, "calls": n, "name": names[k]} for k, n in calls.items()],
             "products": {each.name: config[KERNELS][each.name] for each in program.main_kernels()},

@@ -38,7 +38,7 @@ class KernelTasks:
     def resume(self, config: Config) -> None:
         """Give the job the stored trials of a config's kernels, so that it builds their best."""
         for kernel in dict.fromkeys(self._job.decisions.program(config).tunable()):
-            if kernel.name in self._stored_names:
+            if self._job.decisions.at_its_point(kernel).name in self._stored_names:
                 self._task(kernel)
 
     def worth_tuning(

@@ -101,5 +101,7 @@ class DecisionRanking:
         program = self._decisions.program(config)
         features = Counter(map(program.label, program.steps))
         written = (program.graph.nodes[step.writes].argument.nbytes for step in program.steps)
-        features.update({"calls": len(program.steps), "bytes written": sum(written)})
+        features.update(
+            {"calls": len(program.steps), "bytes written": self._decisions.fixed(sum(written))}
+        )
         return features

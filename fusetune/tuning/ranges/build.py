@@ -13,6 +13,7 @@ from fusetune.spaces.space import Config
 from fusetune.tuning.models.driver import Call, driver_source
 from fusetune.tuning.models.linking import link_calls, within_piece
 from fusetune.tuning.models.objects import compile_pieces
+from fusetune.workloads.graph.kernels import digest_of
 from fusetune.workloads.workload import Workload
 
 _PACK_B = """
@@ -27,12 +28,13 @@ def build(
     families: Sequence[Family],
     workload: Workload,
     target: Target,
-    cache: Path,
     config: Config,
     folder: Path,
     sources: bool,
 ) -> Library:
     """Write a kernel.so whose function takes any size in range, and runs that size's piece."""
+    cache = folder.parent / f"objects-{digest_of(target)}"  # which all of a run's builds share
+    cache.mkdir(exist_ok=True)
     compiled = compile_pieces(workload, config, families, target, cache)
     first, *_ = objects = [built for _, built in compiled]
     assert all(each.arguments == first.arguments for each in objects), "one packing serves them all"

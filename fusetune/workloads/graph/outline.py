@@ -14,6 +14,7 @@ from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.nodes import Graph
 from fusetune.workloads.graph.patterns import Cluster
 from fusetune.workloads.graph.precisions import Groups
+from fusetune.workloads.ranges import Ranges
 
 # The groups of two or more branches that are combined, as indices into a set of branches.
 Partition = tuple[tuple[int, ...], ...]
@@ -43,6 +44,7 @@ class Source:
     inputs: Mapping[str, Shape] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)  # a `Size` for each that varies
     point: Mapping[str, int] = field(default_factory=dict)  # of those, where it is tuned first
+    ranges: Ranges | None = None
     dtype: str | None = None
     tolerance: float | None = None
     combine_check: str | None = None
