@@ -6,6 +6,7 @@ Each part takes the views and elementwise operators before it, and its share of 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,6 +47,9 @@ class Concat(Kernel):
         operands = (each for part in self.parts for each in part.formula.operands)
         return flat_arguments(*operands, self.output)
 
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return not on_gpu
+
     def bounds(self, inputs: Sequence[Array]) -> Bounds:
         left, whole = [*inputs], np.full((2, self.output.layout.span), np.nan)
         for part in self.parts:
@@ -79,12 +83,12 @@ def match_concat(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | No
     if not {concat.dtype, result.dtype} <= {*FLOATS, *(BYTES if graph.is_narrowed else ())}:
         return None
     inputs = [graph.nodes[name] for name in concat.inputs]
-    if not 1 < len(inputs) <= _MOST_PARTS or not all(each.size for each in inputs):
+    if not 1 < len(inputs) <= _MOST_PARTS or any(each.size == 0 for each in inputs):
         return None
     back, reached = inverse_moves(group, concat)
     if reached is not concat or len(inputs[0].shape) != len(concat.shape):
         raise Inexpressible
-    axis = [*map(int.__eq__, inputs[0].shape, concat.shape)].index(False)
+    axis = [*map(operator.eq, inputs[0].shape, concat.shape)].index(False)
 
     parts, reads, start = [], list[Place](), 0
     for each in inputs:

@@ -7,18 +7,35 @@ again may be kept in L1 and not recomputed.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from tvm import tirx
+from tvm.script.ir_builder import tirx as T
 
 from fusetune.devices.target import CpuTarget
+from fusetune.operators.rows.family import ELEMENTS_PER_THREAD, MOST_KEPT_BYTES
 from fusetune.operators.rows.kernel import RowKernel
-from fusetune.spaces.codegen.evaluation import Row
+from fusetune.sizes import exact_quotient, is_varying, most, symbols_of
+from fusetune.spaces.codegen.evaluation import Row, offset
 from fusetune.spaces.codegen.functions import Functions
-from fusetune.spaces.codegen.vector import Expr, Memory, each_thread, function, let, loop, share
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    below,
+    branch,
+    each_thread,
+    function,
+    index,
+    larger,
+    let,
+    loop,
+    share,
+    smaller,
+)
 from fusetune.spaces.space import Config
-from fusetune.workloads.graph.layout import address, is_flat
+from fusetune.workloads.graph.layout import Runs, is_flat, merged
 
 _DTYPE = "float32"
 
@@ -30,32 +47,106 @@ def row_function(kernel: RowKernel, target: CpuTarget, config: Config) -> Any:
 
 
 def emit_rows(kernel: RowKernel, config: Config, arrays: Sequence[Memory]) -> None:
-    """Emit the kernel's loop, with its rows divided among threads."""
-    threads = config["threads"]
-    with each_thread(threads) as thread, loop(*share(kernel.shape[0], threads, thread)) as row:
-        passes = _Passes(kernel, config, arrays, let(row))
-        for place in kernel.formula.reductions():
-            passes.reduce(place)
-        passes.write()
+    """Emit the kernel's loop, with its rows divided among threads.
+
+    If its sizes vary, each call wakes only as many threads as it has work for.
+    """
+    (rows, columns), threads = kernel.shape, config["threads"]
+    emit = partial(_emit_share, kernel, config, arrays)
+    work = rows * columns
+    if threads > 1 and is_varying(work):
+        count = let(smaller(smaller(index(work) // ELEMENTS_PER_THREAD, rows), threads))
+
+        def in_parallel() -> None:
+            with T.parallel(index(0), count) as thread:
+                emit(*(let((thread + n) * rows // count) for n in range(2)))
+
+        branch(count > 1, in_parallel, partial(emit, 0, rows))
+    else:
+        with each_thread(threads) as thread:
+            emit(*share(rows, threads, thread))
+
+
+def _emit_share(
+    kernel: RowKernel, config: Config, arrays: Sequence[Memory], first: Expr, end: Expr
+) -> None:
+    """Emit one thread's rows."""
+    rows, columns = kernel.shape
+    axes = [each.layout.axes[0] for each in (*kernel.formula.operands, kernel.output)]
+
+    def emit() -> None:
+        kept = _kept_rows(kernel, config, arrays[-1].lanes)
+        with _each_row(axes, first, end) as starts:
+            passes = _Passes(kernel, config, arrays, starts, kept)
+            for place in kernel.formula.reductions():
+                passes.reduce(place)
+            passes.write()
+
+    branch(below(0, rows if is_flat(kernel.output.layout.axes[1]) else rows * columns), emit)
+
+
+def _kept_rows(kernel: RowKernel, config: Config, lanes: int) -> dict[int, Memory]:
+    """Allocate a row for each term that is kept between passes."""
+    keep, size = kernel.formula.reused() if config.get("keep") else set(), kernel.shape[1] + lanes
+    if 4 * most(kernel.shape[1]) * len(keep) > MOST_KEPT_BYTES:
+        return {n: Memory.scratch(size, _DTYPE, lanes) for n in sorted(keep)}
+    return {n: Memory.stack(most(size), _DTYPE, lanes) for n in sorted(keep)}
+
+
+@contextmanager
+def _each_row(axes: Sequence[Runs], first: Expr, end: Expr) -> Iterator[list[Expr]]:
+    """Emit a loop over some rows, and yield where each starts along each of the arrays' axes.
+
+    To divide by a size that varies takes longer than a short row does. So then an inner loop takes
+    the rows that are evenly spaced in every array, and only the outer one divides.
+    """
+    inner = _common_run(axes) if symbols_of([runs[1:] for runs in axes]) else 1
+    if inner == 1:
+        with loop(first, end) as row:
+            row = let(row)
+            yield [offset(runs, row) for runs in axes]
+        return
+    with loop(let(index(first) // inner), let((index(end) + inner - 1) // inner)) as outer:
+        starts = [offset(_every(inner, runs), outer) for runs in axes]
+        before = let(outer * inner)
+        with loop(let(larger(first - before, 0)), let(smaller(end - before, inner))) as row:
+            yield [let(start + row * runs[-1][1]) for start, runs in zip(starts, axes, strict=True)]
+
+
+def _common_run(axes: Sequence[Runs]) -> int:
+    """Return a length that divides the innermost run of every axis."""
+    extents = [runs[-1][0] for runs in axes]
+    dividing = (a for a in extents if all(exact_quotient(b, a) is not None for b in extents))
+    return next(dividing, 1)
+
+
+def _every(step: int, runs: Runs) -> Runs:
+    """Return the axis that takes one place in every `step`, which divides the innermost run."""
+    *outer, (extent, stride) = runs
+    return merged([*outer, (extent // step, stride * step)])
 
 
 class _Passes:
     """Emits the passes over one row, and tracks the terms that earlier passes have computed."""
 
     def __init__(
-        self, kernel: RowKernel, config: Config, arrays: Sequence[Memory], row: Expr
+        self,
+        kernel: RowKernel,
+        config: Config,
+        arrays: Sequence[Memory],
+        starts: list[Expr],
+        kept: dict[int, Memory],
     ) -> None:
         self._config = config
         self._formula, self._columns = kernel.formula, kernel.shape[1]
         *operands, self._output = arrays
         self._lanes = lanes = self._output.lanes
         self._functions = Functions(_DTYPE, lanes)
-        self._row = Row(kernel.formula, operands, row, _DTYPE, lanes)
-        self._start = let(kernel.output.layout.offset + address(kernel.output.layout.axes[0], row))
+        self._row = Row(kernel.formula, operands, starts[:-1], _DTYPE, lanes)
+        self._start = let(kernel.output.layout.offset + starts[-1])
         self._writes_one = is_flat(kernel.output.layout.axes[1])
         self._fixed: dict[int, Expr] = {}  # terms that are constant along the row
-        keep = kernel.formula.reused() if config.get("keep") else set()
-        self._kept = {n: Memory.stack(self._columns + lanes, _DTYPE, lanes) for n in sorted(keep)}
+        self._kept = kept
         self._filled: set[int] = set()
 
     def reduce(self, place: int) -> None:
@@ -67,18 +158,18 @@ class _Passes:
             op
         ]
         count = self._config["partial_sums"]
-        partial = Memory.stack(count * lanes, _DTYPE, lanes)
+        sums = Memory.stack(count * lanes, _DTYPE, lanes)
         for slot in range(count):
-            partial.store(slot * lanes, identity)
+            sums.store(slot * lanes, identity)
 
-        def take(value: Expr, column: Expr, valid: int, slot: int) -> None:
-            if valid < lanes:
-                value = tirx.Shuffle([value, identity], [*range(valid), *[lanes] * (lanes - valid)])
+        def take(value: Expr, column: Expr, valid: Expr, slot: int) -> None:
+            if below(valid, lanes) is not False:
+                value = functions.first_lanes(valid, value, identity)
             value = value if op == "sum" else functions.hold(value)
-            partial.store(slot * lanes, join(partial.load(slot * lanes), value))
+            sums.store(slot * lanes, join(sums.load(slot * lanes), value))
 
         self._sweep(argument, count, take)
-        parts = [partial.load(slot * lanes) for slot in range(count)]
+        parts = [sums.load(slot * lanes) for slot in range(count)]
         while len(parts) > 1:
             parts = [*parts[2:], functions.hold(join(*parts[:2]))]
         self._fixed[place] = functions.across_lanes(join, parts[0])
@@ -86,7 +177,7 @@ class _Passes:
     def write(self) -> None:
         """Emit the last pass, which stores the row's result."""
 
-        def store(value: Expr, column: Expr, valid: int, slot: int) -> None:
+        def store(value: Expr, column: Expr, valid: Expr, slot: int) -> None:
             self._output.store(self._start + column, value, valid)
 
         result = len(self._formula.terms) - 1
@@ -95,7 +186,7 @@ class _Passes:
         else:
             self._sweep(result, self._config["unroll"], store)
 
-    def _sweep(self, place: int, unroll: int, use: Callable[[Expr, Expr, int, int], None]) -> None:
+    def _sweep(self, place: int, unroll: int, use: Callable[[Expr, Expr, Expr, int], None]) -> None:
         """Emit a loop along the row that computes term `place` a vector at a time.
 
         `use` is called with each vector, its column, its count of valid lanes and its unrolled
@@ -107,21 +198,22 @@ class _Passes:
             self._fixed[each] = self._functions.hold(self._row.compute(each, self._fixed, 0, lanes))
         fills = [each for each in needed if each in self._kept]
 
-        def vector(column: Expr, valid: int, slot: int) -> None:
+        def vector(column: Expr, valid: Expr, slot: int) -> None:
             known = self._fixed | {n: self._kept[n].load(column) for n in self._filled}
             for each in fills:
                 self._kept[each].store(column, self._row.compute(each, known, column, valid))
                 known[each] = self._kept[each].load(column)
             use(self._row.compute(place, known, column, valid), column, valid, slot)
 
-        vectors, rest = divmod(self._columns, lanes)
-        if vectors >= unroll:
-            with loop(0, vectors // unroll) as group:
+        columns = self._columns
+        vectors, groups = columns // lanes, columns // (lanes * unroll)
+        if most(groups):
+            with loop(0, groups) as group:
                 for slot in range(unroll):
                     vector((group * unroll + slot) * lanes, lanes, slot)
-        if vectors % unroll:
-            with loop(vectors - vectors % unroll, vectors) as each:
+        if vectors != groups * unroll:
+            with loop(groups * unroll, vectors) as each:
                 vector(each * lanes, lanes, 0)
-        if rest:
-            vector(vectors * lanes, rest, 0)
+        rest = columns - vectors * lanes
+        branch(below(0, rest), partial(vector, vectors * lanes, rest, 0))
         self._filled.update(fills)

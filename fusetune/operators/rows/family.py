@@ -8,26 +8,28 @@ from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import Problem
 from fusetune.operators.rows.kernel import RowKernel
+from fusetune.sizes import least, most
 from fusetune.spaces.family import Family, Lowered, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
-_MOST_KEPT_BYTES = 64 * 1024
-_ELEMENTS_PER_THREAD = 4096  # with fewer, waking a thread costs more than it saves
+MOST_KEPT_BYTES = 64 * 1024
+ELEMENTS_PER_THREAD = 4096  # with fewer, waking a thread costs more than it saves
 
 
 def cpu_knobs(kernel: RowKernel, target: CpuTarget) -> list[Knob]:
-    (rows, columns), formula = kernel.shape, kernel.formula
+    """Return the knobs. If the sizes vary, the defaults suit the largest."""
+    (rows, columns), formula = map(most, kernel.shape), kernel.formula
     vectors = columns // target.unit.lanes
     counts = tuple(n for n in (1, 2, 4, 8) if n <= max(1, vectors))
-    threads = max(1, min(target.threads, rows, rows * columns // _ELEMENTS_PER_THREAD))
+    threads = max(1, min(target.threads, rows, rows * columns // ELEMENTS_PER_THREAD))
     knobs = [
         Knob("unroll", counts, 2 if vectors >= 8 else 1),
-        Knob("threads", tuple(sorted({1, threads, min(target.threads, rows)})), threads),
+        Knob("threads", tuple(sorted({1, threads, min(target.threads, rows) or 1})), threads),
     ]
     if formula.reductions():  # independent accumulators hide an addition's latency
         knobs.append(Knob("partial_sums", counts, 4 if vectors >= 16 else 1))
-    if 0 < 4 * columns * len(formula.reused()) <= _MOST_KEPT_BYTES:
+    if formula.reused() and 4 * least(kernel.shape[1]) * len(formula.reused()) <= MOST_KEPT_BYTES:
         knobs.append(Knob("keep", (True, False), True))
     return knobs
 

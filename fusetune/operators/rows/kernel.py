@@ -11,6 +11,7 @@ from fusetune.arrays import Argument, Array, Bounds
 from fusetune.devices.interface import Tolerance
 from fusetune.devices.target import Target
 from fusetune.operators.rows.reference import draw_case
+from fusetune.sizes import is_varying
 from fusetune.workloads.cases import scaled_tolerance, typical, usual_tolerance
 from fusetune.workloads.graph.bounds import formula_bounds
 from fusetune.workloads.graph.formula import Formula, Operand
@@ -56,6 +57,14 @@ class RowKernel(Workload):
     @property
     def outputs(self) -> tuple[Argument, ...]:
         return self.arguments[-1:]
+
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return not on_gpu
+
+    @property
+    def deciding_size(self) -> int:
+        rows, columns = self.shape
+        return columns if is_varying(columns) and self.formula.reductions() else rows * columns
 
     def case(self, seed: int) -> Case:
         return draw_case(self.formula, self.output, seed)

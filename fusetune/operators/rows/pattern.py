@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from fusetune.operators.rows.kernel import RowKernel
+from fusetune.sizes import is_varying, most
 from fusetune.workloads.graph.formula import Operand
 from fusetune.workloads.graph.kernels import Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Shape, is_flat, stride_of
@@ -13,6 +14,7 @@ from fusetune.workloads.graph.nodes import Graph, Kind, Node
 from fusetune.workloads.graph.patterns import FormulaBuilder, Moves, inverse_moves, is_storable
 
 _LONG_ROW = 1024  # axes are merged into rows up to this length
+_SHORT_ROW = 64  # a row this short is worth merging with an axis that varies, however far
 _MOST_TERMS = 96
 
 
@@ -39,14 +41,16 @@ def _elementwise(graph: Graph, group: Sequence[Node]) -> Step:
     Axes are merged only if every operand is then contiguous or constant along a row.
     """
     result = group[-1]
-    lengths = sorted({math.prod(result.shape[axis:]) for axis in range(len(result.shape))} - {1})
-    step, *longer = lengths or [1]
+    lengths = (math.prod(result.shape[axis:]) for axis in reversed(range(len(result.shape))))
+    step, *longer = [each for each in dict.fromkeys(lengths) if each != 1] or [1]
     best = _step_over(graph, group, (), (result.size // step, step), result)
-    for length in (each for each in longer if each <= _LONG_ROW):
+    for length in longer:
+        if most(length) > _LONG_ROW and not (is_varying(length) and most(step) < _SHORT_ROW):
+            break
         merged = _step_over(graph, group, (), (result.size // length, length), result)
         assert isinstance(merged.kernel, RowKernel)
         if all(stride_of(o.layout.axes[1]) in (0, 1) for o in merged.kernel.formula.operands):
-            best = merged
+            best, step = merged, length
     return best
 
 

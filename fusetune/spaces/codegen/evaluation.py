@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from fusetune.sizes import symbols_of
 from fusetune.spaces.codegen.functions import Functions
-from fusetune.spaces.codegen.vector import Expr, Memory, let, splat
+from fusetune.spaces.codegen.vector import Expr, Memory, index, let, loop, smaller, splat
 from fusetune.workloads.graph.formula import Formula
-from fusetune.workloads.graph.layout import address, comes_in_runs, is_flat
+from fusetune.workloads.graph.layout import Runs, address, comes_in_runs, is_flat
 
 
 class Row:
-    """Generates the code for a formula's terms in one row of its operands."""
+    """Generates the code for a formula's terms in one row of its operands.
+
+    `row` is the row's number, or a list of where it starts in each operand.
+    """
 
     def __init__(
         self, formula: Formula, arrays: Sequence[Memory], row: Expr, dtype: str, lanes: int
     ) -> None:
         self._formula, self._arrays, self._functions = formula, arrays, Functions(dtype, lanes)
-        self._starts = [let(address(each.layout.axes[0], row)) for each in formula.operands]
+        rows = (each.layout.axes[0] for each in formula.operands)
+        self._starts = row if isinstance(row, list) else [offset(runs, row) for runs in rows]
         self._reads = Counter(
             argument
             for term in formula.terms
@@ -26,7 +31,7 @@ class Row:
         )
 
     def compute(
-        self, place: int, known: dict[int, Expr], column: Expr, valid: int, aligned: bool = True
+        self, place: int, known: dict[int, Expr], column: Expr, valid: Expr, aligned: bool = True
     ) -> Expr:
         """Return the vector of the term at `place`, for the columns from `column` on.
 
@@ -47,7 +52,7 @@ class Row:
             known[each] = functions.hold(value) if self._reads[each] > 1 else value
         return known[place]
 
-    def _load(self, operand: int, column: Expr, valid: int, aligned: bool) -> Expr:
+    def _load(self, operand: int, column: Expr, valid: Expr, aligned: bool) -> Expr:
         """Load a vector of an operand: by broadcast, as one contiguous load, or lane by lane."""
         array, start = self._arrays[operand], self._starts[operand]
         runs = self._formula.operands[operand].layout.axes[1]
@@ -55,9 +60,27 @@ class Row:
         if is_flat(runs):
             return splat(array.scalar(start), dtype, lanes)
         if comes_in_runs(runs, lanes) and (aligned or len(runs) == 1):
-            return array.load(start + address(runs, column), valid)
+            return array.load(start + _address(runs, column), valid)
         gathered = Memory.stack(lanes, dtype, lanes)
         gathered.store(0, splat(0, dtype, lanes))
-        for lane in range(min(valid, lanes)):
-            gathered.store_scalar(lane, array.scalar(start + address(runs, column + lane)))
+
+        def gather(lane: Expr) -> None:
+            gathered.store_scalar(lane, array.scalar(start + _address(runs, column + lane)))
+
+        if isinstance(valid, int):
+            for lane in range(min(valid, lanes)):
+                gather(lane)
+        else:
+            with loop(0, smaller(valid, lanes)) as lane:
+                gather(lane)
         return gathered.load(0)
+
+
+def offset(runs: Runs, place: Expr) -> Expr:
+    """Return the offset of a place along an axis, evaluated once."""
+    return let(_address(runs, place))
+
+
+def _address(runs: Runs, place: Expr) -> Expr:
+    """Two sizes that vary are divided at run time, since their quotient may be no polynomial."""
+    return address(runs, index(place) if symbols_of(runs[1:]) else place)

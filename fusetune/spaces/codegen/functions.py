@@ -13,7 +13,8 @@ from functools import cache, reduce
 import numpy as np
 from tvm import tirx
 
-from fusetune.spaces.codegen.vector import Expr, hold, rounded_to_bfloat16, splat
+from fusetune.sizes import is_varying
+from fusetune.spaces.codegen.vector import Expr, hold, index, rounded_to_bfloat16, splat
 
 # 2^x within 1e-7, for |x| ≤ 1/2.
 _EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(
@@ -84,6 +85,8 @@ class Functions:
     CHEAP = ("add", "subtract", "multiply", "divide", "abs", "sqrt", "log", "round_to_float16")
 
     def constant(self, value: float) -> Expr:
+        if is_varying(value):
+            return splat(index(value).astype(self.dtype), self.dtype, self.lanes)
         return splat(int(value) if "int" in self.dtype else float(value), self.dtype, self.lanes)
 
     def hold(self, value: Expr) -> Expr:
@@ -120,6 +123,14 @@ class Functions:
         For a constant operand, LLVM removes the test.
         """
         return result if "int" in self.dtype else tirx.Select(tirx.isnan(operand), operand, result)
+
+    def first_lanes(self, count: Expr, value: Expr, other: Expr) -> Expr:
+        """Return the first `count` lanes of `value`, and the rest of `other`."""
+        lanes = self.lanes
+        if isinstance(count, int):
+            return tirx.Shuffle([value, other], [*range(count), *range(lanes + count, 2 * lanes)])
+        limit = splat(index(count).astype("int32"), "int32", lanes)
+        return tirx.Select(tirx.Ramp(0, 1, lanes) < limit, value, other)
 
     def where(self, condition: Expr, a: Expr, b: Expr) -> Expr:
         return tirx.Select(self.constant(0) < condition, a, b)

@@ -42,6 +42,8 @@ def _function(op: str) -> Callable[..., Array]:
 
 def addresses(layout: Layout) -> Array:
     """Return the place of each element of a view, in an array of the view's shape."""
+    if 0 in layout.shape:
+        return np.zeros(layout.shape, np.int64)
     places = np.ix_(*map(np.arange, layout.shape))
     found = sum(address(runs, place) for runs, place in zip(layout.axes, places, strict=True))
     return np.broadcast_to(found, layout.shape)
@@ -77,7 +79,7 @@ def evaluate(
             elif op == "load":
                 value = viewed(inputs[int(number)], formula.operands[int(number)].layout)
             elif op in ("sum", "max", "max_number"):
-                reduce = np.sum if op == "sum" else np.max
+                reduce = np.sum if op == "sum" else partial(np.max, initial=-np.inf)
                 value = reduce(np.broadcast_to(given[0], shape), axis=1, keepdims=True)
             else:
                 value = _function(op)(*given)
@@ -104,6 +106,8 @@ def formula_bounds(
     a tie may be rounded either way. The output's layout may have any axes that make that domain.
     """
     shape = output.layout.shape if product is None else product.shape
+    if 0 in shape:  # so there is nothing to check
+        return Bounds(*np.full((2, max(0, output.layout.span)), np.nan))
     products = [product]
     if product is not None and np.any(error):
         products = [product - error, product + error]

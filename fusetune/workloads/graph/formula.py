@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusetune.sizes import is_varying
 from fusetune.workloads.graph.layout import Inexpressible, Layout, is_flat
 from fusetune.workloads.graph.nodes import FLOATS
 
@@ -19,7 +20,10 @@ _GELU_SLOPE = math.sqrt(8 / math.pi)
 
 
 class Term(NamedTuple):
-    """An operation on earlier terms. `number` is a constant's value, or the operand of a load."""
+    """An operation on earlier terms.
+
+    `number` is the operand of a load, or a constant's value. That may be a size that varies.
+    """
 
     op: str
     arguments: tuple[int, ...] = ()
@@ -106,6 +110,8 @@ class Value:
 
 
 def constant(terms: dict[Term, int], number: float) -> Value:
+    if is_varying(number):
+        return Value(terms, Term("constant", (), number))
     with np.errstate(over="ignore"):
         return Value(terms, Term("constant", (), float(np.float32(number))))
 
@@ -115,7 +121,7 @@ def _divide(a: Value, b: Value) -> Value:
 
     No other constant has an exact inverse: 82 times the inverse of 41 may fall short of 2.
     """
-    fraction, exponent = math.frexp(b.term.number)
+    fraction, exponent = math.frexp(0 if is_varying(b.term.number) else b.term.number)
     if b.term.op == "constant" and abs(fraction) == 0.5 and abs(exponent) < 126:
         return a * (1 / b.term.number)
     return a / b
