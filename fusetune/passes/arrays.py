@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from fusetune.arrays import Array, numpy_dtype
 from fusetune.errors import InputError, suggest
+from fusetune.sizes import is_varying, parse_size
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.outline import Source
 
@@ -72,10 +74,10 @@ def fix_sizes(
     """Return each input's shape and each named size.
 
     They come from the spec, and from the arrays `given` under each of its keys. Raise if these
-    disagree or leave a size open.
+    disagree or leave a size open. An array may have any length along an axis that varies.
     """
-    named = {size for each in declared.values() for size in each.sizes or () if type(size) is str}
-    require_known("sizes", source.sizes, sorted(named), "a size that the model names")
+    named = [size for each in declared.values() for size in each.sizes or () if type(size) is str]
+    require_known("sizes", source.sizes, sorted({*named}), "a size that the model names")
     sizes = {name: (size, "workload.sizes") for name, size in source.sizes.items()}
     shapes: dict[str, Shape] = {}
     sources = {key: {n: a.shape for n, a in arrays.items()} for key, arrays in given.items()}
@@ -84,17 +86,39 @@ def fix_sizes(
         for name, shape in entries.items():
             wanted, where = shapes.get(name, declared[name].sizes), f"{name} in workload.{key}"
             pairs = list(zip(wanted or (), shape, strict=False))
-            differs = any(type(size) is int and size != actual for size, actual in pairs)
-            if differs or 0 in shape or (wanted is not None and len(wanted) != len(shape)):
-                expected = "no empty axis" if 0 in shape else _spell(wanted or ())
+            differs = any(
+                type(size) is type(actual) is int and size != actual for size, actual in pairs
+            )
+            if differs or (wanted is not None and len(wanted) != len(shape)):
+                expected = _spell(wanted or ())
                 raise InputError(f"{where} is {_spell(shape)}, and the model takes {expected}.")
             for size, actual in pairs:
                 if type(size) is str and sizes.setdefault(size, (actual, where))[0] != actual:
                     other, there = sizes[size]
-                    raise InputError(f"{size} is {other} for {there}, but {actual} for {where}.")
-            shapes[name] = shape
+                    if key == "inputs" or not is_varying(other):
+                        raise InputError(
+                            f"{size} is {other} for {there}, but {actual} for {where}."
+                        )
+            shapes.setdefault(name, shape)
     fixed = {name: size for name, (size, _) in sizes.items()}
-    return {n: shapes.get(n) or _shape(n, each, fixed) for n, each in declared.items()}, fixed
+    for name in (each for each in named if each not in source.sizes and not each.isidentifier()):
+        with contextlib.suppress(ValueError):  # it may be an expression, such as "past + 1"
+            size = parse_size(name, fixed)
+            if name not in fixed or (is_varying(size) and not is_varying(fixed[name])):
+                fixed[name] = size
+    found = {}
+    for name, each in declared.items():
+        if name in shapes and each.sizes is not None:
+            axes = zip(each.sizes, shapes[name], strict=True)
+            shapes[name] = tuple(fixed[size] if type(size) is str else n for size, n in axes)
+        found[name] = shapes[name] if name in shapes else _shape(name, each, fixed)
+    for key, entries in {"inputs": source.inputs, **sources}.items():
+        for name in (name for name in entries if 0 in found[name]):
+            raise InputError(
+                f"{name} in workload.{key} is {_spell(entries[name])}, and the model takes no "
+                "empty axis."
+            )
+    return found, {name: fixed[name] for name in named if name in fixed}
 
 
 def _shape(name: str, declared: Declared, fixed: Mapping[str, int]) -> Shape:
@@ -111,7 +135,7 @@ def _shape(name: str, declared: Declared, fixed: Mapping[str, int]) -> Shape:
             f"Input {name} has a size that the model leaves open. "
             f"Add inputs: {{{name}: [...]}} to the workload, or a sample."
         )
-    return tuple(size for size in shape if isinstance(size, int))
+    return tuple(size for size in shape if not isinstance(size, str | None))
 
 
 def _spell(sizes: Sequence[int | str | None]) -> str:

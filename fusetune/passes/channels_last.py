@@ -14,6 +14,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op as R
 
+from fusetune.passes.extents import as_expression, size_of
 from fusetune.passes.normalising import REDUCTIONS
 from fusetune.passes.rewriting import (
     Expr,
@@ -123,7 +124,8 @@ def _channels_last(writer: Writer, call: Expr, rank: int) -> Expr | None:
         return with_attributes(call, axis=to_first(rank)[attrs.axis])
     if op == "strided_slice":
         axes = _moved(call.args[1].fields, rank)
-        return R.strided_slice(x, axes, *([*map(int, each.fields)] for each in call.args[2:]))
+        lists = ([*map(as_expression, map(size_of, each.fields))] for each in call.args[2:])
+        return R.strided_slice(x, axes, *lists, assume_inbound=attrs.assume_inbound)
     if op == "pad":
         widths = [int(attrs.pad_width[2 * axis + end]) for axis in to_last(rank) for end in (0, 1)]
         return R.nn.pad(x, widths, attrs.pad_mode, attrs.pad_value)

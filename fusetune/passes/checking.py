@@ -18,7 +18,8 @@ from fusetune.errors import InputError
 from fusetune.passes.importing import Imported
 from fusetune.passes.references import Arrays, Reference, Run, find_reference
 from fusetune.passes.rewriting import Expr, bindings, op_of, outputs_of, shape_of
-from fusetune.passes.samples import distinct_samples
+from fusetune.passes.samples import distinct_samples, fitted, with_open_rows
+from fusetune.sizes import Point, at, is_varying, symbols_of
 from fusetune.workloads.accuracy import Accuracy, relative_error
 from fusetune.workloads.cases import read_case_file
 from fusetune.workloads.graph.kernels import digest_of
@@ -51,7 +52,7 @@ def index_limits(function: Any) -> tuple[IndexLimit, ...]:
             test: Expr = values.get(choice.args[0])
             plain = op_of(test) == "less" and test.args[0].same_as(choice.args[2])
             indices = _origin(values, choice.args[2]) if plain else None
-        if any(param.same_as(indices) for param in function.params):
+        if any(param.same_as(indices) for param in function.params) and not is_varying(count):
             limit = IndexLimit(indices.name, -count if wraps else 0, count - 1)
             limits[limit.name] = min(limits.get(limit.name, limit), limit, key=lambda x: x.most)
     return tuple(limits.values())
@@ -63,112 +64,142 @@ class Cases(NamedTuple):
     digest: str  # of the samples that the error is measured on
 
 
-def store_cases(
-    imported: Imported,
-    source: Source,
-    inputs: Sequence[Argument],
-    outputs: Sequence[Argument],
-    tolerance: float,
-    folder: Path,
-) -> Cases:
-    """Write two cases, and under a limit on the error one for each distinct sample.
+class CaseWriter:
+    """Writes a model's cases at any point of its ranges, all with one reference.
 
-    The first uses the spec's first sample, and random values for inputs that it lacks. The second
-    uses its last, or else shuffles its only one, and draws the rest again.
+    The first case uses the spec's first sample, and random values for inputs that it lacks. The
+    second uses its last, or else shuffles its only one, and draws the rest again. Under a limit on
+    the error, each distinct sample gives a case too.
     """
-    function, rng = imported.module["main"], np.random.default_rng(0)
-    values = dict(bindings(function))
-    matmuls = [value for value in values.values() if op_of(value) == "matmul"]
-    depths = {
-        getattr(_origin(values, each.args[1]), "name", ""): shape_of(each.args[0])[-1]
-        for each in matmuls
-    }
 
-    def draw(sample: Arrays, vary: Callable[[Array, np.random.Generator], Array]) -> Arrays:
-        return {
-            each.name: vary(sample[each.name], rng)
-            if each.name in sample
-            else _random(each, depths.get(each.name, 1), rng)
-            for each in inputs
+    def __init__(
+        self,
+        imported: Imported,
+        source: Source,
+        inputs: Sequence[Argument],
+        outputs: Sequence[Argument],
+    ) -> None:
+        self.imported, self.source, self.inputs, self.outputs = imported, source, inputs, outputs
+        values = dict(bindings(function := imported.module["main"]))
+        self._limits = index_limits(function)
+        self._depths = {
+            getattr(_origin(values, each.args[1]), "name", ""): shape_of(each.args[0])[-1]
+            for each in values.values()
+            if op_of(each) == "matmul"
         }
+        self._is_random = any(each.name not in imported.sample for each in inputs)
+        self._has_limit = source.max_error is not None or imported.is_quantised
+        self._reference: Reference | None = None
+        self._point: Point = {}
+        self._rng = np.random.default_rng(0)
 
-    def stored(name: str, case: Arrays, answers: Sequence[Array]) -> bool:
-        """Write a case, and return whether its answers can be checked.
+    def write(self, point: Point, folder: Path) -> list[str]:
+        """Write the cases at a point, and return the digests of the samples that they use."""
+        self._point, self._rng = point, np.random.default_rng(0)
+        samples = distinct_samples(self.imported.sample, self.source, self._limits, self.inputs)
+        first = next(samples)
+        case = self._draw(first.arrays, _unchanged)
+        what = "the sample" if self.imported.sample else "random inputs"
+        if self._reference:
+            answers = self._run(case, what)
+        else:
+            self._reference, answers = find_reference(self.imported, case)
+        if self.imported.onnx:
+            outputs = at(tuple(self.outputs), point)
+            _require_same_signature(self.imported, outputs, answers, self._reference)
+        self._require_stored(folder / CASE_FILES[0], case, answers, what)
 
-        An unwritten output is NaN too. So only the sample's own NaN may reach one, and in part.
-        """
-        expected = [a.astype("float64" if "float" in a.dtype.name else "int64") for a in answers]
-        held = (a.view(held_dtype(a.dtype.name)) for a in case.values())
-        np.savez(folder / name, *held, *expected)
-        is_spoilt = np.all if any((a != a).any() for a in case.values()) else np.any
-        return not any(is_spoilt(np.isnan(each)) for each in expected)
-
-    def require_stored(name: str, case: Arrays, answers: Sequence[Array], what: str) -> None:
-        if not stored(name, case, answers):
+        if self._is_random and not self.source.more_samples and self._has_limit:
+            samples = itertools.repeat(first, _RANDOM_SAMPLES - 1)
+        digests, is_constant = [first.digest], first.is_constant
+        if self._has_limit:
+            shutil.copyfile(folder / CASE_FILES[0], folder / sample_file(0))
+        for sample in samples if self._has_limit else deque(samples, maxlen=1):
+            other, file = self._draw(sample.arrays, _unchanged), folder / sample_file(len(digests))
+            self._require_stored(file, other, self._run(other, sample.name), sample.name)
+            digests.append(sample.digest)
+            is_constant &= sample.is_constant
+        if self.source.max_error is not None and is_constant and not self._is_random:
             raise InputError(
-                f"The model gives NaN on {what}, so nothing can be checked. "
-                "Give a sample with values that suit it."
+                "workload.sample: every input holds one value throughout, so the scales and the "
+                "error would say nothing of real inputs. Give real ones."
             )
 
-    samples = distinct_samples(imported.sample, source, index_limits(function))
-    first = next(samples)
-    case = draw(first.arrays, _unchanged)
-    reference, answers = find_reference(imported, case)
-    if imported.onnx:
-        _require_same_signature(imported, outputs, answers, reference)
-    require_stored(
-        CASE_FILES[0], case, answers, "the sample" if imported.sample else "random inputs"
-    )
+        if digests[1:]:
+            shutil.copyfile(folder / sample_file(len(digests) - 1), folder / CASE_FILES[1])
+        elif not self._store_shuffled(first.arrays, folder / CASE_FILES[1]):
+            _store(folder / CASE_FILES[1], case, answers)
+        return digests
 
-    is_random = any(each.name not in imported.sample for each in inputs)
-    has_limit = source.max_error is not None or imported.is_quantised
-    if is_random and not source.more_samples and has_limit:
-        samples = itertools.repeat(first, _RANDOM_SAMPLES - 1)
-    digests, is_constant = [first.digest], first.is_constant
-    if has_limit:
-        shutil.copyfile(folder / CASE_FILES[0], folder / sample_file(0))
-    for sample in samples if has_limit else deque(samples, maxlen=1):
-        other = draw(sample.arrays, _unchanged)
+    def write_first(self, tolerance: float, folder: Path) -> Cases:
+        """Write the cases at the source's own point, and settle the limit on the error there."""
+        digests, limit = self.write(self.source.point, folder), self.source.max_error
+        assert self._reference
+        if limit is None and self.imported.is_quantised:
+            files = [folder / sample_file(number) for number in range(len(digests))]
+            limit = _default_limit(self._reference, files, self.inputs, tolerance)
+        kind = self._is_random, self.source.max_error is not None
+        accuracy = None if limit is None else Accuracy.over(len(digests), limit, *kind)
+        return Cases(self._reference, accuracy, digest_of(digests))
+
+    def _draw(self, sample: Arrays, vary: Callable[[Array, np.random.Generator], Array]) -> Arrays:
+        case = {}
+        for ranged in self.inputs:
+            name, argument = ranged.name, at(ranged, self._point)
+            array = fitted(sample[name], argument.shape) if name in sample else None
+            if array is None:
+                depth = max(at(self._depths.get(name, 1), self._point), 1)
+                case[name] = _random(argument, depth, self._rng)
+                continue
+            case[name] = vary(array, self._rng) if array.size else array
+            if argument != ranged and not np.array_equal(case[name], sample[name]):
+                case[name] = with_open_rows(case[name], sample[name])
+        return case
+
+    def _where(self, what: str) -> str:
+        """Add the sizes to the name of a case, if they vary."""
+        sizes = [f"{each} = {self._point[each.name]}" for each in symbols_of(self.inputs)]
+        return f"{what} at {', '.join(sizes)}" if sizes else what
+
+    def _run(self, case: Arrays, what: str) -> Sequence[Array]:
+        assert self._reference
         try:
-            results = reference.run(other)
+            return self._reference.run(case)
         except Exception as error:
             cause = " ".join(str(error).split())[-300:]
             raise InputError(
-                f"workload.sample: the model can't run on {sample.name} ({cause})."
+                f"workload.sample: the model can't run on {self._where(what)} ({cause})."
             ) from None
-        require_stored(sample_file(len(digests)), other, results, sample.name)
-        digests.append(sample.digest)
-        is_constant &= sample.is_constant
 
-    if source.max_error is not None and is_constant and not is_random:
-        raise InputError(
-            "workload.sample: every input holds one value throughout, so the scales and the error "
-            "would say nothing of real inputs. Give real ones."
-        )
+    def _require_stored(
+        self, file: Path, case: Arrays, answers: Sequence[Array], what: str
+    ) -> None:
+        if not _store(file, case, answers):
+            raise InputError(
+                f"The model gives NaN on {self._where(what)}, so nothing can be checked. "
+                "Give a sample with values that suit it."
+            )
 
-    def store_shuffled() -> None:
+    def _store_shuffled(self, sample: Arrays, file: Path) -> bool:
         # If columns mean different things, the model may refuse a full shuffle. Then shuffle rows.
         for vary in (_shuffled, _with_rows_shuffled):
             with contextlib.suppress(Exception):
-                varied = draw(first.arrays, vary)
-                if stored(CASE_FILES[1], varied, reference.run(varied)):
-                    return
-        stored(CASE_FILES[1], case, answers)
+                varied = self._draw(sample, vary)
+                if _store(file, varied, self._run(varied, "")):
+                    return True
+        return False
 
-    if digests[1:]:
-        shutil.copyfile(folder / sample_file(len(digests) - 1), folder / CASE_FILES[1])
-    else:
-        store_shuffled()
-    limit = source.max_error
-    if limit is None and imported.is_quantised:
-        files = [folder / sample_file(number) for number in range(len(digests))]
-        limit = _default_limit(reference, files, inputs, tolerance)
-    accuracy = (
-        None
-        if limit is None
-        else Accuracy.over(len(digests), limit, is_random, source.max_error is not None)
-    )
-    return Cases(reference, accuracy, digest_of(digests))
+
+def _store(file: Path, case: Arrays, answers: Sequence[Array]) -> bool:
+    """Write a case, and return whether its answers can be checked.
+
+    An unwritten output is NaN too. So only the sample's own NaN may reach one, and in part.
+    """
+    expected = [a.astype("float64" if "float" in a.dtype.name else "int64") for a in answers]
+    held = (a.view(held_dtype(a.dtype.name)) for a in case.values())
+    np.savez(file, *held, *expected)
+    is_spoilt = np.all if any((a != a).any() for a in case.values()) else np.any
+    return not any(each.size and is_spoilt(np.isnan(each)) for each in expected)
 
 
 def _default_limit(

@@ -6,6 +6,7 @@ before a convolution joins its own, and a batch norm after it joins its weights 
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from tvm.relax import op as R
 
 from fusetune.arrays import ceil_div
 from fusetune.passes.channels_last import spatial_axes, to_first
+from fusetune.passes.extents import sliced
 from fusetune.passes.rewriting import (
     Constant,
     Expr,
@@ -29,6 +31,7 @@ from fusetune.passes.rewriting import (
     tensors_in,
     users_of,
 )
+from fusetune.sizes import most
 from fusetune.workloads.graph.nodes import FLOATS
 
 
@@ -48,7 +51,9 @@ def window_numbers(call: Expr, shape: Sequence[int]) -> tuple[int, ...] | None:
             [*map(int, each)] for each in (attrs.pool_size, attrs.strides, attrs.padding)
         )
         each_axis = zip(sizes, shape[1:], window, strides, padding, strict=False)
-        touches = all(0 <= p < k and (count - 1) * s - p < n for n, count, k, s, p in each_axis)
+        touches = all(
+            0 <= p < k and most((count - 1) * s - p - n) < 0 for n, count, k, s, p in each_axis
+        )
         is_last = attrs.layout == attrs.out_layout == f"N{spatial_axes(len(shape))}C"
         is_plain = is_last and touches and {*map(int, attrs.dilation)} == {1}
         return (attrs.count_include_pad, *window, *strides, *padding) if is_plain else None
@@ -211,7 +216,7 @@ def _transposed(writer: Writer, conv: _Convolution, extra: Sequence[int], layout
         w = emit(R.take(w, relax.const(taps, "int64"), 1 + 2 * axis, mode="clip"))
         padding[axis], padding[rank + axis] = (
             max(0, back - start // s),
-            max(0, ceil_div(end, s) - n),
+            max(0, ceil_div(end - n * s, s)),
         )
         skipped = (back - padding[axis]) * s
         kept.append((start - skipped, end - skipped))
@@ -225,8 +230,8 @@ def _transposed(writer: Writer, conv: _Convolution, extra: Sequence[int], layout
     y = emit(R.reshape(y, (batch, *counts, groups, *conv.strides, outputs)))
     interleaved = [at for axis in range(rank) for at in (1 + axis, rank + 2 + axis)]
     y = emit(R.permute_dims(y, [0, *interleaved, rank + 1, 2 * rank + 2]))
-    whole = (batch, *np.multiply(counts, conv.strides).tolist(), groups * outputs)
+    whole = (batch, *map(operator.mul, counts, conv.strides), groups * outputs)
     y = emit(R.reshape(y, whole), f"{conv.name}#spread")
     bounds = map(list, zip(*kept, strict=True))
-    y = emit(R.strided_slice(y, [*range(1, rank + 1)], *bounds), f"{conv.name}#cropped")
+    y = emit(sliced(y, [*range(1, rank + 1)], *bounds), f"{conv.name}#cropped")
     return _in_layout(writer, y, layout, conv.name)

@@ -32,7 +32,8 @@ def misread_operator(model: Model) -> str | None:
     whole.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, nodes))
     folder.mkdir()
     onnx.save_model(whole, folder / "every.onnx", save_as_external_data=True)
-    imported = import_onnx(Source(folder, onnx=folder / "every.onnx"), folder)
+    shapes = {each.name: each.shape for each in model.signature[: len(model.inputs)]}
+    imported = import_onnx(Source(folder, onnx=folder / "every.onnx", inputs=shapes), folder)
 
     given = zip(model.inputs, model.case(0)[0], strict=True)
     case = {each.name: array.view(numpy_dtype(each.dtype)) for each, array in given}

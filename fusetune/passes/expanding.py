@@ -10,7 +10,9 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op as R
 
+from fusetune.passes.extents import as_expression, require_at_most
 from fusetune.passes.rewriting import Expr, Writer, dtype_of, op_of, shape_of
+from fusetune.sizes import symbols_of
 
 _HEADS_FIRST, _HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 
@@ -37,13 +39,16 @@ def _along_middle_axis(writer: Writer, variable: Any, call: Expr) -> Expr:
     shape, axis = (
         ((math.prod(shape),), 0) if attrs.axis is None else (shape, attrs.axis % len(shape))
     )
-    x = emit(R.reshape(call.args[0], (math.prod(shape[:axis]), shape[axis], -1)))
+    inner = math.prod(shape[axis + 1 :]) if symbols_of(shape) else -1
+    x = emit(R.reshape(call.args[0], (math.prod(shape[:axis]), shape[axis], inner)))
     if op.startswith("cum"):
         dtype = dtype_of(variable)
         x = emit(R.astype(x, "float32" if dtype in ("float16", "bfloat16") else dtype))
         totals = emit(getattr(R, op)(x, 1, exclusive=bool(attrs.exclusive)))
         return R.reshape(emit(R.astype(totals, dtype)), shape)
-    k = int(attrs.k) if op == "topk" and attrs.k > 0 else shape[axis]
+    k = int(attrs.k if op == "topk" and attrs.k > 0 else shape[axis])
+    if symbols_of(shape[axis]):
+        require_at_most(k, shape[axis])
     both = emit(
         R.topk(x, k, 1, "both", attrs.largest if op == "topk" else attrs.descending, "int64")
     )
@@ -65,8 +70,15 @@ def _attention(writer: Writer, call: Expr) -> Expr:
     scores = emit(R.multiply(scores, relax.const(factor, dtype)))
     if causal:
         queries, keys = shape_of(scores)[-2:]
-        ahead = abs(queries - keys) if causal == "BottomRight" else 0
-        biases.append(relax.const(np.triu(np.full((queries, keys), -np.inf), ahead + 1), dtype))
+        ahead = (
+            0 if causal != "BottomRight" else keys - queries if keys >= queries else queries - keys
+        )
+        if symbols_of((queries, keys)):
+            hidden = emit(R.broadcast_to(relax.const(-np.inf, dtype), (queries, keys)))
+            biases.append(emit(R.triu(hidden, as_expression(ahead + 1))))
+        else:
+            hidden = np.full((queries, keys), -np.inf)
+            biases.append(relax.const(np.triu(hidden, ahead + 1), dtype))
     for bias in biases:
         scores = emit(R.add(scores, bias))
     return R.permute_dims(emit(R.matmul(emit(R.nn.softmax(scores)), value)), _HEADS_FIRST)

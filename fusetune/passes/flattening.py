@@ -18,6 +18,7 @@ from tvm.relax import op as R
 from fusetune.arrays import ITEM_BYTES
 from fusetune.operators.gemm.workload import OUT_DTYPES
 from fusetune.passes.convolutions import window_numbers
+from fusetune.passes.extents import picked, size_of, sliced
 from fusetune.passes.normalising import REDUCTIONS, over_last_axis
 from fusetune.passes.rewriting import (
     Expr,
@@ -31,10 +32,12 @@ from fusetune.passes.rewriting import (
     scalar_of,
     shape_of,
     substitute,
+    symbols_in,
     tensors_in,
     with_main,
 )
 from fusetune.passes.stored import Stored, store
+from fusetune.sizes import least, most
 from fusetune.workloads.graph.formula import MAPS, POWERS, ROWS, TESTS
 from fusetune.workloads.graph.layout import Move, Shape
 from fusetune.workloads.graph.nodes import BYTES, FLOATS, Graph, Kind, Node
@@ -53,9 +56,9 @@ def _split_to_slices(writer: Writer, variable: Any, value: Expr) -> Expr:
     if (split := writer.source(whole, "split")) is None:
         return value
     axis = split.attrs.axis % split.args[0].ty.ndim
-    sizes = [int(piece.shape.values[axis]) for piece in whole.ty.fields]
+    sizes = [size_of(piece.shape.values[axis]) for piece in whole.ty.fields]
     start = sum(sizes[: value.index])
-    return R.strided_slice(split.args[0], [axis], [start], [start + sizes[value.index]])
+    return sliced(split.args[0], [axis], [start], [start + sizes[value.index]])
 
 
 def _rejoin(writer: Writer, variable: Any, value: Expr) -> Expr:
@@ -74,7 +77,7 @@ def _rejoin(writer: Writer, variable: Any, value: Expr) -> Expr:
         return value
     if shape_of(whole) == shape_of(variable):
         return whole
-    return R.strided_slice(whole, [axis], [spans[0][0]], [spans[-1][1]])
+    return sliced(whole, [axis], [spans[0][0]], [spans[-1][1]])
 
 
 def _regular_matmul(writer: Writer, variable: Any, value: Expr) -> Expr:
@@ -85,7 +88,7 @@ def _regular_matmul(writer: Writer, variable: Any, value: Expr) -> Expr:
     lhs = writer.emit(R.expand_dims(lhs, 0)) if lhs.ty.ndim == 1 else lhs
     rhs = writer.emit(R.expand_dims(rhs, 1)) if rhs.ty.ndim == 1 else rhs
     batch = shape_of(writer.emit(R.matmul(lhs, rhs)))[:-2]
-    if math.prod(shape_of(rhs)[:-2]) > 1:
+    if most(math.prod(shape_of(rhs)[:-2])) > 1:
         lhs, rhs = (
             each
             if math.prod(shape_of(each)[:-2]) == math.prod(batch)
@@ -141,9 +144,9 @@ def flatten(
         node = Node(
             variable.name, _op(whole), Kind.OTHER, shape_of(variable), dtype_of(variable), operands
         )
-        node = replace(
-            node, definition=f"{definition_of(module, whole)}{call.index if item else ''}"
-        )
+        definition = f"{definition_of(module, whole)}{call.index if item else ''}"
+        symbols = symbols_in(whole) if writer.is_ranged else ()
+        node = replace(node, definition=definition, symbols=symbols)
         nodes[node.name] = node if item else _classified(node, value)
         return variable
 
@@ -183,6 +186,8 @@ def definition_of(module: Any, call: Expr) -> str:
             return str([*map(settings, value.fields)])
         if isinstance(value, tvm.ir.GlobalVar):
             return str(tvm_ffi.structural_hash(module[value]))
+        if symbols_in(value):
+            return str([*map(size_of, getattr(value, "values", [value]))])
         return "_" if isinstance(value, relax.Var) else str(value)
 
     return f"{call.op.name}({call.attrs!r}, {[*map(settings, call.args)]})"
@@ -191,14 +196,14 @@ def definition_of(module: Any, call: Expr) -> str:
 def _slice_moves(call: Expr) -> tuple[Move, ...]:
     """Describe a strided_slice as ("slice", axis, start, count, step) for each cut axis."""
     shape, (_, *lists) = shape_of(call.args[0]), call.args
-    axes, starts, ends, *steps = ([int(each) for each in listed.fields] for listed in lists)
+    axes, starts, ends, *steps = ([*map(size_of, listed.fields)] for listed in lists)
     moves = []
-    for axis, *bounds in zip(
+    for axis, start, end, step in zip(
         axes, starts, ends, steps[0] if steps else [1] * len(axes), strict=True
     ):
-        picked = range(shape[axis])[slice(*bounds)]
-        if picked != range(shape[axis]):
-            moves.append(("slice", axis % len(shape), picked.start, len(picked), picked.step))
+        first, count = picked(shape[axis], start, end, step)
+        if count != shape[axis] or (step < 0 and most(count) > 1):
+            moves.append(("slice", axis % len(shape), first, count, step))
     return tuple(moves)
 
 
@@ -213,7 +218,7 @@ def moves_of(call: Expr, shape: Shape) -> tuple[Move, ...] | None:
         return (("permute", tuple(int(axis) % len(shape) for axis in axes)),)
     if op == "take" and not call.args[1].ty.ndim and call.attrs.axis is not None:
         axis, place = call.attrs.axis % call.args[0].ty.ndim, scalar_of(call.args[1])
-        if place is not None and 0 <= place < shape_of(call.args[0])[axis]:
+        if place is not None and 0 <= place < least(shape_of(call.args[0])[axis]):
             return ("slice", axis, int(place), 1, 1), ("reshape", shape)
     if op == "strided_slice" and all(move[4] > 0 for move in _slice_moves(call)):
         return _slice_moves(call)

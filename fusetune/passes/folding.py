@@ -29,6 +29,7 @@ from fusetune.passes.rewriting import (
     rewrite,
     shape_of,
     substitute,
+    symbols_in,
     tensors_in,
     with_main,
 )
@@ -74,6 +75,8 @@ def fold(module: Any, weights: Mapping[str, Stored], folder: Path) -> tuple[Any,
         tensors = tensors_in(value)
         foldable = all(each in known or isinstance(each, Constant) for each in tensors)
         if not (foldable and isinstance(value, relax.Call) and is_tensor(variable)):
+            return value
+        if writer.is_ranged and symbols_in(value):
             return value
         operands, shape = [*map(operand, tensors)], shape_of(variable)
         described = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tvm import relax
 from fusetune.arrays import Array
 from fusetune.errors import InputError, suggest, with_origin
 from fusetune.passes.arrays import Declared, fix_sizes, read_npz, require_known, typed
+from fusetune.passes.extents import as_expression
 from fusetune.passes.rewriting import dtype_of, is_tensor, rewrite, with_main
 from fusetune.passes.stored import Stored, store
 from fusetune.workloads.graph.outline import Source
@@ -35,7 +37,7 @@ class Origin:
 class Imported:
     """A model as it was read.
 
-    Its main function takes the inputs and the weights, by their own names, at fixed shapes.
+    Its main function takes the inputs and the weights, by their own names, at the spec's sizes.
     """
 
     slug: str
@@ -56,7 +58,7 @@ def unbind(source: Source, weights: dict[str, Stored]) -> dict[str, Array]:
 
 
 def import_relax(source: Source, folder: Path) -> Imported:
-    """Load the user's Relax function, with its sizes fixed and its weights kept apart."""
+    """Load the user's Relax function, with the spec's sizes and its weights kept apart."""
     assert source.relax
     module = _module(source.relax, source.folder, source.function)
     function = module["main"]
@@ -72,7 +74,8 @@ def import_relax(source: Source, folder: Path) -> Imported:
     for key, arrays in (("params", weights), ("sample", sample)):
         arrays |= {name: typed(key, name, a, declared[name].dtype) for name, a in arrays.items()}
     symbols = relax.analysis.defined_symbolic_vars(function)
-    function = function.bind_symbolic_vars({s: sizes[s.name] for s in symbols if s.name in sizes})
+    values = {each: as_expression(sizes[each.name]) for each in symbols if each.name in sizes}
+    function = function.bind_symbolic_vars(values)
     fixed = {
         param: relax.Var(param.name, relax.TensorType(shapes[param.name], dtype_of(param)))
         for param in function.params
@@ -124,8 +127,12 @@ def _declared(param: Any) -> Declared:
         raise InputError(f"The model's parameter {param.name} must be a tensor with a dtype.")
     if not isinstance(param.ty.shape, relax.ShapeExpr):
         return Declared([None] * param.ty.ndim if param.ty.ndim >= 0 else None, dtype_of(param))
-    sizes = [
-        int(size) if isinstance(size, tvm.tirx.IntImm) else getattr(size, "name", None)
-        for size in param.ty.shape.values
-    ]
-    return Declared(sizes, dtype_of(param))
+    return Declared([*map(_declared_size, param.ty.shape.values)], dtype_of(param))
+
+
+def _declared_size(size: Any) -> int | str:
+    """Return a size's number, or else its name or its expression in Python's syntax."""
+    if isinstance(size, tvm.tirx.IntImm):
+        return int(size)
+    text = str(size).strip().rpartition("\n")[2]
+    return getattr(size, "name", None) or re.sub(r"T\.int\d+\((\d+)\)", r"\1", text)

@@ -8,9 +8,9 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op as R
 
+from fusetune.passes.extents import size_tensor
 from fusetune.passes.rewriting import Expr, Writer, dtype_of, op_of, shape_of
 from fusetune.sizes import symbols_of
-from fusetune.spaces.codegen.vector import index
 
 _BY_AXIS = ("index_tensor", "index_put")  # these take a tensor of indices for each axis
 
@@ -38,18 +38,14 @@ def clip_indices(writer: Writer, variable: Any, value: Expr) -> Expr:
 def _within(writer: Writer, indices: Expr, sizes: int | tuple[int, ...]) -> Expr:
     """Clip indices to `sizes`, after counting negative ones back from the end."""
     emit, dtype = writer.emit, dtype_of(indices)
-    lasts = tuple(each - 1 for each in sizes) if isinstance(sizes, tuple) else sizes - 1
-    zero, count, last = (_tensor_of(writer, each, dtype) for each in (0, sizes, lasts))
+
+    def tensor(numbers: Any) -> Expr:
+        numbers = np.array(numbers, object)
+        if not symbols_of([*numbers.flat]):
+            return relax.const(numbers.astype(dtype), dtype)
+        vector = emit(R.astype(size_tensor(emit, [*numbers.flat]), dtype))
+        return emit(R.reshape(vector, numbers.shape))
+
+    zero, count, last = map(tensor, (0, sizes, np.array(sizes, object) - 1))
     wrapped = emit(R.where(emit(R.less(indices, zero)), emit(R.add(indices, count)), indices))
     return emit(R.minimum(emit(R.maximum(wrapped, zero)), last))
-
-
-def _tensor_of(writer: Writer, sizes: int | tuple[int, ...], dtype: str) -> Expr:
-    """Return a scalar or a vector that holds these sizes, some of which may vary."""
-    if not symbols_of(sizes):
-        return relax.const(np.asarray(sizes, dtype), dtype)
-    if isinstance(sizes, tuple):
-        parts = [writer.emit(R.reshape(_tensor_of(writer, each, dtype), (1,))) for each in sizes]
-        return writer.emit(R.concat(parts))
-    vector = writer.emit(R.arange(index(sizes), index(sizes + 1), 1, dtype))
-    return writer.emit(R.reshape(vector, ()))

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import relax
 from tvm.relax import op as R
 
 from fusetune.arrays import numpy_dtype
 from fusetune.errors import InputError
 from fusetune.passes.expanding import expand
+from fusetune.passes.extents import DATA_DECIDE, size_of, size_tensor
 from fusetune.passes.importing import Imported, Origin
 from fusetune.passes.indices import clip_indices
+from fusetune.passes.ranged.agreement import Refusal, require_agreement
 from fusetune.passes.rewriting import (
     Constant,
     Expr,
@@ -32,6 +33,7 @@ from fusetune.passes.rewriting import (
     substitute,
 )
 from fusetune.passes.stored import store
+from fusetune.sizes import Undecided, symbols_of
 
 REDUCTIONS = ("sum", "mean", "max", "min", "variance")
 
@@ -71,28 +73,41 @@ def normalise(imported: Imported, folder: Path) -> Imported:
 
 
 def _make_static(origins: Mapping[str, Origin], writer: Writer, variable: Any, value: Expr) -> Expr:
-    """Make every size a number, and drop what does nothing in inference."""
+    """Make every size a number or a `Size`, and drop what does nothing in inference."""
     op = op_of(value)
     if op == "shape_of":
         return value.args[0].ty.shape
     if op == "shape_to_tensor" and isinstance(value.args[0], relax.ShapeExpr):
-        return relax.const(np.array([*map(int, value.args[0].values)], np.int64), "int64")
+        if symbols_of(sizes := [*map(size_of, value.args[0].values)]):
+            return size_tensor(writer.emit, sizes)
+        return relax.const(np.array(sizes, np.int64), "int64")
     if op == "tensor_to_shape" and isinstance(value.args[0], Constant):
         return relax.ShapeExpr(value.args[0].value.numpy().tolist())
     if op == "stop_lift_params":
         return value.args[0]
     if op == "dropout":
         return relax.Tuple([value.args[0], writer.emit(R.ones_like(value.args[0]))])
-    result = writer.emit(value, variable.name)
-    sizes = getattr(result.ty.shape, "values", [None]) if is_tensor(result) else ()
-    if not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
+    result, where = writer.emit(value, variable.name), origins.get(variable.name, op)
+    try:
+        if writer.is_ranged:
+            require_agreement(writer.source(result, op) if op else result)
+        if is_tensor(result) and not isinstance(result.ty.shape, relax.ShapeExpr):
+            raise Undecided(DATA_DECIDE)
+        shape = shape_of(result) if is_tensor(result) else ()
+    except Undecided as error:
+        if writer.is_ranged:
+            raise Refusal(where, error) from None
         raise InputError(
-            f"The data decide the size of a result of {origins.get(variable.name, op)}, and "
+            f"The data decide the size of a result of {where}, and "
             "kernels are built for fixed sizes. Tune the part of the model before it."
-        )
-    same_shape = op in ("reshape", "broadcast_to") and shape_of(result) == shape_of(value.args[0])
+        ) from None
+    same_shape = op in ("reshape", "broadcast_to") and shape == shape_of(value.args[0])
     same_type = op == "astype" and dtype_of(result) == dtype_of(value.args[0])
-    return value.args[0] if same_shape or same_type else result
+    if same_shape or same_type:
+        return value.args[0]
+    if op == "reshape" and symbols_of(shape):  # TVM spells -1 as a division, perhaps by zero
+        return R.reshape(value.args[0], shape)
+    return result
 
 
 def _keep_nan_in_self_ops(writer: Writer, variable: Any, value: Expr) -> Expr:

@@ -35,12 +35,12 @@ def converts(node: Any, shapes: Sequence[Shape | None]) -> bool:
     return node.op_type in _OURS or node.op_type in _tvm_converters()
 
 
-class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
+class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
     """TVM's importer, for a graph whose nodes are named by their positions."""
 
-    def __init__(self) -> None:
+    def __init__(self, origins: list[Origin]) -> None:
         super().__init__({}, None)
-        self.current = 0
+        self.origins, self.current = origins, 0
         self.sources: dict[Expr, int] = {}  # the position of the node that gave each expression
 
     def _check_for_unsupported_ops(self, graph: Any) -> None:
@@ -55,21 +55,24 @@ class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
             result = tvms()
         else:
             raise NotImplementedError(f"it has no operator {op}")
+        self.note_source(result)
+        return result
+
+    def note_source(self, result: Expr) -> None:
         if isinstance(result, tvm.ir.Expr | relax.Expr):
             for each in (result, *getattr(result, "fields", ())):
                 self.sources.setdefault(each, self.current)
-        return result
 
 
-def convert(model: Any, origins: Sequence[Origin]) -> tuple[Any, dict[str, Origin]]:
+def convert(model: Any, importer: Importer) -> tuple[Any, dict[str, Origin]]:
     """Return the model in Relax, with the origins of its values by name."""
-    graph, importer = model.graph, _Importer()
-    for place, node in enumerate(graph.node):
-        node.name = str(place)
+    graph, origins = model.graph, importer.origins
     standard = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     try:
         with contextlib.redirect_stdout(io.StringIO()), catch_warnings(action="ignore"):
             module = importer.from_onnx(graph, next(standard, 1))
+    except InputError:
+        raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
         raise InputError(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from onnx.reference import ReferenceEvaluator
 from fusetune.arrays import Array
 from fusetune.errors import InputError
 from fusetune.passes.importing import Origin
+from fusetune.passes.ranged.agreement import Refusal
+from fusetune.sizes import Undecided
 from fusetune.workloads.graph.layout import Shape
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -36,55 +38,78 @@ def origin_of(node: Any) -> Origin:
     return Origin(f"the {node.op_type} node {which}", node.op_type, scope, bool(notes))
 
 
-def fold(
-    model: Any,
-    constants: dict[str, Array],
-    converts: Callable[[Any, Sequence[Any]], bool],
-    replaced: Callable[[Any], list[Any] | None],
-) -> list[Origin]:
-    """Simplify the model's graph in place, and return the origin of each node that is left.
+class Folding:
+    """One pass over a model's nodes, with the constants and the types that are known so far.
 
     `converts` says whether the importer takes a node as it is, given its inputs' shapes. `replaced`
     may give other nodes for one, and add the constants and the graph's inputs that they read.
     """
-    graph, kept, numbers = model.graph, [], itertools.count()
-    opsets = {each.domain: each.version for each in model.opset_import}
-    types = {each.name: each.type for each in graph.input}
-    types |= {name: _type_of(array) for name, array in constants.items()}
-    waiting = [(node, origin_of(node)) for node in reversed(graph.node)]
-    while waiting:
-        node, origin = waiting.pop()
-        shapes = [_fixed_shape(types.get(name)) for name in node.input]
-        if node.op_type == "If" and node.input[0] in constants:
-            taken = "then_branch" if constants[node.input[0]].item() else "else_branch"
-            inner = _branch(node, helper.get_node_attr_value(node, taken))
-            waiting += [(each, origin) for each in reversed(inner)]
-        elif node.op_type in ("If", "Loop", "Scan"):
-            raise InputError(
-                f"The model has control flow ({node.op_type}) in {origin}. "
-                "Export the path that you run."
-            )
-        elif (others := _replacement(replaced, node, origin)) is not None:
-            read = {name for each in others for name in each.input} - types.keys()
-            types |= {name: _type_of(constants[name]) for name in read & constants.keys()}
-            types |= {each.name: each.type for each in graph.input[-1:]}
-            waiting += [(each, origin) for each in reversed(others)]
-        elif (values := _evaluate(node, constants, shapes, opsets)) is not None:
-            for name, value in zip(filter(None, node.output), values, strict=True):
-                constants[name], types[name] = value, _type_of(value)
-        elif not converts(node, shapes) and (body := _definition(node, types, opsets)):
-            inner = _inlined(node, body, f"{node.op_type}#{next(numbers)}.")
-            waiting += [(each, origin) for each in reversed(inner)]
-        else:
-            types |= _output_types(node, types, constants, model)
+
+    def __init__(
+        self,
+        model: Any,
+        constants: dict[str, Array],
+        converts: Callable[[Any, Sequence[Any]], bool],
+        replaced: Callable[[Any], list[Any] | None],
+    ) -> None:
+        self.model, self.constants = model, constants
+        self._converts, self._replaced = converts, replaced
+        self.opsets = {each.domain: each.version for each in model.opset_import}
+        self.types = {each.name: each.type for each in model.graph.input}
+        self.types |= {name: _type_of(array) for name, array in constants.items()}
+
+    def nodes(self, doubts: Mapping[str, Undecided]) -> Iterator[tuple[Any, Origin]]:
+        """Yield the nodes that are left. The caller adds the types of each one's outputs.
+
+        `doubts` says why a value is not constant, if that is because a size varies.
+        """
+        graph, numbers = self.model.graph, itertools.count()
+        types, constants, opsets = self.types, self.constants, self.opsets
+        waiting = [(node, origin_of(node)) for node in reversed(graph.node)]
+        while waiting:
+            node, origin = waiting.pop()
+            shapes = [_fixed_shape(types.get(name)) for name in node.input]
+            if node.op_type == "If" and node.input[0] in constants:
+                taken = "then_branch" if constants[node.input[0]].item() else "else_branch"
+                inner = _branch(node, helper.get_node_attr_value(node, taken))
+                waiting += [(each, origin) for each in reversed(inner)]
+            elif node.op_type == "If" and node.input[0] in doubts:
+                raise Refusal(origin, doubts[node.input[0]])
+            elif node.op_type in ("If", "Loop", "Scan"):
+                raise InputError(
+                    f"The model has control flow ({node.op_type}) in {origin}. "
+                    "Export the path that you run."
+                )
+            elif (others := _replacement(self._replaced, node, origin)) is not None:
+                read = {name for each in others for name in each.input} - types.keys()
+                types |= {name: _type_of(constants[name]) for name in read & constants.keys()}
+                types |= {each.name: each.type for each in graph.input[-1:]}
+                waiting += [(each, origin) for each in reversed(others)]
+            elif (values := evaluate(node, constants, shapes, opsets)) is not None:
+                for name, value in zip(filter(None, node.output), values, strict=True):
+                    constants[name], types[name] = value, _type_of(value)
+            elif not self._converts(node, shapes) and (body := _definition(node, types, opsets)):
+                inner = _inlined(node, body, f"{node.op_type}#{next(numbers)}.")
+                waiting += [(each, origin) for each in reversed(inner)]
+            else:
+                yield node, origin
+
+    def in_place(self) -> list[Origin]:
+        """Simplify a graph of fixed sizes, and return the origin of each node that is left."""
+        graph, constants, kept = self.model.graph, self.constants, []
+        for node, origin in self.nodes({}):
+            self.types |= _output_types(node, self.types, constants, self.model)
             kept.append((node, origin))
-    used = {each.name for each in graph.output} | {n for node, _ in kept for n in node.input}
-    graph.initializer.extend(
-        numpy_helper.from_array(constants[name], name) for name in sorted(used & constants.keys())
-    )
-    del graph.node[:]
-    graph.node.extend(node for node, _ in kept)
-    return [origin for _, origin in kept]
+        used = {each.name for each in graph.output} | {n for node, _ in kept for n in node.input}
+        graph.initializer.extend(
+            numpy_helper.from_array(constants[name], name)
+            for name in sorted(used & constants.keys())
+        )
+        del graph.node[:]
+        graph.node.extend(node for node, _ in kept)
+        for place, node in enumerate(graph.node):
+            node.name = str(place)
+        return [origin for _, origin in kept]
 
 
 def _replacement(
@@ -125,7 +150,7 @@ def _output_types(
     return {}
 
 
-def _evaluate(
+def evaluate(
     node: Any, constants: Mapping[str, Array], shapes: Sequence[Shape | None], opsets: Any
 ) -> list[Array] | None:
     """Compute a node's outputs from constants and known shapes, or return None if that fails."""

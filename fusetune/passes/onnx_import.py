@@ -1,8 +1,9 @@
-"""Read an ONNX file into Relax, with its sizes fixed and its weights kept apart."""
+"""Read an ONNX file into Relax, with the spec's sizes and its weights kept apart."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,14 @@ from fusetune.arrays import ITEM_BYTES, Array, numpy_dtype
 from fusetune.errors import InputError
 from fusetune.passes.arrays import Declared, fix_sizes, read_npz, require_known, typed
 from fusetune.passes.importing import Imported, unbind
-from fusetune.passes.onnx_conversion import convert, converts
-from fusetune.passes.onnx_folding import fold
+from fusetune.passes.onnx_conversion import Importer, convert, converts
+from fusetune.passes.onnx_folding import Folding
 from fusetune.passes.quantised.integers import join_scales
 from fusetune.passes.quantised.operators import Rewriter
+from fusetune.passes.ranged.importer import RangedImporter, tensor_type
+from fusetune.passes.ranged.ties import with_ties
 from fusetune.passes.stored import Stored, store
+from fusetune.sizes import symbols_of
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.nodes import BYTES
 from fusetune.workloads.graph.outline import Source
@@ -35,36 +39,44 @@ def import_onnx(source: Source, folder: Path) -> Imported:
     """Read the model, and put its weights and a copy for onnxruntime into `folder`."""
     assert source.onnx
     model, weights, constants = _without_initializers(_load(source.onnx), source, folder)
-    graph, given = model.graph, {*weights, *constants}
+    slug, graph, given = source.onnx.stem, model.graph, {*weights, *constants}
     unbound = unbind(source, weights)
     declared = {each.name: _declared(each) for each in graph.input if each.name not in given}
     declared |= {name: Declared(array.shape, array.dtype.name) for name, array in unbound.items()}
     sample = read_npz(source.sample, "sample")
-    shapes, _ = fix_sizes(declared, source, sample=sample)
+    fix_sizes(declared, source, sample=sample)
     sample = {name: typed("sample", name, a, declared[name].dtype) for name, a in sample.items()}
     dtypes = {name: each.dtype for name, each in (declared | weights).items()}
-
-    def take_inputs(shapes: Mapping[str, Shape]) -> None:
-        del graph.input[:]
-        for name, shape in shapes.items():
-            graph.input.append(helper.make_tensor_value_info(name, _code(dtypes[name]), shape))
-
     for output in graph.output:  # sizes that were named or guessed at export
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
     del graph.value_info[:]
-    take_inputs(shapes)
-    for_onnxruntime = _write_for_onnxruntime(model, weights, constants, folder)
-    take_inputs(shapes | {name: each.shape for name, each in weights.items()})
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    join_scales(model.graph, {name: each.shape for name, each in (constants | weights).items()})
-    rewriter = Rewriter(model.graph, constants, weights, folder)
-    module, origins = convert(model, fold(model, constants, converts, rewriter))
-    outputs = tuple(each.name for each in graph.output)
-    sample = unbound | sample
-    found = (module, weights, sample, outputs, for_onnxruntime, origins, rewriter.has_met_any)
-    return Imported(source.onnx.stem, *found)
+
+    def imported(source: Source) -> Imported:
+        shapes, _ = fix_sizes(declared, source, sample=sample)
+        own, own_weights, own_constants = copy.deepcopy(model), {**weights}, {**constants}
+        _set_inputs(own.graph, shapes, dtypes)
+        for_onnxruntime = _write_for_onnxruntime(own, weights, constants, folder)
+        _set_inputs(own.graph, shapes | {n: each.shape for n, each in weights.items()}, dtypes)
+        if own.functions:
+            own = onnx.inliner.inline_local_functions(own)
+        join_scales(own.graph, {name: each.shape for name, each in (constants | weights).items()})
+        rewriter = Rewriter(own.graph, own_constants, own_weights, folder)
+        folding = Folding(own, own_constants, converts, rewriter)
+        is_ranged = symbols_of([*shapes.values()])
+        importer = RangedImporter(folding, shapes) if is_ranged else Importer(folding.in_place())
+        module, origins = convert(own, importer)
+        outputs = tuple(each.name for each in graph.output)
+        found = (module, own_weights, unbound | sample, outputs, for_onnxruntime, origins)
+        return Imported(slug, *found, rewriter.has_met_any)
+
+    return with_ties(source, lambda each: fix_sizes(declared, each, sample=sample)[1], imported)
+
+
+def _set_inputs(graph: Any, shapes: Mapping[str, Shape], dtypes: Mapping[str, str]) -> None:
+    del graph.input[:]
+    for name, shape in shapes.items():
+        graph.input.append(helper.make_value_info(name, tensor_type(shape, dtypes[name])))
 
 
 def _code(dtype: str) -> int:
@@ -119,9 +131,9 @@ def _without_initializers(
             constants[name] = array
 
     for each in graph.initializer:
-        copy = onnx.TensorProto()  # reading external data would keep it in the model's own
-        copy.CopyFrom(each)
-        keep(each.name, numpy_helper.to_array(copy, str(source.onnx.parent)))
+        own = onnx.TensorProto()  # reading external data would keep it in the model's own
+        own.CopyFrom(each)
+        keep(each.name, numpy_helper.to_array(own, str(source.onnx.parent)))
     params = read_npz(source.params, "params")
     require_known("params", params, known, "a weight or an input of the model")
     fix_sizes({name: known[name] for name in params}, Source(source.folder), params=params)
@@ -146,7 +158,7 @@ def _declared(value: Any) -> Declared:
 def _write_for_onnxruntime(
     model: Any, weights: Mapping[str, Stored], constants: Mapping[str, Array], folder: Path
 ) -> Path:
-    """Save the user's own nodes at the fixed sizes, with references to the weights' files."""
+    """Save the user's own nodes at the spec's sizes, with references to the weights' files."""
     whole, path = onnx.ModelProto(), folder / "model.onnx"
     whole.CopyFrom(model)
     _declare_oldest_versions(whole)

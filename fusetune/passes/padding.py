@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.relax import op as R
 
-from fusetune.passes.rewriting import Expr, Writer, op_of, rewrite, shape_of, tensors_in
+from fusetune.passes.rewriting import Expr, Writer, is_ranged, op_of, rewrite, shape_of, tensors_in
 
 # By the name of the TIR function: Relax's mode, and numpy's.
 _MODES = {
@@ -30,7 +30,7 @@ def raise_pads(module: Any) -> Any:
 
 def _as_operator(module: Any, writer: Writer, variable: Any, call: Expr) -> Expr:
     name = call.args[0].name_hint.rstrip("0123456789") if op_of(call) == "call_tir" else ""
-    if name not in ("pad", *_MODES) or len(tensors_in(call)) != 1:
+    if name not in ("pad", *_MODES) or len(tensors_in(call)) != 1 or is_ranged(variable):
         return call
     (x,), stores, loads = tensors_in(call), list[Any](), list[Any]()
     kinds = [(tirx.BufferStore, stores.append), (tvm.ir.TensorLoad, loads.append)]

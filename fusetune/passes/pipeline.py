@@ -12,9 +12,10 @@ import hashlib
 import itertools
 import pickle
 import re
+import tempfile
 import uuid
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,10 @@ from tvm import relax
 from fusetune.arrays import ITEM_BYTES, Argument
 from fusetune.errors import InputError
 from fusetune.passes.channels_last import keep_channels_last
-from fusetune.passes.checking import index_limits, store_cases
+from fusetune.passes.checking import CaseWriter, index_limits
 from fusetune.passes.combining import Check, combine, find_branches
 from fusetune.passes.convolutions import is_convolution, regular_convolutions
+from fusetune.passes.extents import load_module
 from fusetune.passes.flattening import flatten, simplify
 from fusetune.passes.folding import fold
 from fusetune.passes.importing import Imported, import_relax
@@ -43,6 +45,7 @@ from fusetune.passes.padding import raise_pads
 from fusetune.passes.precision import narrow_convolutions, narrow_matmuls
 from fusetune.passes.quantised.lowering import lower
 from fusetune.passes.quantised.sinking import sink_dequantisations
+from fusetune.passes.ranged.agreement import Refusal
 from fusetune.passes.recognising import recognise
 from fusetune.passes.rewriting import (
     Expr,
@@ -59,6 +62,7 @@ from fusetune.passes.rewriting import (
 )
 from fusetune.passes.scans import legalise
 from fusetune.passes.stored import Stored
+from fusetune.sizes import Point, Symbol, Undecided, at, defining_axes, symbols_of
 from fusetune.workloads.graph.kernels import digest_of
 from fusetune.workloads.graph.nodes import Graph
 from fusetune.workloads.graph.outline import CHANNELS_LAST, Aliases, Outline, Source, Variant
@@ -67,6 +71,7 @@ from fusetune.workloads.user_files import load_name
 
 # Relative tolerances. A model gets that of the coarsest type that it computes in.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_IMPORTED = "imported"  # the file that `models_at` reads
 
 
 @dataclass(frozen=True)
@@ -84,11 +89,20 @@ class _Prepared:
 
 def prepare(source: Source, folder: Path, on_gpu: bool = False) -> tuple[Model, Outline]:
     """Read the model, and write into `folder` what `graph_of` and the check need."""
-    imported = _import(source, folder)
+    try:
+        return _prepare(source, _import(source, folder), folder, on_gpu)
+    except Undecided as error:
+        raise Refusal("the model", error) from None
+
+
+def _prepare(
+    source: Source, imported: Imported, folder: Path, on_gpu: bool
+) -> tuple[Model, Outline]:
     normal = normalise(imported, folder)
     module, params = normal.module, normal.module["main"].params
     inputs = _arguments([each for each in params if each.name not in normal.weights])
     outputs = _arguments(outputs_of(module["main"]), _output_names(imported, inputs))
+    symbols = _defined_symbols(inputs)
     used = {each.name for each in params}
     weights = {name: each for name, each in normal.weights.items() if name in used}
     if narrow_dtype := None if source.dtype == "float32" else source.dtype:
@@ -110,7 +124,10 @@ def prepare(source: Source, folder: Path, on_gpu: bool = False) -> tuple[Model, 
         script += narrow_dtype
     tolerance = source.tolerance or max(_TOLERANCES.get(each, 1e-4) for each in ("", *dtypes))
 
-    cases = store_cases(imported, source, inputs, outputs, tolerance, folder)
+    cases = CaseWriter(imported, source, inputs, outputs).write_first(tolerance, folder)
+    if symbols:
+        as_text = replace(imported, module=tvm.ir.save_json(imported.module))
+        (folder / _IMPORTED).write_bytes(pickle.dumps((as_text, source)))
     names = tuple(each.name for each in inputs)
     forms = (narrow_dtype, imported.is_quantised, on_gpu)
     prepared = _Prepared(tvm.ir.save_json(module), names, weights, fused_by_tvm, *forms)
@@ -122,14 +139,16 @@ def prepare(source: Source, folder: Path, on_gpu: bool = False) -> tuple[Model, 
     model = Model(
         slug=re.sub(r"\W+", "_", imported.slug),
         digest=_model_digest(script, described, source.share_layers),
-        inputs=inputs,
-        outputs=outputs,
+        inputs=at(inputs, source.point),
+        outputs=at(outputs, source.point),
         tolerance=tolerance,
         limits=tuple(each for each in index_limits(imported.module["main"]) if each.name in names),
         stored_cases=str(folder),
         onnx=str(imported.onnx or ""),
         allowed=cases.accuracy,
         is_quantised=imported.is_quantised,
+        ranged=(*inputs, *outputs) if symbols else (),
+        point=tuple((each.name, source.point[each.name]) for each in symbols),
     )
     # A release named every decision by weights, and its specs and results still do.
     aliases = Aliases(
@@ -154,6 +173,44 @@ def prepare(source: Source, folder: Path, on_gpu: bool = False) -> tuple[Model, 
         convolves,
         cases.reference.caveat,
     )
+
+
+def models_at(model: Model, points: Sequence[Point]) -> list[Model]:
+    """Return a model that `prepare` gave at each of these points, with its cases stored there."""
+    folder, count = Path(model.stored_cases), len(model.inputs)
+    imported, source = pickle.loads((folder / _IMPORTED).read_bytes())
+    imported = replace(imported, module=load_module(imported.module))
+    inputs, outputs = model.ranged[:count], model.ranged[count:]
+    writer, found = CaseWriter(imported, source, inputs, outputs), []
+    for point in points:
+        values = tuple((name, point[name]) for name, _ in model.point)
+        cases = folder if values == model.point else folder / f"cases-{digest_of(values)}"
+        if not cases.exists():
+            partial = Path(tempfile.mkdtemp(dir=folder))
+            writer.write(point, partial)
+            with contextlib.suppress(OSError):  # another worker got there first
+                partial.rename(cases)
+        found.append(
+            replace(
+                model,
+                inputs=at(inputs, point),
+                outputs=at(outputs, point),
+                stored_cases=str(cases),
+                point=values,
+            )
+        )
+    return found
+
+
+def _defined_symbols(inputs: Sequence[Argument]) -> tuple[Symbol, ...]:
+    """Return the sizes that vary. Raise if a call couldn't read one off its arrays."""
+    symbols, defined = symbols_of(inputs), defining_axes([each.shape for each in inputs])
+    for symbol in (each for each in symbols if each not in defined):
+        raise InputError(
+            f"workload.sizes: no input has an axis whose length is {symbol} itself, so a call "
+            "couldn't tell its value. Give the range to such an axis, and write the others by it."
+        )
+    return symbols
 
 
 def _has_convolutions(module: Any) -> bool:
@@ -185,7 +242,7 @@ def graph_of(folder: Path, variant: Variant) -> Graph:
     path = folder / f"graph-{digest_of(variant)}"
     if not path.exists():
         prepared = pickle.loads((folder / "prepared").read_bytes())
-        module = simplify(combine(tvm.ir.load_json(prepared.module_json), variant.groups))
+        module = simplify(combine(load_module(prepared.module_json), variant.groups))
         if _has_convolutions(module):
             module = regular_convolutions(module, prepared.weights)
             module = keep_channels_last(module) if variant.layout == CHANNELS_LAST else module

@@ -13,6 +13,7 @@ from tvm import relax
 from tvm.relax import op as R
 
 from fusetune.passes.rewriting import Expr, Writer, dtype_of, op_of, rewrite, scalar_of, shape_of
+from fusetune.sizes import is_varying
 from fusetune.workloads.graph.nodes import FLOATS
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -91,7 +92,9 @@ def _joined_halves(writer: Writer, variable: Any, call: Expr) -> Expr:
     if len(parts) != 2 or call.attrs.axis not in (-1, len(shape) - 1):
         return call
     rotates = any(writer.gives(each, "negative") for each in parts)
-    if not rotates or shape_of(parts[0]) != shape_of(parts[1]) or dtype_of(variable) not in FLOATS:
+    if not rotates or is_varying(shape[-1]):
+        return call
+    if shape_of(parts[0]) != shape_of(parts[1]) or dtype_of(variable) not in FLOATS:
         return call
     half = shape[-1] // 2
 

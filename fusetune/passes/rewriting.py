@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import tvm
 from tvm import relax
 
 from fusetune.errors import InputError
+from fusetune.passes.extents import as_expression, size_of
+from fusetune.sizes import Symbol, Undecided, symbols_of
 from fusetune.workloads.graph.layout import Shape
 
 Expr = Any
@@ -22,7 +25,41 @@ def op_of(value: Expr) -> str:
 
 
 def shape_of(value: Expr) -> Shape:
-    return tuple(map(int, value.ty.shape.values))
+    return tuple(map(size_of, value.ty.shape.values))
+
+
+def is_ranged(value: Expr) -> bool:
+    """Return whether a value is a tensor with a size that isn't a number."""
+    sizes = getattr(getattr(value.ty, "shape", None), "values", ())
+    return not all(isinstance(each, tvm.tirx.IntImm) for each in sizes)
+
+
+def usual_type(value: Expr) -> Any:
+    """Return a value's type with each size in one spelling, so that TVM sees which are equal."""
+    if is_ranged(value):
+        with contextlib.suppress(Undecided):
+            return relax.TensorType([*map(as_expression, shape_of(value))], dtype_of(value))
+    return value.ty
+
+
+def symbols_in(value: Expr) -> tuple[Symbol, ...]:
+    """Return the named sizes in a call's settings, such as a slice's bounds or a new shape."""
+
+    def sizes(part: Expr) -> Iterator[int]:
+        if isinstance(part, relax.ShapeExpr):
+            yield from map(size_of, part.values)
+        elif tvm.ir.is_prim_expr(part):
+            yield from [size_of(part)] if "int" in str(part.ty.dtype) else []
+        elif isinstance(part, relax.Call | relax.Tuple):
+            for each in part.args if isinstance(part, relax.Call) else part.fields:
+                yield from sizes(each)
+
+    return symbols_of([*sizes(value)])
+
+
+def _is_leaf(value: Expr) -> bool:
+    """Return whether a value is a constant or a variable. TVM's sizes are variables too."""
+    return isinstance(value, relax.Var | Constant) and not isinstance(value.ty, tvm.ir.PrimType)
 
 
 def dtype_of(value: Expr) -> str:
@@ -53,7 +90,7 @@ def tensors_in(value: Expr) -> list[Expr]:
         return [tensor for part in parts for tensor in tensors_in(part)]
     if isinstance(value, relax.TupleGetItem):
         return [value.tuple_value]
-    return [value] if isinstance(value, relax.Var | Constant) else []
+    return [value] if _is_leaf(value) else []
 
 
 def outputs_of(function: Any) -> list[Expr]:
@@ -75,7 +112,7 @@ def substitute(value: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
         whole = substitute(value.tuple_value, leaf)
         selected = isinstance(whole, relax.Tuple)
         return whole.fields[value.index] if selected else relax.TupleGetItem(whole, value.index)
-    return leaf(value) if isinstance(value, relax.Var | Constant) else value
+    return leaf(value) if _is_leaf(value) else value
 
 
 def with_attributes(call: Expr, **changes: Any) -> Expr:
@@ -91,13 +128,15 @@ class Writer:
         self.params = list(params)
         self._builder = relax.BlockBuilder()
         self._values: dict[Any, Expr] = {}
+        self.is_ranged = any(map(is_ranged, self.params))
 
     def emit(self, value: Expr, name: str = "new") -> Expr:
         """Bind a call or a tuple's item to a new variable. Return any other value unbound."""
         value = self._builder.normalize(value)
         if not isinstance(value, relax.Call | relax.TupleGetItem):
             return value
-        self._values[variable := relax.DataflowVar(name, value.ty)] = value
+        kind = usual_type(value) if self.is_ranged else value.ty
+        self._values[variable := relax.DataflowVar(name, kind)] = value
         return variable
 
     def gives(self, variable: Expr, op: str) -> bool:

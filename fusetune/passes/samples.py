@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fusetune.arrays import Array
+import numpy as np
+
+from fusetune.arrays import Argument, Array
 from fusetune.devices.interface import as_bytes
 from fusetune.errors import InputError
 from fusetune.passes.arrays import read_npz, typed
+from fusetune.sizes import is_varying
+from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.model import IndexLimit
 
@@ -28,17 +33,22 @@ class Sample(NamedTuple):
 
 
 def distinct_samples(
-    first: dict[str, Array], source: Source, limits: Sequence[IndexLimit]
+    first: dict[str, Array],
+    source: Source,
+    limits: Sequence[IndexLimit],
+    inputs: Sequence[Argument],
 ) -> Iterator[Sample]:
     """Yield the first sample, and each later one that differs from all before it.
 
     `first` also holds any weights that stay inputs, which every sample then has.
     """
-    seen = set()
+    seen, shapes = set(), {each.name: each.shape for each in inputs}
     names = set(read_npz(source.sample, "sample")) if source.more_samples else set()
     for file in (None, *source.more_samples):
-        arrays = first | _like_first(file, first, names, source) if file else first
-        for limit in (limit for limit in limits if limit.name in arrays):
+        arrays = first | _like_first(file, first, names, source, shapes) if file else first
+        for limit in (
+            limit for limit in limits if limit.name in arrays and arrays[limit.name].size
+        ):
             if complaint := limit.complaint(arrays[limit.name]):
                 where = f"workload.sample: in {file.name}" if file else "In workload.sample"
                 raise InputError(f"{where}, {complaint}")
@@ -51,7 +61,11 @@ def distinct_samples(
 
 
 def _like_first(
-    file: Path, first: Mapping[str, Array], names: set[str], source: Source
+    file: Path,
+    first: Mapping[str, Array],
+    names: set[str],
+    source: Source,
+    shapes: Mapping[str, Shape],
 ) -> dict[str, Array]:
     arrays = read_npz(file, "sample")
     assert source.sample
@@ -61,11 +75,34 @@ def _like_first(
             f"{source.sample.name} holds {', '.join(sorted(names))}. Give each the same inputs."
         )
     for name, array in arrays.items():
-        if array.shape != first[name].shape:
+        axes = zip(array.shape, shapes[name], strict=False)
+        if array.ndim != first[name].ndim or any(n != m and not is_varying(m) for n, m in axes):
             raise InputError(
                 f"workload.sample: {name} is {[*array.shape]} in {file.name}, and "
-                f"{[*first[name].shape]} in {source.sample.name}. A model's sizes are fixed, so "
-                "pad or cut every sample to the same ones."
+                f"{[*first[name].shape]} in {source.sample.name}. A model's sizes are fixed unless "
+                "workload.sizes gives them ranges, so pad or cut every sample to the same ones."
             )
     key = f"sample: {file.name}"
     return {name: typed(key, name, a, first[name].dtype.name) for name, a in arrays.items()}
+
+
+def fitted(array: Array, shape: Shape) -> Array | None:
+    """Crop an array to a shape, or repeat it until it fills that. Return None if it is empty."""
+    for axis, (old, new) in enumerate(zip(array.shape, shape, strict=True)):
+        if old != new:
+            if not old:
+                return None if math.prod(shape) else np.zeros(shape, array.dtype)
+            array = array.take(np.arange(new) % old, axis)
+    return array
+
+
+def with_open_rows(array: Array, sample: Array) -> Array:
+    """Return an array whose rows all start with 1, if it was made from a mask of zeros and ones.
+
+    A cropped mask may hide all of a row, or under a causal mask all that its first token sees.
+    """
+    if not (array.ndim and array.size and sample.any() and np.isin(sample, (0, 1)).all()):
+        return array
+    opened = array.copy()
+    opened[..., 0] = 1
+    return opened
