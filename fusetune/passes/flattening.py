@@ -37,7 +37,7 @@ from fusetune.passes.rewriting import (
     with_main,
 )
 from fusetune.passes.stored import Stored, store
-from fusetune.sizes import least, most
+from fusetune.sizes import least, most, variable_of
 from fusetune.workloads.graph.formula import MAPS, POWERS, ROWS, TESTS
 from fusetune.workloads.graph.layout import Move, Shape
 from fusetune.workloads.graph.nodes import BYTES, FLOATS, Graph, Kind, Node
@@ -145,8 +145,7 @@ def flatten(
             variable.name, _op(whole), Kind.OTHER, shape_of(variable), dtype_of(variable), operands
         )
         definition = f"{definition_of(module, whole)}{call.index if item else ''}"
-        symbols = symbols_in(whole) if writer.is_ranged else ()
-        node = replace(node, definition=definition, symbols=symbols)
+        node = replace(node, definition=definition)
         nodes[node.name] = node if item else _classified(node, value)
         return variable
 
@@ -186,8 +185,9 @@ def definition_of(module: Any, call: Expr) -> str:
             return str([*map(settings, value.fields)])
         if isinstance(value, tvm.ir.GlobalVar):
             return str(tvm_ffi.structural_hash(module[value]))
-        if symbols_in(value):
-            return str([*map(size_of, getattr(value, "values", [value]))])
+        if symbols := symbols_in(value):  # the variables' names tell a Fallback what it takes
+            sizes = [*map(size_of, getattr(value, "values", [value]))]
+            return f"{sizes} of {[variable_of(each).name for each in symbols]}"
         return "_" if isinstance(value, relax.Var) else str(value)
 
     return f"{call.op.name}({call.attrs!r}, {[*map(settings, call.args)]})"

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 from fusetune.arrays import Argument, Array
-from fusetune.sizes import Symbol
 from fusetune.workloads.graph.layout import Move, Shape
 
 FLOATS = ("float32", "float16", "bfloat16")  # our kernels take these, and compute in float32
@@ -50,7 +49,6 @@ class Node:
     file: str = ""  # the file that holds a constant's data
     compute: str = ""  # the type that a matmul rounds its float32 operands to, as it reads them
     zero_point: int = 0  # of a convolution's 8-bit input
-    symbols: tuple[Symbol, ...] = ()  # in its settings, such as the bounds of a slice
 
     @property
     def size(self) -> int:
