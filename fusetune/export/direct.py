@@ -69,10 +69,16 @@ def _has_fast_path(variant: Variant) -> bool:
     entry = variant.entry
     packs = entry.packed_b and entry.packed_input not in variant.bound
     updates = len(entry.arguments) < len(entry.inputs) + len(entry.outputs)
-    has_limits = any(limit.name not in variant.bound for limit in entry.input_limits)
     needs_views = any(each.dtype == "bfloat16" for each in (*variant.unbound, *entry.outputs))
-    is_checked = entry.checks_arrays or not (has_limits or entry.sizes or entry.outputs[1:])
-    return entry.alignment_bytes == 1 and is_checked and not (packs or updates or needs_views)
+    limited = {limit.name for limit in entry.input_limits}
+    # Only a model's driver looks at values, and only at whole numbers.
+    has_unchecked_values = any(
+        each.name in limited and not (entry.checks_arrays and entry.model and "int" in each.dtype)
+        for each in variant.unbound
+    )
+    is_unusual = not entry.checks_arrays and (entry.sizes or len(entry.outputs) > 1)
+    obstacles = packs, updates, needs_views, has_unchecked_values, is_unusual
+    return entry.alignment_bytes == 1 and not any(obstacles)
 
 
 def direct_call(variant: Variant, threads: int) -> Direct:

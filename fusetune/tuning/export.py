@@ -235,7 +235,7 @@ def _write_kernel(
         file, limits = Path(name, parts.FILE_NAME), workload.exported_limits()
         sha256 = file_sha256(out / file)
         model = ModelEntry(file.as_posix(), sha256, parts.weights, parts.workspace, limits)
-    inputs, outputs = job.signature
+    (inputs, outputs), sizes = job.signature, symbols_of(job.signature)
     return Entry(
         workload=job.exported_name,
         library=library.relative_to(out).as_posix(),
@@ -255,7 +255,8 @@ def _write_kernel(
         errors=_errors(job, winner),
         extensions=candidate.outcome.extensions,
         limits=() if model else workload.exported_limits(),
-        sizes=symbols_of((inputs, outputs)),
+        sizes=sizes,
+        checks_arrays=bool(model or sizes),  # these have a generated driver
     )
 
 

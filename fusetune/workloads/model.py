@@ -118,6 +118,9 @@ class Model(Workload):
         shown = ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[:_NAMES_SHOWN], "…"])
         return f"outputs = {{kernel}}(**inputs), with {shown}"
 
+    def alignment_bytes(self, target: Target) -> int:
+        return super().alignment_bytes(target) if target.kind == "cuda" else 1
+
     def exported_limits(self) -> tuple[IndexLimit, ...]:
         return self.limits
 

@@ -31,7 +31,7 @@ static void describe(Tensor* tensor, const Array* array, const int64_t* sizes, i
 
 static int matches(const Tensor* given, const Tensor* wanted) {
   if (given->device_type != wanted->device_type) return 0;
-  if (given->code != wanted->code || given->bits != wanted->bits) return 0;
+  if (given->code != wanted->code || given->bits != wanted->bits || given->lanes != 1) return 0;
   int is_dense = 1, is_empty = 0;
   for (int axis = 0; axis < wanted->rank; ++axis) {
     if (given->shape[axis] != wanted->shape[axis]) return 0;
@@ -39,6 +39,15 @@ static int matches(const Tensor* given, const Tensor* wanted) {
     is_empty |= given->shape[axis] == 0;
   }
   return is_empty || (is_dense && ((uintptr_t)given->data + given->byte_offset) % ALIGNMENT_BYTES == 0);
+}
+
+static int overlaps(char* const* starts, char* const* ends) {
+  int found = 0;
+  for (int output = FIRST_OUTPUT; output < OUTPUTS_END; ++output) {
+    const uintptr_t start = (uintptr_t)starts[output], end = (uintptr_t)ends[output];
+    for (int i = 0; i < output; ++i) found |= ((uintptr_t)starts[i] < end) & (start < (uintptr_t)ends[i]);
+  }
+  return found;
 }
 
 static int run(const Step* step, char* const* arrays, const int64_t* sizes, Any* result) {
@@ -68,17 +77,21 @@ int ENTRY(void* self, const Any* given, int32_t count, Any* result) {
   const char* out_of_range = find_sizes(tensors, sizes);
   if (out_of_range) return refuse(out_of_range);
 
-  char* arrays[COUNT(PARAMETERS)];
+  char *arrays[COUNT(PARAMETERS)], *ends[COUNT(PARAMETERS)];
   for (int i = 0; i < COUNT(PARAMETERS); ++i) {
     Tensor wanted;
     int64_t room[2][MOST_AXES];
     describe(&wanted, PARAMETERS + i, sizes, room);
     if (!matches(tensors[i], &wanted)) return refuse(NAME " takes, dense and aligned, " SIGNATURE);
     arrays[i] = (char*)tensors[i]->data + tensors[i]->byte_offset;
+    const int64_t bytes = (wanted.rank ? wanted.shape[0] * wanted.strides[0] : 1) * (wanted.bits / 8);
     // An empty array may have any address, and a kernel wants one that is aligned and not null.
-    for (int axis = 0; axis < wanted.rank; ++axis)
-      if (!wanted.shape[axis]) arrays[i] = (char*)NOWHERE;
+    if (!bytes) arrays[i] = (char*)NOWHERE;
+    ends[i] = arrays[i] + bytes;
   }
+  if (overlaps(arrays, ends)) return refuse("an output overlaps another array");
+  const char* bad_index = one_step ? 0 : check_indices(arrays, ends);
+  if (bad_index) return refuse(bad_index);
 
   const int64_t only = one_step ? given[count - 1].number : 0;
   if (only < 0 || only > STEPS[COUNT(STEPS) - 1].number) return refuse("there is no such step");

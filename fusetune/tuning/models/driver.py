@@ -11,6 +11,7 @@ from fusetune.arrays import Argument
 from fusetune.devices import native
 from fusetune.devices.native import HEADER
 from fusetune.sizes import Symbol, c_expression, defining_axes, is_varying
+from fusetune.workloads.model import IndexLimit
 from fusetune.workloads.pieces import NO_LIMIT
 
 
@@ -38,8 +39,14 @@ def driver_source(
     calls: Sequence[Call],
     kind: str,
     alignment_bytes: int = native.ALIGNMENT_BYTES,
+    outputs: range = range(0),
+    limits: Sequence[IndexLimit] = (),
 ) -> str:
-    """Return a function's C source: tables of its parameters and calls, followed by driver.c."""
+    """Return a function's C source: tables of its parameters and calls, followed by driver.c.
+
+    The parameters that `outputs` numbers may overlap none before them. On the CPU, inputs of whole
+    numbers must keep to their `limits`.
+    """
     axes = defining_axes([each.shape for each in parameters])
     places = {symbol.size: place for place, symbol in enumerate(axes)}
 
@@ -78,6 +85,8 @@ def driver_source(
         "DEVICE_TYPE": native.DEVICE_TYPES[kind],
         "MOST_AXES": max(1, *(len(each.shape) for each in arrays)),
         "SIZE_COUNT": len(places),
+        "FIRST_OUTPUT": outputs.start,
+        "OUTPUTS_END": outputs.stop,
     }
     lines = [
         HEADER.read_text("utf-8"),
@@ -86,6 +95,7 @@ def driver_source(
         *(f"Kernel __tvm_ffi_{name};" for name in dict.fromkeys(c.function for c in calls)),
         *tables,
         _size_finder(axes, [*places]),
+        _index_checker(parameters, limits if kind == "cpu" else ()),
         Path(__file__).with_name("driver.c").read_text("utf-8"),
     ]
     return "\n".join(lines)
@@ -101,6 +111,24 @@ def _size_finder(axes: dict[Symbol, tuple[int, int]], sizes: Sequence[int]) -> s
             f'  if ({name} < {symbol.least} || {name} > {symbol.most}) return "{message}";',
         ]
     lines += (f"  sizes[{n}] = {c_expression(size, 'size_')};" for n, size in enumerate(sizes))
+    return "\n".join([*lines, "  return 0;", "}\n"])
+
+
+def _index_checker(parameters: Sequence[Argument], limits: Sequence[IndexLimit]) -> str:
+    """Return the function that finds an input which holds an index beyond its table."""
+    lines = ["static const char* check_indices(char* const* starts, char* const* ends) {"]
+    for limit in limits:
+        number, array = next((n, e) for n, e in enumerate(parameters) if e.name == limit.name)
+        if "int" in array.dtype:
+            item, message = f"{array.dtype}_t", f"must be from {limit.least} to {limit.most}"
+            lines += [
+                f"  for (const char* at = starts[{number}]; at < ends[{number}]; "
+                f"at += sizeof({item})) {{",
+                f"    {item} value;",
+                "    __builtin_memcpy(&value, at, sizeof(value));",
+                f"    if ((int64_t)value < {limit.least} || (int64_t)value > {limit.most})",
+                f"      return {_c_string(f'the values of {limit.name} {message}')};\n  }}",
+            ]
     return "\n".join([*lines, "  return 0;", "}\n"])
 
 

@@ -110,7 +110,15 @@ def link_model(
     parts = ModelParts(used, workspace, weights.digest, len(compiled), pickled)
     weights.write(folder / parts.FILE_NAME, cache)
 
-    source = driver_source(model.function, (*model.signature, used, workspace), calls, target.kind)
+    source = driver_source(
+        model.function,
+        (*model.signature, used, workspace),
+        calls,
+        target.kind,
+        model.alignment_bytes(target),
+        range(len(model.inputs), len(model.signature)),
+        model.limits,
+    )
     objects = [built for pieces in compiled for _, built in pieces]
     library = link_calls(model.function, source, calls, objects, target, cache, folder)
     return replace(library, model=parts), calls

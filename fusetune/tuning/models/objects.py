@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 
-from fusetune.arrays import Argument, Array
+from fusetune.arrays import ITEM_BYTES, Argument, Array
 from fusetune.devices.cuda.compiler import compile_cubin
 from fusetune.devices.cuda.program import DeviceProgram
 from fusetune.devices.target import CudaTarget, Target
@@ -108,6 +109,25 @@ def _taking(function: Any, symbols: Sequence[Symbol]) -> Any:
     return tvm.tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
 
 
+def _at_any_address(function: Any) -> Any:
+    """Drop TVM's promise that arrays are 64-byte aligned, so that a caller's need no copy."""
+
+    def loosened(buffer: Any) -> Any:
+        old, name = buffer.ty, buffer.name
+        item_bytes = ITEM_BYTES[str(old.dtype)]
+        if old.data_alignment <= item_bytes:
+            return buffer
+        options = {"strides": old.strides, "layout": old.layout}
+        return tvm.tirx.decl_buffer(
+            old.shape, old.dtype, name, data_alignment=item_bytes, **options
+        )
+
+    new = {each: loosened(each) for each in function.params}
+    if all(old.same_as(each) for old, each in new.items()):
+        return function
+    return tvm_ffi.structural_map(function, (tvm.tirx.Var, lambda v: new.get(v, v)), order="post")
+
+
 def _from_tir(
     program: Program,
     kernel: Kernel,
@@ -118,6 +138,7 @@ def _from_tir(
 ) -> Object:
     functions = [*program.module.functions.values()]
     (function,) = (each for each in functions if each.attrs["global_symbol"] == kernel.function)
+    function = function if isinstance(target, CudaTarget) else _at_any_address(function)
     module = tvm.IRModule({name: _taking(function, symbols).with_attr("global_symbol", name)})
     for packer in (each for each in functions if each.attrs["global_symbol"] == "pack_b"):
         module[f"{name}_pack_b"] = packer.with_attr("global_symbol", f"{name}_pack_b")

@@ -44,7 +44,10 @@ def build(
         for piece, built in compiled
     ]
     alignment_bytes = workload.alignment_bytes(target)
-    source = driver_source(workload.function, first.arguments, calls, target.kind, alignment_bytes)
+    outputs = range(len(workload.inputs), len(first.arguments))
+    source = driver_source(
+        workload.function, first.arguments, calls, target.kind, alignment_bytes, outputs
+    )
     source += _PACK_B.format(first.function) if first.packing else ""
     library = link_calls(workload.function, source, calls, objects, target, cache, folder)
     for each in objects if sources else ():
