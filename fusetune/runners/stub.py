@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,13 @@ from fusetune.devices.cuda.program import (
     Launch,
     TensorMap,
 )
+from fusetune.devices.cuda.ranges import require_countable
+from fusetune.sizes import evaluate, is_varying, least, most, variable_of
 
 _AXES = ("blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.y")
 _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
-_HANDLE = struct.pack("<BBH", 3, 64, 1)  # a DLDataType
+_HANDLE, _INT64 = (struct.pack("<BBH", code, 64, 1) for code in (3, 0))  # as DLDataTypes
+_SMALLEST_WORKSPACE = 2**16  # elements
 _MULTIPROCESSORS = (2, 0, 7)  # kDLCUDA, the first GPU, and kMultiProcessorCount
 
 
@@ -32,20 +36,51 @@ def _launch_params(launch: Launch) -> list[str]:
     return [*_AXES, _DYNAMIC_SHARED] if launch.shared_bytes else [*_AXES]
 
 
+def _sizes(values: Iterable[int]) -> list[Any]:
+    return [
+        evaluate(each, variable_of) if is_varying(each) else tirx.const(each, "int64")
+        for each in values
+    ]
+
+
+def _capacity(size: int) -> Any:
+    """Return the elements to allocate for a workspace.
+
+    A pool keeps a block of each size that it is asked for. So a size that varies is rounded up to
+    its largest value, halved as often as still holds it.
+    """
+    needed, capacity = _sizes([size, room := most(size)])
+    while is_varying(size) and (room := room // 2) >= max(_SMALLEST_WORKSPACE, least(size)):
+        capacity = tirx.Select(needed <= room, tirx.const(room, "int64"), capacity)
+    return capacity
+
+
+@contextlib.contextmanager
+def _unless_empty(launch: Launch) -> Iterator[None]:
+    """Skip what is emitted within if the grid is empty, as the driver refuses that and its maps."""
+    blocks = launch.grid[0]
+    require_countable(f"the blocks of {launch.kernel}", blocks)
+    if least(blocks) > 0:
+        yield
+    else:
+        with T.If(_sizes([blocks])[0] > 0), T.Then():
+            yield
+
+
 def host_module(function: str, arguments: Sequence[Argument], program: DeviceProgram) -> Any:
     """Build the TIR host function that launches the program's kernels.
 
     It reads the GPU's multiprocessor count at run time, so it suits any card of the architecture.
+    The variables of any named sizes are left free, for the caller to make parameters of.
     """
 
-    def sizes(values: Iterable[int]) -> list[Any]:
-        return [tirx.const(value, "int64") for value in values]
-
-    def operand(argument: str | TensorMap) -> Any:
+    def operand(argument: str | TensorMap | int) -> Any:
         if isinstance(argument, str):
             return arrays[argument].data
+        if not isinstance(argument, TensorMap):
+            return _sizes([argument])[0]
         encoded = T.Bind(tirx.tvm_stack_alloca("tensormap", 1))
-        layout = sizes([*argument.sizes, *argument.strides_bytes, *argument.box, 1, 1, 1])
+        layout = _sizes([*argument.sizes, *argument.strides_bytes, *argument.box, 1, 1, 1])
         data = arrays[argument.array].data
         name = "runtime.cuTensorMapEncodeTiled"
         T.evaluate(
@@ -53,27 +88,31 @@ def host_module(function: str, arguments: Sequence[Argument], program: DevicePro
         )
         return encoded
 
+    def emit(launch: Launch) -> None:
+        count = None
+        if launch.resident_blocks:
+            count = T.Bind(tirx.call_packed("runtime.GetDeviceAttr", *_MULTIPROCESSORS))
+        extents = [*launch.grid_on(count, tirx.min, tirx.max), *launch.block, launch.shared_bytes]
+        operands = [*map(operand, launch.arguments), *extents[: len(_launch_params(launch))]]
+        T.evaluate(
+            tirx.call_ffi_kernel(launch.kernel, *operands, launch_params=_launch_params(launch))
+        )
+
     with IRBuilder() as builder, T.prim_func():
         T.func_attr({"global_symbol": function, "tirx.noalias": True})
         arrays = {
             each.name: T.arg(
                 each.name,
-                T.buffer(sizes(each.shape), each.dtype, align=GPU_ALIGNMENT_BYTES, layout=None),
+                T.buffer(_sizes(each.shape), each.dtype, align=GPU_ALIGNMENT_BYTES, layout=None),
             )
             for each in arguments
         }
         if workspace := program.workspace:
-            arrays[WORKSPACE] = T.alloc_buffer(sizes(workspace.shape), workspace.dtype, layout=None)
+            shape = [_capacity(workspace.size)]
+            arrays[WORKSPACE] = T.alloc_buffer(shape, workspace.dtype, layout=None)
         for launch in program.launches:
-            count = None
-            if launch.resident_blocks:
-                count = T.Bind(tirx.call_packed("runtime.GetDeviceAttr", *_MULTIPROCESSORS))
-            grid = launch.grid_on(count, tirx.min, tirx.max)
-            extents = [*grid, *launch.block, launch.shared_bytes]
-            operands = [*map(operand, launch.arguments), *extents[: len(_launch_params(launch))]]
-            T.evaluate(
-                tirx.call_ffi_kernel(launch.kernel, *operands, launch_params=_launch_params(launch))
-            )
+            with _unless_empty(launch):
+                emit(launch)
     return tvm.IRModule({function: builder.get()})
 
 
@@ -104,7 +143,9 @@ def kernel_table(program: DeviceProgram) -> bytes:
 
     def entry(launch: Launch) -> bytes:
         is_map = _numbers(*(isinstance(each, TensorMap) for each in launch.arguments), form="<i")
-        types = _listed([_HANDLE] * len(launch.arguments))
+        types = _listed(
+            _HANDLE if isinstance(each, str | TensorMap) else _INT64 for each in launch.arguments
+        )
         return (
             2 * _sized(launch.kernel)
             + types

@@ -50,6 +50,8 @@ class Module:
         `values` gives the arguments by name. Addresses, counts and floats are all passed as 64
         bits.
         """
+        if not launch.grid[0]:
+            return lambda stream: None
         name = launch.kernel.encode()
         function = c_void_p(driver.fetch(c_void_p, "cuModuleGetFunction", self._handle, name))
         if launch.shared_bytes:  # the default is 48 KiB, less what the kernel declares
@@ -68,10 +70,10 @@ class Module:
         return queue
 
 
-def _argument(argument: str | TensorMap, values: Mapping[str, Any]) -> Any:
+def _argument(argument: str | TensorMap | int, values: Mapping[str, Any]) -> Any:
     """Return the ctypes value of a kernel argument: a 64-bit scalar or an encoded tensor map."""
-    if isinstance(argument, str):
-        value = values[argument]
+    if not isinstance(argument, TensorMap):
+        value = values[argument] if isinstance(argument, str) else argument
         return c_double(value) if isinstance(value, float) else c_uint64(value)
     room = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
     encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(

@@ -43,10 +43,13 @@ def usable_multiprocessors(count: int, cluster: int) -> int:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch of a kernel. Each argument is an array's name, or a tensor map of an array."""
+    """One launch of a kernel. Each argument is an array's name, a tensor map, or a size.
+
+    Sizes may vary, here and in the grid and the maps. A launch whose grid is empty is skipped.
+    """
 
     kernel: str
-    arguments: tuple[str | TensorMap, ...]
+    arguments: tuple[str | TensorMap | int, ...]
     grid: tuple[int, int]
     block: tuple[int, int]
     shared_bytes: int = 0

@@ -8,10 +8,18 @@ from __future__ import annotations
 
 import math
 
-from fusetune.arrays import ceil_div
 from fusetune.devices.cuda.program import DeviceProgram, Launch
+from fusetune.devices.cuda.ranges import (
+    MOST_COUNT,
+    c_size,
+    sizes_source,
+    steps_over,
+    sure_factor,
+    with_sizes,
+)
 from fusetune.devices.cuda.source import WARP_SIZE, source_beside
 from fusetune.operators.rows.kernel import RowKernel
+from fusetune.sizes import is_varying, most, symbols_of
 from fusetune.spaces.cuda.formula import (
     SPELLINGS,
     TYPES,
@@ -27,24 +35,36 @@ _JOINS = {"sum": SPELLINGS["add"], "max": SPELLINGS["maximum"], "max_number": "f
 
 
 def row_program(kernel: RowKernel, threads: int, run: int) -> DeviceProgram:
-    """Generate the kernel's CUDA source and its launch. `run` is the elements in one load."""
-    formula, (rows, columns) = kernel.formula, kernel.shape
+    """Generate the kernel's CUDA source and its launch.
+
+    `run` is the elements in one load, or fewer if the rows aren't multiples of it at every size.
+    """
+    formula, (rows, columns), symbols = kernel.formula, kernel.shape, symbols_of(kernel)
+    run = math.gcd(run, sure_factor(columns))
     arrays, reductions = (*formula.operands, kernel.output), formula.reductions()
     threads_per_row = WARP_SIZE if reductions else columns // run
     names = tuple(each.name for each in kernel.arguments)
     parameters = [f"const {TYPES[a.dtype]}* {n}" for a, n in zip(arrays, names, strict=True)]
     parameters[-1] = parameters[-1].removeprefix("const ")
+    preamble = [formula_source(kernel.output.dtype), source_beside(__file__, "rows.cuh")]
+    lanes, all_threads = c_size(threads_per_row), rows * threads_per_row
+    narrows = is_varying(threads_per_row) and most(all_threads) <= MOST_COUNT
+    thread = "(unsigned)thread" if narrows else "thread"  # which is quicker to divide
     body = [
         f"constexpr unsigned RUN = {run};",
         f"const Size thread = (Size)blockIdx.x * {threads} + threadIdx.x;",
-        f"const Size row = thread / {threads_per_row};",
-        f"const unsigned lane = thread % {threads_per_row};",
-        f"if (row >= {rows}) return;",
+        f"const Size row = {thread} / {lanes};",
+        f"const unsigned lane = {thread} % {lanes};",
+        f"if (row >= {c_size(rows)}) return;",
     ]
+    if symbols:
+        preamble.append(sizes_source(symbols))
+        parameters[0] = f"SIZE_PARAMETERS {parameters[0]}"
+        body.insert(0, "const Sizes sizes = SIZES;")
     body += [
         f"{n} += {address(a.layout.axes[0], 'row')};" for a, n in zip(arrays, names, strict=True)
     ]
-    sweep = f"for (Size column = lane * RUN; column < {columns}; column += {threads_per_row} * RUN)"
+    sweep = f"for (Size column = lane * RUN; column < {c_size(columns)}; column += {lanes} * RUN)"
     known: set[int] = set()
     for place in reductions:
         op, (argument,), _ = formula.terms[place]
@@ -67,10 +87,9 @@ def row_program(kernel: RowKernel, threads: int, run: int) -> DeviceProgram:
         store = f"write_run({output} + column, run);"
         body += _pass(formula, result, known, run, sweep, f"narrow(run.at[i], t{result});", store)
     head = f'extern "C" __global__ void __launch_bounds__({threads}) rows({", ".join(parameters)})'
-    parts = [formula_source(kernel.output.dtype), source_beside(__file__, "rows.cuh"), head + " {"]
-    source = "\n".join([*parts, *(f"  {line}" for line in body), "}\n"])
-    grid = (ceil_div(rows * threads_per_row, threads), 1)
-    return DeviceProgram(source, (Launch("rows", names, grid, (threads, 1)),))
+    source = "\n".join([*preamble, head + " {", *(f"  {line}" for line in body), "}\n"])
+    arguments, grid = with_sizes(symbols, *names), (steps_over(all_threads, threads), 1)
+    return DeviceProgram(source, (Launch("rows", arguments, grid, (threads, 1)),))
 
 
 def _pass(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES
+from fusetune.devices.cuda.ranges import sure_factor
 from fusetune.devices.cuda.source import source_beside
 from fusetune.spaces.cuda.formula import SPELLINGS, TYPES, address, expression
 from fusetune.workloads.graph.formula import Formula, Operand
@@ -17,11 +18,12 @@ _SPELLINGS = SPELLINGS | {"sigmoid": "reciprocal(1 + power_of_two(-1.44269504f *
 def epilogue_source(formula: Formula, output: Operand, width: int) -> str:
     """Return the C++ that finishes the sums of a result with two axes, rows and columns.
 
-    Every array must start at a multiple of 16 bytes, and the type `Sum` must be defined. The
+    Every array must start at a multiple of 16 bytes, and `Sum` and `Sizes` must be defined. The
     columns come in groups of `width`, which no run of sums crosses. The source defines:
 
     - `OPERAND_PARAMETERS` and `OPERANDS`, which declare a kernel's operands and list them.
-    - `Epilogue`, which is made from `OPERANDS`. Its `apply` finishes a run of sums at a `Place`.
+    - `Epilogue`, which is made from the sizes and `OPERANDS`. Its `apply` finishes a run of sums at
+      a `Place`.
     - `output_offset`, and `OUTPUT_RUN`, the columns that one instruction can store.
     """
     pointers = [f"const {TYPES[each.dtype]}*" for each in formula.operands]
@@ -42,6 +44,7 @@ def epilogue_source(formula: Formula, output: Operand, width: int) -> str:
 #define OPERANDS {", ".join(f"operand{n}" for n in range(len(pointers)))}
 
 struct Epilogue {{
+  Sizes sizes;
   {" ".join(f"{kind} operand{n};" for n, kind in enumerate(pointers))}
   static constexpr bool PREFETCHES = {bool(prefetches):d}, READS_EACH_ROW = {reads_rows:d};
 
@@ -59,7 +62,9 @@ struct Epilogue {{
 }};
 
 constexpr unsigned OUTPUT_RUN = {output_run(output, width)};
-DEVICE Size output_offset(const Place& place) {{ return {_offset(output, "place.column")}; }}
+DEVICE Size output_offset(Sizes sizes, const Place& place) {{
+  return {_offset(output, "place.column")};
+}}
 """
 
 
@@ -69,7 +74,8 @@ def aligned_run(array: Operand, width: int) -> int:
     if not columns or columns[-1][1] != 1:
         return 1
     strides = (stride for _, stride in (*rows, *columns[:-1]))
-    return math.gcd(GPU_ALIGNMENT_BYTES // ITEM_BYTES[array.dtype], width, columns[-1][0], *strides)
+    factors = map(sure_factor, (width, columns[-1][0], *strides))
+    return math.gcd(GPU_ALIGNMENT_BYTES // ITEM_BYTES[array.dtype], *factors)
 
 
 def output_run(output: Operand, width: int) -> int:

@@ -6,7 +6,9 @@ import math
 import struct
 from collections.abc import Mapping
 
+from fusetune.devices.cuda.ranges import MOST_COUNT, c_size
 from fusetune.devices.cuda.source import C_TYPES, common_source, source_beside
+from fusetune.sizes import is_varying, most
 from fusetune.workloads.graph.formula import Term
 from fusetune.workloads.graph.layout import Runs
 from fusetune.workloads.graph.nodes import BYTES
@@ -61,12 +63,16 @@ def constant(number: float) -> str:
 
 
 def address(runs: Runs, index: str) -> str:
-    """Return a C expression for the offset of `index` along an axis."""
+    """Return a C expression for the offset of `index`, a 64-bit number, along an axis."""
     inner, parts = math.prod(extent for extent, _ in runs), []
+    # A division by a 64-bit variable calls a subroutine, where one of 32 bits takes a few steps.
+    narrows = any(is_varying(extent) for extent, _ in runs[1:]) and most(inner) <= MOST_COUNT
+    index = f"(unsigned){index}" if narrows else index
     for place, (extent, stride) in enumerate(runs):
         inner //= extent
-        if stride:
-            part = f"{index} / {inner}" if inner > 1 else index
-            part = f"{part} % {extent}" if place else part
-            parts.append(part if stride == 1 else f"{part} * {stride}")
+        if stride != 0:
+            part = index if inner == 1 else f"{index} / {c_size(inner)}"
+            part = f"{part} % {c_size(extent)}" if place else part
+            part = f"(Size)({part})" if narrows else part
+            parts.append(part if stride == 1 else f"{part} * {c_size(stride)}")
     return f"({' + '.join(parts) or 0})"

@@ -118,7 +118,10 @@ class InModel(Workload):
 
     def program(self, family, target, config):
         program = family.lower(self.fused, target, config)
-        names, start = ("q", "k", "v", "operand0", "operand1"), "const Work work(blockIdx.x);"
+        names, start = (
+            ("q", "k", "v", "operand0", "operand1"),
+            "const Work work(",
+        )
         moves = "".join(f"{name} += {n}; " for name, n in zip(names, self.offsets, strict=True))
         return replace(program, source=program.source.replace(start, moves + start))
 

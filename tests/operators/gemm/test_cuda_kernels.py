@@ -98,7 +98,7 @@ def test_the_kernels_that_faults_are_planted_in_are_sound(emulated, kernel):
         ),
         # Out of bounds.
         ("mma", "== 0 || row < M)", "== 0 || row <= M)", "past the end of c"),
-        ("mma", "down < Matrix::ROWS", "down <= Matrix::ROWS", "SIGSEGV"),
+        ("mma", "down < matrix.rows()", "down <= matrix.rows()", "SIGSEGV"),
         (
             "tiled",
             "if (row < M && column + start < N)",

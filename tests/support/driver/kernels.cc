@@ -139,13 +139,22 @@ static void check_sizes(const CUlaunchConfig& config, const Function& function) 
 
 struct alignas(64) Value { char bytes[sizeof(CUtensorMap)]; };
 
+// The driver takes any address, and a kernel faults only if it reads there. For an empty array, a model
+// passes the end of an allocation, or a constant within its own library.
+static bool stands_for_nothing(const char* array) {
+  Dl_info library;
+  return !allocated(array, 1) && (allocated(array - 1, 1) || dladdr(array, &library));
+}
+
 static void run(emulator::Kernel& kernel, const emulator::Shape& shape, std::vector<Value>& values) {
   std::vector<void*> arguments;
   std::set<const char*> arrays;
   for (size_t i = 0; i < values.size(); ++i) {
     arguments.push_back(&values[i]);
     const auto [bytes, is_pointer] = kernel.parameters[i];
-    if (is_pointer || bytes == sizeof(CUtensorMap)) arrays.insert(*(const char**)&values[i]);  // a map starts with its array
+    const char*& array = *(const char**)&values[i];  // a map starts with its array
+    if (is_pointer && array && stands_for_nothing(array)) array = nullptr;
+    if (is_pointer || bytes == sizeof(CUtensorMap)) arrays.insert(array);
   }
   bool warm = false;
   for (const char* array : arrays) {

@@ -29,7 +29,7 @@ struct Corner {
 // eight adjacent keys, so that a mask comes in wide loads. It only moves bits, so it distributes over |.
 CONSTANT unsigned key_in_row(unsigned row) { return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2; }
 
-template <unsigned HEIGHT, unsigned RUN, Size FEATURE, class Find> DEVICE void copy_tile(unsigned char* tile, Find find) {
+template <unsigned HEIGHT, unsigned RUN, class Find> DEVICE void copy_tile(unsigned char* tile, Size feature, Find find) {
   constexpr unsigned RUNS = WIDTH / RUN, WIDE = smaller(RUNS > 16 ? 32 : RUNS > 8 ? 16 : RUNS > 4 ? 8 : RUNS, 64 / RUN);
   constexpr unsigned TALL = THREADS / WIDE, SWEEPS = ceil_div(RUNS, WIDE), TURNS = ceil_div(HEIGHT, TALL);
   constexpr unsigned UNROLL = RUN < 8 ? 1 : TURNS * SWEEPS <= 32 ? TURNS : 2;
@@ -43,25 +43,26 @@ template <unsigned HEIGHT, unsigned RUN, Size FEATURE, class Find> DEVICE void c
     for (unsigned along = 0; along < WIDTH; along += WIDE * RUN) {
       if (along + WIDE * RUN > WIDTH && column + along >= WIDTH) continue;
       const bool inside = line.inside && (along + WIDE * RUN <= HEAD || column + along < HEAD);
-      const Item* from = line.at + column * FEATURE + along * FEATURE;
+      const Item* from = line.at + column * feature + along * feature;
       if constexpr (RUN > 1) copy_async<2 * RUN>(corner.at(down, 2 * along), from, inside);
       else *(Item*)(tile + tile_offset(row + down, 2 * (column + along))) = inside ? *from : Item{};  // too ill-aligned for cp.async
     }
   }
 }
 
-template <unsigned HEIGHT, class Array, class Find> DEVICE void load_tile(unsigned char* tile, const Item* array, Find find) {
-  if (is_aligned(array, 2 * Array::RUN)) copy_tile<HEIGHT, Array::RUN, Array::FEATURE>(tile, find);
-  else copy_tile<HEIGHT, 1, Array::FEATURE>(tile, find);
+template <unsigned HEIGHT, class Array, class Find> DEVICE void load_tile(Sizes sizes, unsigned char* tile, const Item* array, Find find) {
+  if (is_aligned(array, 2 * Array::RUN)) copy_tile<HEIGHT, Array::RUN>(tile, Array::feature(sizes), find);
+  else copy_tile<HEIGHT, 1>(tile, Array::feature(sizes), find);
 }
 
 // A step's keys or values, unless the block has no such step.
 template <class Array> DEVICE void load_step(unsigned char* tile, const Item* array, const Work& work, unsigned key) {
   if (key >= work.end_key) return;
-  const Item* first = array + work.matrix.kv_offset<Array>() + key * Array::POSITION;
-  load_tile<BLOCK_KEYS, Array>(tile, array, [&](unsigned row, unsigned down) {
-    const bool inside = KEYS % BLOCK_KEYS == 0 || (int)key_in_row(down) < (int)(KEYS - key - key_in_row(row));
-    return Line{first + key_in_row(row) * Array::POSITION + key_in_row(down) * Array::POSITION, inside};
+  const Sizes sizes = work.matrix.sizes;
+  const Item* first = array + work.matrix.kv_offset<Array>() + key * Array::position(sizes);
+  load_tile<BLOCK_KEYS, Array>(sizes, tile, array, [&](unsigned row, unsigned down) {
+    const bool inside = KEYS_FACTOR % BLOCK_KEYS == 0 || (int)key_in_row(down) < (int)(KEYS - key - key_in_row(row));
+    return Line{first + key_in_row(row) * Array::position(sizes) + key_in_row(down) * Array::position(sizes), inside};
   });
 }
 
@@ -122,6 +123,7 @@ DEVICE void multiply_values(Sums& sums, const Products& weights, unsigned tile) 
 
 // The results pass through shared memory, so that a lane stores up to 16 adjacent bytes.
 DEVICE void write_back(const Softmax<WIDTH / 4>& softmax, unsigned char* shared, Item* y, const Work& work) {
+  const Sizes sizes = work.matrix.sizes;
   const unsigned lane = threadIdx.x % 32;
   unsigned char* staged = shared + threadIdx.x / 32 * WARP_ROWS * PITCH;
 #pragma unroll
@@ -136,20 +138,22 @@ DEVICE void write_back(const Softmax<WIDTH / 4>& softmax, unsigned char* shared,
 #pragma unroll 4
   for (unsigned turn = 0; turn < WARP_ROWS * WIDTH / Y::RUN / 32; ++turn) {
     const unsigned at = (32 * turn + lane) * Y::RUN, row = work.warp_top() + at / WIDTH, column = at % WIDTH;
-    if ((ROWS % BLOCK_ROWS == 0 || row < ROWS) && (HEAD == WIDTH || column < HEAD))
-      *(Run*)(y + work.matrix.row_offset<Y>(row) + column * Y::FEATURE) = *(const Run*)(staged + tile_offset(at / WIDTH, 2 * column));
+    if ((ROWS_FACTOR % BLOCK_ROWS == 0 || row < ROWS) && (HEAD == WIDTH || column < HEAD))
+      *(Run*)(y + work.matrix.row_offset<Y>(row) + column * Y::feature(sizes)) = *(const Run*)(staged + tile_offset(at / WIDTH, 2 * column));
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-attend(const Item* __restrict__ q, const Item* __restrict__ k, const Item* __restrict__ v, OPERAND_PARAMETERS Stored* __restrict__ y) {
+attend(SIZE_PARAMETERS const Item* __restrict__ q, const Item* __restrict__ k, const Item* __restrict__ v, OPERAND_PARAMETERS
+       Stored* __restrict__ y) {
   extern __shared__ __align__(128) unsigned char shared[];
   const unsigned ring = shared_address(shared);
-  const Work work(blockIdx.x);
-  const Scores scores = {OPERANDS};
+  const Sizes sizes = SIZES;
+  const Work work(sizes, blockIdx.x);
+  const Scores scores = {sizes, OPERANDS};
 
-  load_tile<BLOCK_ROWS, Q>(shared + QUERY_START, q, [&](unsigned row, unsigned down) {
-    return Line{q + work.matrix.row_offset<Q>(clamped(work.top + row + down)), true};
+  load_tile<BLOCK_ROWS, Q>(sizes, shared + QUERY_START, q, [&](unsigned row, unsigned down) {
+    return Line{q + work.matrix.row_offset<Q>(clamped(sizes, work.top + row + down)), true};
   });
   commit_copies();
   load_step<K>(shared, k, work, work.first_key);

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusetune.arrays import ITEM_BYTES, ceil_div, round_up
+from fusetune.devices.cuda.ranges import steps_over
 from fusetune.devices.cuda.source import WARP_SIZE
 from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
@@ -72,7 +73,7 @@ class Tiling:
     @property
     def tiles(self) -> int:
         """The blocks down a matrix."""
-        return ceil_div(matrix_rows(self.attention), self.rows)
+        return steps_over(matrix_rows(self.attention), self.rows)
 
     @property
     def blocks(self) -> int:

@@ -11,13 +11,13 @@ template <class T> union EightKeys {
   T at[8];
 
   // RUN keys move in one instruction, and `offset` locates a key. Those past the last are zero.
-  template <unsigned RUN, class Offset> DEVICE void load(const T* row, unsigned first, Offset offset) {
+  template <unsigned RUN, class Offset> DEVICE void load(Sizes sizes, const T* row, unsigned first, Offset offset) {
     constexpr unsigned WORDS = RUN * sizeof(T) / 4;
 #pragma unroll
     for (unsigned i = 0; i < 2 * sizeof(T); ++i) words[i] = 0;
 #pragma unroll
     for (unsigned start = 0; start < 8; start += RUN) {
-      if (KEYS % BLOCK_KEYS && first + start >= KEYS) continue;
+      if (KEYS_FACTOR % BLOCK_KEYS && first + start >= KEYS) continue;
       const T* from = row + offset((Size)first + start);
       if constexpr (WORDS) {
         const auto run = *(const Pack<unsigned, WORDS>*)from;

@@ -11,7 +11,7 @@ using Four = Pack<float, 4>;
 // The key in a row of a tile. A row's eight lanes read adjacent rows, and each gets eight adjacent keys.
 CONSTANT unsigned key_in_row(unsigned row) { return row % 8 * 8 + row / 8; }
 
-template <unsigned HEIGHT, unsigned RUN, Size FEATURE, class Find> DEVICE void copy_tile(float* tile, unsigned left, Find find) {
+template <unsigned HEIGHT, unsigned RUN, class Find> DEVICE void copy_tile(float* tile, Size feature, unsigned left, Find find) {
   constexpr unsigned RUNS = WIDTH / RUN;
 #pragma unroll 4
   for (unsigned turn = 0; turn < ceil_div(HEIGHT * RUNS, THREADS); ++turn) {
@@ -19,7 +19,7 @@ template <unsigned HEIGHT, unsigned RUN, Size FEATURE, class Find> DEVICE void c
     if (HEIGHT * RUNS % THREADS && row >= HEIGHT) continue;
     const Line line = find(row);
     Pack<Item, RUN> run = {};
-    if (line.inside && (HEAD % WIDTH == 0 || left + column < HEAD)) run = *(const Pack<Item, RUN>*)(line.at + (left + column) * FEATURE);
+    if (line.inside && (HEAD % WIDTH == 0 || left + column < HEAD)) run = *(const Pack<Item, RUN>*)(line.at + (left + column) * feature);
     Pack<float, RUN> wide;
 #pragma unroll
     for (unsigned i = 0; i < RUN; ++i) wide.at[i] = widen(run.at[i]);
@@ -27,16 +27,17 @@ template <unsigned HEIGHT, unsigned RUN, Size FEATURE, class Find> DEVICE void c
   }
 }
 
-template <unsigned HEIGHT, class Array, class Find> DEVICE void load_tile(float* tile, const Item* array, unsigned left, Find find) {
+template <unsigned HEIGHT, class Array, class Find> DEVICE void load_tile(Sizes sizes, float* tile, const Item* array, unsigned left, Find find) {
   constexpr unsigned RUN = gcd(4, Array::RUN);
-  if (is_aligned(array, RUN * sizeof(Item))) copy_tile<HEIGHT, RUN, Array::FEATURE>(tile, left, find);
-  else copy_tile<HEIGHT, 1, Array::FEATURE>(tile, left, find);
+  if (is_aligned(array, RUN * sizeof(Item))) copy_tile<HEIGHT, RUN>(tile, Array::feature(sizes), left, find);
+  else copy_tile<HEIGHT, 1>(tile, Array::feature(sizes), left, find);
 }
 
 template <class Array> DEVICE void load_step(float* tile, const Item* array, const Work& work, unsigned key, unsigned left) {
-  const Item* first = array + work.matrix.kv_offset<Array>() + key * Array::POSITION;
-  load_tile<BLOCK_KEYS, Array>(tile, array, left, [&](unsigned row) {
-    return Line{first + key_in_row(row) * Array::POSITION, KEYS % BLOCK_KEYS == 0 || key + key_in_row(row) < KEYS};
+  const Sizes sizes = work.matrix.sizes;
+  const Item* first = array + work.matrix.kv_offset<Array>() + key * Array::position(sizes);
+  load_tile<BLOCK_KEYS, Array>(sizes, tile, array, left, [&](unsigned row) {
+    return Line{first + key_in_row(row) * Array::position(sizes), KEYS_FACTOR % BLOCK_KEYS == 0 || key + key_in_row(row) < KEYS};
   });
 }
 
@@ -74,6 +75,7 @@ DEVICE void multiply_values(float (&sums)[OWN_ROWS][COLUMNS], const float* weigh
 }
 
 DEVICE void write_back(const Softmax<COLUMNS>& softmax, Item* y, const Work& work, unsigned left) {
+  const Sizes sizes = work.matrix.sizes;
   constexpr unsigned RUN = gcd(4, Y::RUN);
 #pragma unroll
   for (unsigned r = 0; r < OWN_ROWS; ++r) {
@@ -86,16 +88,18 @@ DEVICE void write_back(const Softmax<COLUMNS>& softmax, Item* y, const Work& wor
       Pack<Item, RUN> run;
 #pragma unroll
       for (unsigned i = 0; i < RUN; ++i) narrow(run.at[i], divided(softmax.sums[r][start + i]));
-      if (HEAD % WIDTH == 0 || column < HEAD) *(Pack<Item, RUN>*)(to + column * Y::FEATURE) = run;
+      if (HEAD % WIDTH == 0 || column < HEAD) *(Pack<Item, RUN>*)(to + column * Y::feature(sizes)) = run;
     }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-attend(const Item* __restrict__ q, const Item* __restrict__ k, const Item* __restrict__ v, OPERAND_PARAMETERS Stored* __restrict__ y) {
+attend(SIZE_PARAMETERS const Item* __restrict__ q, const Item* __restrict__ k, const Item* __restrict__ v, OPERAND_PARAMETERS
+       Stored* __restrict__ y) {
   extern __shared__ __align__(16) unsigned char shared[];
-  const Work work(blockIdx.x);
-  const Scores scores = {OPERANDS};
+  const Sizes sizes = SIZES;
+  const Work work(sizes, blockIdx.x);
+  const Scores scores = {sizes, OPERANDS};
   const unsigned left = SLICES > 1 ? blockIdx.y * WIDTH : 0, own_row = work.own_row(0) - work.top;
   float* const queries = (float*)shared;
   float* const tile = queries + BLOCK_ROWS * PITCH;  // of keys, and then of values
@@ -108,8 +112,8 @@ attend(const Item* __restrict__ q, const Item* __restrict__ k, const Item* __res
 #pragma unroll 1
     for (unsigned slice = 0; slice < SLICES; ++slice) {
       if (SLICES > 1 || key == work.first_key)
-        load_tile<BLOCK_ROWS, Q>(queries, q, slice * WIDTH, [&](unsigned row) {
-          return Line{q + work.matrix.row_offset<Q>(clamped(work.top + row)), true};
+        load_tile<BLOCK_ROWS, Q>(sizes, queries, q, slice * WIDTH, [&](unsigned row) {
+          return Line{q + work.matrix.row_offset<Q>(clamped(sizes, work.top + row)), true};
         });
       load_step<K>(tile, k, work, key, slice * WIDTH);
       __syncthreads();

@@ -3,30 +3,31 @@
 // The queries of all the heads that share a head of k and v are the rows of one matrix, with the heads
 // of a query next to each other. So k and v are read once for them all, even if there is one query.
 // A block takes BLOCK_ROWS rows, and walks along the keys in steps of BLOCK_KEYS.
-constexpr unsigned THREADS = 32 * WARPS, ROWS = QUERIES * GROUP, BLOCK_ROWS = WARPS * WARP_ROWS;
+constexpr unsigned THREADS = 32 * WARPS, BLOCK_ROWS = WARPS * WARP_ROWS;
 // LANES adjacent lanes share a row, and each has runs of eight adjacent keys.
 constexpr unsigned OWN_ROWS = WARP_ROWS * LANES / 32, OWN_KEYS = BLOCK_KEYS / LANES;
 // With SPLITS above 1, each share of the keys stores rows of plain sums in a plane of its own. A row
 // ends with its largest score and its total weight, from which `combine` puts the shares together.
 constexpr unsigned PARTIAL_PITCH = ceil_div(HEAD, 2) * 2 + 2;
-constexpr Size PLANE = (Size)BATCH * KV_HEADS * ROWS * PARTIAL_PITCH;
+#define PLANE ((Size)BATCH * KV_HEADS * ROWS * PARTIAL_PITCH)
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 // The number of keys that a row sees.
-DEVICE unsigned visible_keys(unsigned row) {
+DEVICE unsigned visible_keys(Sizes sizes, unsigned row) {
   const int count = (int)(row / GROUP) + DIAGONAL + 1;
   return !CAUSAL || count > (int)KEYS ? KEYS : count < 0 ? 0 : count;
 }
 
 // The rows that share a head of k and v.
 struct Matrix {
+  Sizes sizes;
   unsigned index;
 
-  template <class Array> DEVICE Size kv_offset() const { return Array::head(index / KV_HEADS, index % KV_HEADS); }
+  template <class Array> DEVICE Size kv_offset() const { return Array::head(sizes, index / KV_HEADS, index % KV_HEADS); }
 
   template <class Array> DEVICE Size row_offset(unsigned row) const {
-    return Array::head(index / KV_HEADS, index % KV_HEADS * GROUP + row % GROUP) + row / GROUP * Array::POSITION;
+    return Array::head(sizes, index / KV_HEADS, index % KV_HEADS * GROUP + row % GROUP) + row / GROUP * Array::position(sizes);
   }
 
   // Its place among the rows of the scores' operands.
@@ -42,14 +43,14 @@ struct Work {
 
   // Causal blocks grow longer down the rows. The longest start first, within each band of matrices
   // whose keys and values L2 can hold, so that none is left to run alone at the end.
-  DEVICE Work(unsigned block) {
-    constexpr unsigned TILES = ceil_div(ROWS, BLOCK_ROWS), MATRICES = BATCH * KV_HEADS;
+  DEVICE Work(Sizes sizes, unsigned block) {
+    const unsigned tiles = ceil_div(ROWS, BLOCK_ROWS), matrices = BATCH * KV_HEADS;
     share = block % SPLITS, block /= SPLITS;
-    const unsigned first = block / (BAND * TILES) * BAND, place = block % (BAND * TILES);
-    const unsigned band = MATRICES % BAND ? smaller(BAND, MATRICES - first) : BAND;
-    matrix.index = first + place % band;
-    top = (TILES - 1 - place / band) * BLOCK_ROWS;
-    const unsigned steps = ceil_div(visible_keys(smaller(top + BLOCK_ROWS, ROWS) - 1), BLOCK_KEYS);
+    const unsigned first = block / (BAND * tiles) * BAND, place = block % (BAND * tiles);
+    const unsigned band = matrices % BAND ? smaller(BAND, matrices - first) : BAND;
+    matrix = {sizes, first + place % band};
+    top = (tiles - 1 - place / band) * BLOCK_ROWS;
+    const unsigned steps = ceil_div(visible_keys(sizes, smaller(top + BLOCK_ROWS, ROWS) - 1), BLOCK_KEYS);
     first_key = steps * share / SPLITS * BLOCK_KEYS;
     end_key = steps * (share + 1) / SPLITS * BLOCK_KEYS;
   }
@@ -59,7 +60,7 @@ struct Work {
 };
 
 // Rows past the last are computed as copies of it, and never stored.
-DEVICE unsigned clamped(unsigned row) { return ROWS % BLOCK_ROWS ? smaller(row, ROWS - 1) : row; }
+DEVICE unsigned clamped(Sizes sizes, unsigned row) { return ROWS_FACTOR % BLOCK_ROWS ? smaller(row, ROWS - 1) : row; }
 
 // A score's weight. The subtraction comes first, since a score may be float32's least number.
 DEVICE float weight_of(float score, float reference) { return power_of_two((score - reference) * EXPONENT_FACTOR); }
@@ -97,7 +98,8 @@ template <unsigned COLUMNS> struct Softmax {
     for (unsigned r = 0; r < OWN_ROWS; ++r)
 #pragma unroll
       for (unsigned i = 0; i < OWN_KEYS; i += 8)
-        scores.fetch<ALIGNED>(fetched[r][i / 8], work.matrix.scores_row(0), work.matrix.scores_row(clamped(work.own_row(r))), key + own_key(i));
+        scores.fetch<ALIGNED>(fetched[r][i / 8], work.matrix.scores_row(0),
+                              work.matrix.scores_row(clamped(scores.sizes, work.own_row(r))), key + own_key(i));
   }
 
   // Load the operands of a step's scores. Ahead of its products, that hides their latency.
@@ -108,14 +110,15 @@ template <unsigned COLUMNS> struct Softmax {
 
   // Replace a step's products with their weights, and rescale the sums to match.
   DEVICE void weigh(Products& x, const Work& work, unsigned key) {
+    const Sizes sizes = work.matrix.sizes;
 #pragma unroll
     for (unsigned r = 0; r < OWN_ROWS; ++r)
 #pragma unroll
       for (unsigned i = 0; i < OWN_KEYS; ++i) x[r][i] = Scores::of(x[r][i], fetched[r][i / 8], i % 8);
-    if ((CAUSAL || KEYS % BLOCK_KEYS) && key + BLOCK_KEYS > visible_keys(work.top)) {
+    if ((CAUSAL || KEYS_FACTOR % BLOCK_KEYS) && key + BLOCK_KEYS > visible_keys(sizes, work.top)) {
 #pragma unroll
       for (unsigned r = 0; r < OWN_ROWS; ++r) {
-        const int seen = visible_keys(work.own_row(r)) - key - own_key(0);
+        const int seen = visible_keys(sizes, work.own_row(r)) - key - own_key(0);
 #pragma unroll
         for (unsigned i = 0; i < OWN_KEYS; ++i)
           if ((int)(own_key(i) - own_key(0)) >= seen) x[r][i] = minus_infinity();
@@ -148,6 +151,7 @@ template <unsigned COLUMNS> struct Softmax {
 
   // For `combine`. A lane has runs of RUN adjacent columns, from `left` on.
   template <unsigned RUN> DEVICE void store_partial(float* planes, const Work& work, unsigned left) const {
+    const Sizes sizes = work.matrix.sizes;
 #pragma unroll
     for (unsigned r = 0; r < OWN_ROWS; ++r) {
       if (work.own_row(r) >= ROWS) continue;

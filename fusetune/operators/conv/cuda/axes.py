@@ -7,6 +7,7 @@ from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
 from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
+from fusetune.sizes import most
 from fusetune.workloads.graph.layout import stride_of
 
 _AXES = ("Depth", "Height", "Width")
@@ -17,7 +18,7 @@ def axes_source(fused: FusedConv) -> str:
     """Return C++ that defines x's three spatial axes, its other strides and the type `Index`."""
     conv = fused.conv
     image_step, *steps, channel_step = map(stride_of, fused.x.axes)
-    is_large = max(fused.x.span, *conv.padded_size, *conv.stride) > _LARGEST_NARROW_INDEX
+    is_large = max(most(fused.x.span), *conv.padded_size, *conv.stride) > _LARGEST_NARROW_INDEX
     before = conv.padding[: conv.rank]
     own = zip(
         conv.size,

@@ -2,7 +2,7 @@
 // the last axis, whose windows share their loads. LANES neighbouring threads take neighbouring channels.
 constexpr unsigned TAPS = Depth::TAPS * Height::TAPS * Width::TAPS;
 constexpr unsigned BLOCK_CHANNELS = LANES * VECTOR, CHANNEL_BLOCKS = ceil_div(CHANNELS, BLOCK_CHANNELS);
-constexpr unsigned STRIPS_ACROSS = ceil_div(Width::OUTPUTS, PIXELS), ROWS = IMAGES * Depth::OUTPUTS * Height::OUTPUTS;
+constexpr unsigned STRIPS_ACROSS = ceil_div(Width::OUTPUTS, PIXELS);
 // The positions that a strip loads for HELD taps of the last axis, whose weights are in registers.
 constexpr bool OVERLAPS = Width::DILATION == 1 && Width::STRIDE < HELD;
 constexpr unsigned SPACING = OVERLAPS ? Width::STRIDE : HELD, LOADS = (PIXELS - 1) * SPACING + HELD;
@@ -48,7 +48,8 @@ DEVICE void add_taps(Sums& sums, const Item* x, const Item* weights, Index row, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-depthwise(const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAMETERS $result* __restrict__ y) {
+depthwise(SIZE_PARAMETERS const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAMETERS $result* __restrict__ y) {
+  const Sizes sizes = SIZES;
   // w has a channel's taps together. Here they are [tap][channel], so that a thread reads vectors.
   extern __shared__ __align__(16) unsigned char shared[];
   Item* weights = (Item*)shared;
@@ -60,7 +61,7 @@ depthwise(const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAME
   const unsigned own = threadIdx.x % LANES * VECTOR, channel = first_channel + own;
   const unsigned strip = blockIdx.x / CHANNEL_BLOCKS * (THREADS / LANES) + threadIdx.x / LANES;
   const unsigned row = strip / STRIPS_ACROSS, column = strip % STRIPS_ACROSS * PIXELS;
-  if (row >= ROWS || channel >= CHANNELS) return;
+  if (row >= PIXEL_ROWS || channel >= CHANNELS) return;
   const Index image = row / Height::OUTPUTS / Depth::OUTPUTS * IMAGE_STEP, left = Width::start(column);
   const Index front = Depth::start(row / Height::OUTPUTS % Depth::OUTPUTS), top = Height::start(row % Height::OUTPUTS);
 
@@ -79,7 +80,7 @@ depthwise(const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAME
       add_taps<REST ? REST : 1>(sums, x, of_line + WHOLE * BLOCK_CHANNELS, offset, left + WHOLE * Width::DILATION, channel, has_row);
   }
 
-  const Epilogue epilogue = {OPERANDS};
+  const Epilogue epilogue = {sizes, OPERANDS};
   constexpr unsigned RUN = gcd(VECTOR, OUTPUT_RUN);
 #pragma unroll
   for (unsigned pixel = 0; pixel < PIXELS; ++pixel) {
@@ -91,7 +92,7 @@ depthwise(const Item* __restrict__ x, const Item* __restrict__ w, OPERAND_PARAME
       Pack<$result, RUN> run;
 #pragma unroll
       for (unsigned i = 0; i < RUN; ++i) narrow(run.at[i], sums[pixel][start + i]);
-      *(Pack<$result, RUN>*)(y + output_offset({number, channel + start, RUN})) = run;
+      *(Pack<$result, RUN>*)(y + output_offset(sizes, {number, channel + start, RUN})) = run;
     }
   }
 }

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES, ceil_div
 from fusetune.devices.cuda.program import DeviceProgram, Launch
+from fusetune.devices.cuda.ranges import extents_source, sizes_source, steps_over, with_sizes
 from fusetune.devices.cuda.source import C_TYPES, WARP_SIZE, template_beside
 from fusetune.devices.target import STATIC_SHARED_BYTES, CudaTarget
 from fusetune.errors import Problem
@@ -16,6 +17,7 @@ from fusetune.operators.conv.cuda.axes import axes_source, size_problems
 from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
 from fusetune.operators.gemm.gpu import model
+from fusetune.sizes import symbols_of
 from fusetune.spaces.cuda.epilogue import epilogue_source
 from fusetune.spaces.cuda.formula import formula_source
 from fusetune.spaces.family import Family
@@ -69,7 +71,7 @@ class _Plan:
         conv, width = self.conv, self.conv.out_size[-1]
         strips = conv.pixels // width * ceil_div(width, self.pixels)
         across = ceil_div(conv.out_channels, self.lanes * self.vector)
-        return across * ceil_div(strips, self.threads // self.lanes)
+        return across * steps_over(strips, self.threads // self.lanes)
 
     @property
     def shared_bytes(self) -> int:
@@ -197,7 +199,6 @@ def _lower(kernel: Conv | FusedConv, target: CudaTarget, config: Config) -> Devi
     fused = FusedConv.of(kernel)
     conv, plan = fused.conv, _Plan.of(fused.conv, config)
     constants = {
-        "IMAGES": conv.batch,
         "CHANNELS": conv.out_channels,
         "MULTIPLIER": conv.group_outputs,
         "VECTOR": plan.vector,
@@ -213,13 +214,15 @@ def _lower(kernel: Conv | FusedConv, target: CudaTarget, config: Config) -> Devi
         f"// {conv.name}",
         formula_source(y.dtype),
         f"using Item = {C_TYPES[conv.dtype]};\nusing Sum = float;",
+        sizes_source(symbols := symbols_of(fused)),
+        extents_source({"PIXEL_ROWS": conv.pixels // conv.out_size[-1]}),
         *(f"constexpr unsigned {name} = {value};" for name, value in constants.items()),
         axes_source(fused),
         epilogue_source(fused.epilogue, y, conv.out_channels),
         template_beside(__file__, "depthwise.cu", result=result),
     ]
-    names = tuple(each.name for each in kernel.arguments)
-    launch = Launch("depthwise", names, (plan.blocks, 1), (plan.threads, 1), plan.shared_bytes)
+    arguments = with_sizes(symbols, *(each.name for each in kernel.arguments))
+    launch = Launch("depthwise", arguments, (plan.blocks, 1), (plan.threads, 1), plan.shared_bytes)
     return DeviceProgram("\n".join(parts), (launch,))
 
 

@@ -13,6 +13,7 @@ from functools import partial
 
 from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES, ceil_div
 from fusetune.devices.cuda.program import DeviceProgram
+from fusetune.devices.cuda.ranges import at_largest
 from fusetune.devices.cuda.source import source_beside
 from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
@@ -124,7 +125,7 @@ def _lower_wgmma(kernel: Conv | FusedConv, target: CudaTarget, config: Config) -
     conv = FusedConv.of(kernel).conv
     if wgmma.can_store(as_gemm(conv), config):
         return _lower(wgmma.program, kernel, target, config)
-    return _lower(pipelined.program, kernel, target, _mma_space(conv, target).default)
+    return _lower(pipelined.program, kernel, target, _mma_space(at_largest(conv), target).default)
 
 
 def _mma_declines(conv: Conv, target: CudaTarget) -> list[Problem]:

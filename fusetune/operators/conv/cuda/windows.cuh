@@ -1,11 +1,11 @@
 // The matrix A of an implicit GEMM, as matrices.cuh describes it. It has one group's window of x for
 // each pixel of y. Channels first, it is transposed, so that neighbouring lanes take neighbouring pixels.
-struct MatrixA {
-  static constexpr unsigned ROWS = A_TRANSPOSED ? K : M, COLUMNS = A_TRANSPOSED ? M : K, RUN = GATHERED_RUN;
+struct MatrixA : ShapeA {
+  static constexpr unsigned RUN = GATHERED_RUN;
   static constexpr unsigned TAPS = Depth::TAPS * Height::TAPS * Width::TAPS, CHANNELS = K / TAPS;
   const Item* first;
 
-  DEVICE MatrixA(const Item* x, unsigned group) : first(x + (Size)group * CHANNELS * CHANNEL_STEP) {}
+  DEVICE MatrixA(Sizes sizes, const Item* x, unsigned group) : ShapeA{sizes}, first(x + (Size)group * CHANNELS * CHANNEL_STEP) {}
 
   // An offset is a part for the pixel and a part for the step of K. A thread keeps its pixels from one
   // tile to the next, so the compiler finds their parts before the loop.

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from fusetune.arrays import ITEM_BYTES, ceil_div, round_up
 from fusetune.devices.cuda.program import usable_multiprocessors
+from fusetune.devices.cuda.ranges import steps_over
 from fusetune.devices.cuda.source import WARP_SIZE
 from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
@@ -48,8 +49,8 @@ class Blocking:
         """Return the number of tiles down and across C, rounded up to whole clusters."""
         down, across = self.cluster
         return (
-            round_up(ceil_div(gemm.m, self.rows), down),
-            round_up(ceil_div(gemm.n, self.columns), across),
+            steps_over(gemm.m, self.rows * down) * down,
+            steps_over(gemm.n, self.columns * across) * across,
         )
 
     def blocks(self, gemm: Gemm) -> int:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fusetune.arrays import Argument, ceil_div
-from fusetune.devices.cuda.program import WORKSPACE, DeviceProgram, Launch
+from fusetune.arrays import Argument
+from fusetune.devices.cuda.program import WORKSPACE, DeviceProgram, Launch, TensorMap
+from fusetune.devices.cuda.ranges import extents_source, sizes_source, steps_over, with_sizes
 from fusetune.devices.cuda.source import C_TYPES, source_beside, template_beside
 from fusetune.errors import Problem
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu.model import Blocking
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.sizes import Symbol, symbols_of
 from fusetune.spaces.cuda.epilogue import epilogue_source, output_run
 from fusetune.spaces.cuda.formula import formula_source
 from fusetune.workloads.graph.formula import Formula, Operand
@@ -89,8 +91,19 @@ class ImplicitGemm:
     def result(self) -> Operand:
         return Operand(self.gemm.out_dtype, self.output)
 
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return symbols_of(self)
+
+    def launch(
+        self, arguments: Sequence[str | TensorMap], blocking: Blocking, shared_bytes: int
+    ) -> Launch:
+        """Return the main kernel's launch, with a block for each tile and share of K."""
+        grid, block = (blocking.blocks(self.gemm), 1), (blocking.threads, 1)
+        return Launch(KERNEL, with_sizes(self.symbols, *arguments), grid, block, shared_bytes)
+
     def arrays(self, split_k: int) -> tuple[str, ...]:
-        """Return the names of the main kernel's arguments."""
+        """Return the names of the main kernel's arrays."""
         return self.names if split_k == 1 else (*self.names[:-1], WORKSPACE)
 
 
@@ -109,8 +122,8 @@ def assemble(
     down, across = blocking.tiles(gemm)
     constants = {
         "RASTER": blocking.raster,
-        "OVERHANGS_DOWN": down * blocking.rows > gemm.m,
-        "OVERHANGS_ACROSS": across * blocking.columns > gemm.n,
+        "OVERHANGS_DOWN": down * blocking.rows != gemm.m,
+        "OVERHANGS_ACROSS": across * blocking.columns != gemm.n,
         "SHARED_BYTES": blocking.shared_bytes,
         **constants,
     }
@@ -133,8 +146,9 @@ def epilogue_program(gemm: Gemm) -> DeviceProgram:
 def _finish(implicit: ImplicitGemm, planes: str) -> Launch:
     """Return the launch that adds up the partial sums in `planes` and applies the epilogue."""
     run = output_run(implicit.result, implicit.gemm.n)
-    blocks = ceil_div(implicit.gemm.output.size, run * _FINISH_THREADS)
-    return Launch("finish", (planes, *implicit.names[2:]), (blocks, 1), (_FINISH_THREADS, 1))
+    blocks = steps_over(implicit.gemm.output.size, run * _FINISH_THREADS)
+    arguments = with_sizes(implicit.symbols, planes, *implicit.names[2:])
+    return Launch("finish", arguments, (blocks, 1), (_FINISH_THREADS, 1))
 
 
 def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]) -> str:
@@ -144,15 +158,11 @@ def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]
     types["Out"] = "struct Scaled" if is_scaled(gemm) else C_TYPES[gemm.out_dtype]
     types["Stored"] = types["Out" if split_k == 1 else "Sum"]
     values = {
-        "M": gemm.m,
-        "N": gemm.n,
-        "K": gemm.k,
-        "BATCH": gemm.batch,
         "SPLIT_K": split_k,
         "A_TRANSPOSED": gemm.a_transposed,
         "B_TRANSPOSED": gemm.b_transposed,
         "SIDE_BY_SIDE": implicit.side_by_side,
-        "IS_COLUMN_MAJOR": split_k == 1 and gemm.n > 1 and stride_of(implicit.output.axes[1]) != 1,
+        "IS_COLUMN_MAJOR": split_k == 1 and gemm.n != 1 and stride_of(implicit.output.axes[1]) != 1,
         "FINISH_THREADS": _FINISH_THREADS,
         **constants,
     }
@@ -161,10 +171,14 @@ def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]
             f"// {implicit.title}",
             formula_source(gemm.out_dtype),
             *(f"using {name} = {spelt};" for name, spelt in types.items()),
+            sizes_source(implicit.symbols),
+            extents_source({"M": gemm.m, "N": gemm.n, "K": gemm.k, "BATCH": gemm.batch}),
             *(f"constexpr unsigned {name} = {value:d};" for name, value in values.items()),
             source_beside(__file__, "matrices.cuh"),
+            f"DEFINE_SHAPE(ShapeA, {'K, M' if gemm.a_transposed else 'M, K'})",
+            f"DEFINE_SHAPE(ShapeB, {'N, K' if gemm.b_transposed else 'K, N'})",
             _matrix_a(implicit),
-            f"using MatrixB = Dense<{'N, K' if gemm.b_transposed else 'K, N'}>;\n",
+            "using MatrixB = Dense<ShapeB>;\n",
             _epilogue(implicit),
             source_beside(__file__, "gemm.cuh"),
         ]
@@ -172,10 +186,8 @@ def _preamble(implicit: ImplicitGemm, split_k: int, constants: Mapping[str, int]
 
 
 def _matrix_a(implicit: ImplicitGemm) -> str:
-    gemm = implicit.gemm
-    dense = f"using MatrixA = Dense<{'K, M' if gemm.a_transposed else 'M, K'}>;"
-    stored = implicit.matrix_a or dense
-    if gemm.dtype != "uint8":
+    stored = implicit.matrix_a or "using MatrixA = Dense<ShapeA>;"
+    if implicit.gemm.dtype != "uint8":
         return stored
     return f"namespace stored {{\n{stored}\n}}\n{source_beside(__file__, 'unsigned.cuh')}"
 

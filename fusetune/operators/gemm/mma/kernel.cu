@@ -33,8 +33,8 @@ template <class Matrix, unsigned LINES, bool ALONG_K> struct Tile {
       const unsigned down = turn / SWEEPS * TALL, along = turn % SWEEPS * WIDE * RUN;
       if ((ROWS % TALL && row + down >= ROWS) || (COLUMNS / RUN % WIDE && column + along >= COLUMNS)) continue;
       const Element element = matrix.find(top + row, left + column, down, along);
-      const bool inside = (Matrix::ROWS % ROWS == 0 || top + row + down < Matrix::ROWS) &&
-                          (Matrix::COLUMNS % COLUMNS == 0 || left + column + along < Matrix::COLUMNS) && element.is_stored;
+      const bool inside = (Matrix::ROW_FACTOR % ROWS == 0 || top + row + down < matrix.rows()) &&
+                          (Matrix::COLUMN_FACTOR % COLUMNS == 0 || left + column + along < matrix.columns()) && element.is_stored;
       unsigned char* to = tile + offset(row, column * sizeof(Item), down, along * sizeof(Item));
       if constexpr (RUN_BYTES >= 4) {
         copy_async<RUN_BYTES>(shared_address(to), element.at, inside);
@@ -101,6 +101,7 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* c, const
                        unsigned top, unsigned left) {
   constexpr unsigned WIDTH = 16 * ACROSS, PITCH = WIDTH + 8, RUN = STORED_RUN;
   static_assert(THREADS / 32 * 16 * PITCH * sizeof(Stored) <= SHARED_BYTES);
+  const Sizes sizes = work.sizes;
   const unsigned lane = threadIdx.x % 32;
   Stored* staged = (Stored*)shared + threadIdx.x / 32 * 16 * PITCH;
 #pragma unroll
@@ -112,7 +113,7 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* c, const
       const unsigned column = 16 * j + (COLUMNS_INTERLEAVE ? lane % 4 * 4 + side * 2 : lane % 4 * 2 + side * 8);
       const Sum x = COLUMNS_INTERLEAVE ? sums[i][j][0][2 * lower + side] : sums[i][j][side][2 * lower];
       const Sum y = COLUMNS_INTERLEAVE ? sums[i][j][1][2 * lower + side] : sums[i][j][side][2 * lower + 1];
-      stage_pair(staged + row * PITCH + column, x, y, epilogue, operands_at(work.batch, top + 16 * i + row, left + column));
+      stage_pair(staged + row * PITCH + column, x, y, epilogue, operands_at(sizes, work.batch, top + 16 * i + row, left + column));
     }
     __syncwarp();
 #pragma unroll 4
@@ -120,7 +121,7 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* c, const
       const unsigned at = (32 * turn + lane) * RUN;  // neighbouring lanes write neighbouring memory
       const unsigned down = IS_COLUMN_MAJOR ? at % 16 : at / WIDTH, along = IS_COLUMN_MAJOR ? at / 16 : at % WIDTH;
       const unsigned row = top + 16 * i + down, column = left + along;
-      if ((M % BLOCK_M == 0 || row < M) && (N % BLOCK_N == 0 || column < N))
+      if ((M_FACTOR % BLOCK_M == 0 || row < M) && (N_FACTOR % BLOCK_N == 0 || column < N))
         *(Pack<Stored, RUN>*)(c + stored_offset(work, row, column)) = *(const Pack<Stored, RUN>*)(staged + down * PITCH + along);
     }
     __syncwarp();
@@ -128,19 +129,21 @@ DEVICE void write_back(const Sums& sums, unsigned char* shared, Stored* c, const
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-multiply_tiles(const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS Stored* __restrict__ c) {
+multiply_tiles(SIZE_PARAMETERS const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS
+               Stored* __restrict__ c) {
 #if STATIC_SHARED
   __shared__ __align__(128) unsigned char shared[SHARED_BYTES];
 #else
   extern __shared__ __align__(128) unsigned char shared[];
 #endif
   static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES);
-  const Work work = Tiles<BLOCK_M, BLOCK_N, BLOCK_K>::locate(blockIdx.x);
+  const Sizes sizes = SIZES;
+  const Work work = Tiles<BLOCK_M, BLOCK_N, BLOCK_K>::locate(sizes, blockIdx.x);
   const unsigned warp = threadIdx.x / 32, ring = shared_address(shared);
   const unsigned top = warp % WARPS_DOWN * 16 * DOWN, left = warp / WARPS_DOWN * 16 * ACROSS;
-  const MatrixA a(a_array, work.batch);
-  const MatrixB b(b_array, work.batch);
-  const Epilogue epilogue = {OPERANDS};
+  const MatrixA a(sizes, a_array, work.batch);
+  const MatrixB b(sizes, b_array, work.batch);
+  const Epilogue epilogue = {sizes, OPERANDS};
 
   // Past the last step the group is empty, which keeps the count of unfinished groups the same.
   const auto fetch = [&](unsigned step, unsigned stage) {

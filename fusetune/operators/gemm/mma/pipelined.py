@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from fusetune.arrays import ITEM_BYTES, ceil_div
-from fusetune.devices.cuda.program import DeviceProgram, Launch
+from fusetune.devices.cuda.program import DeviceProgram
+from fusetune.devices.cuda.ranges import at_largest
 from fusetune.devices.cuda.source import WARP_SIZE, ampere_source, source_beside
 from fusetune.devices.target import STATIC_SHARED_BYTES, CudaTarget
 from fusetune.operators.gemm.gpu import model, source
@@ -94,16 +95,11 @@ DEVICE void multiply(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned 
 
 def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
     gemm = implicit.gemm
-    blocks = blocking(gemm, target, config)
+    blocks = blocking(at_largest(gemm), target, config)
     # A model's convolution may write a wider type than it was tuned with, through more memory.
     static = config["shared_scope"] == "shared" and blocks.shared_bytes <= STATIC_SHARED_BYTES
-    launch = Launch(
-        source.KERNEL,
-        implicit.arrays(blocks.split_k),
-        (blocks.blocks(gemm), 1),
-        (blocks.threads, 1),
-        0 if static else blocks.shared_bytes,
-    )
+    dynamic_bytes = 0 if static else blocks.shared_bytes
+    launch = implicit.launch(implicit.arrays(blocks.split_k), blocks, dynamic_bytes)
     parts = [
         f"#define STATIC_SHARED {static:d}",
         ampere_source(),

@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any
 
 from fusetune.devices.cuda.program import DeviceProgram
+from fusetune.devices.cuda.ranges import at_largest
 from fusetune.devices.target import CudaTarget, compute_capability
 from fusetune.errors import Problem
 from fusetune.operators.gemm.gpu import guesses
 from fusetune.operators.gemm.gpu.model import Blocking
+from fusetune.operators.gemm.gpu.source import ImplicitGemm
 from fusetune.operators.gemm.mma import pipelined
 from fusetune.operators.gemm.mma.factors import (
     MAX_GRID_Y,
@@ -23,6 +25,7 @@ from fusetune.operators.gemm.mma.factors import (
     shape_problems,
 )
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.sizes import symbols_of
 from fusetune.spaces.family import Family
 from fusetune.spaces.knob import factorisations
 from fusetune.spaces.space import Config, Space, config_json
@@ -118,7 +121,23 @@ def signature(config: Config) -> Hashable:
     return config_json({**config, "shared_scope": None})
 
 
+def nearest(gemm: Gemm, target: CudaTarget, config: Config) -> Config:
+    """Return the pipelined kernel's config for the same tiles, or lower ones if those don't fit.
+
+    That kernel's results pass through shared memory, where the schedule's don't.
+    """
+    config, largest = {**config, **PLAIN}, at_largest(gemm)
+    while pipelined.blocking(largest, target, config).shared_bytes > target.shared_bytes:
+        x, y, warps, *fragments = config["i_factors"]
+        if warps == 1:
+            break
+        config = {**config, "i_factors": (x, y, warps // 2, *fragments)}
+    return config
+
+
 def lower(gemm: Gemm, target: CudaTarget, config: Config) -> DeviceProgram:
+    if symbols_of(gemm):  # which no factors divide exactly
+        return pipelined.program(ImplicitGemm.of(gemm), target, nearest(gemm, target, config))
     from fusetune.operators.gemm.mma.schedule import plain_program
 
     return plain_program(gemm, target, config)

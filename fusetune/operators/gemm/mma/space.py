@@ -20,6 +20,7 @@ from fusetune.operators.gemm.gpu.source import ImplicitGemm, mixed_problems
 from fusetune.operators.gemm.mma import pipelined, plain
 from fusetune.operators.gemm.mma.factors import MAX_SUM_REGISTERS, SCOPES, MmaShape, factor_problems
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.sizes import symbols_of
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, Space
 from fusetune.workloads.graph.nodes import BYTES
@@ -173,7 +174,10 @@ def _pipelined_problems(
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> DeviceProgram:
-    if isinstance(kernel, Gemm) and is_plain(kernel, config):
+    if symbols_of(kernel):
+        if plain.PLAIN.items() <= config.items():  # it may have been valid only as a schedule
+            config = plain.nearest(kernel.tuned_as, target, config)
+    elif isinstance(kernel, Gemm) and is_plain(kernel, config):
         return plain.lower(kernel, target, config)
     return pipelined.program(ImplicitGemm.of(kernel), target, config)
 

@@ -6,7 +6,8 @@ import math
 from functools import partial
 
 from fusetune.arrays import ITEM_BYTES, ceil_div, round_up
-from fusetune.devices.cuda.program import DeviceProgram, Launch
+from fusetune.devices.cuda.program import DeviceProgram
+from fusetune.devices.cuda.ranges import at_largest
 from fusetune.devices.cuda.source import WARP_SIZE, source_beside
 from fusetune.devices.target import CudaTarget
 from fusetune.errors import Problem
@@ -119,9 +120,8 @@ def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> Devi
 
 
 def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
-    blocks = blocking(implicit.gemm, target, config)
-    arguments, grid = implicit.arrays(blocks.split_k), (blocks.blocks(implicit.gemm), 1)
-    launch = Launch(source.KERNEL, arguments, grid, (blocks.threads, 1), blocks.shared_bytes)
+    blocks = blocking(at_largest(implicit.gemm), target, config)
+    launch = implicit.launch(implicit.arrays(blocks.split_k), blocks, blocks.shared_bytes)
     constants = {
         **dict(zip(("ROWS", "COLUMNS"), config["thread_tile"], strict=True)),
         **dict(zip(("THREADS_DOWN", "THREADS_ACROSS"), config["threads"], strict=True)),

@@ -7,15 +7,17 @@ constexpr unsigned BLOCK_N = THREADS_ACROSS * COLUMNS, BLOCK_K = THREADS_DOWN * 
 constexpr unsigned LANES_DOWN = 32 / THREADS_ACROSS, LANE_STRIDE = B_TRANSPOSED ? 1 : THREADS_ACROSS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-multiply_tiles(const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS Stored* __restrict__ c) {
+multiply_tiles(SIZE_PARAMETERS const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS
+               Stored* __restrict__ c) {
   extern __shared__ __align__(16) unsigned char shared[];
   static_assert(WARPS * ROWS * BLOCK_N * sizeof(Sum) <= SHARED_BYTES);
-  const Work work = Tiles<ROWS, BLOCK_N, BLOCK_K>::locate(blockIdx.x);
+  const Sizes sizes = SIZES;
+  const Work work = Tiles<ROWS, BLOCK_N, BLOCK_K>::locate(sizes, blockIdx.x);
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, down = lane / LANE_STRIDE % LANES_DOWN;
   const unsigned left = (B_TRANSPOSED ? lane / LANES_DOWN : lane % THREADS_ACROSS) * COLUMNS;
-  const MatrixA a(a_array, work.batch);
-  const MatrixB b(b_array, work.batch);
-  const Epilogue epilogue = {OPERANDS};
+  const MatrixA a(sizes, a_array, work.batch);
+  const MatrixB b(sizes, b_array, work.batch);
+  const Epilogue epilogue = {sizes, OPERANDS};
 
   Sum sums[ROWS][COLUMNS] = {};
 #pragma unroll 1

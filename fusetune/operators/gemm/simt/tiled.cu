@@ -54,15 +54,17 @@ using StripA = Strip<MatrixA, BLOCK_M, ROWS, !A_TRANSPOSED>;
 using StripB = Strip<MatrixB, BLOCK_N, COLUMNS, B_TRANSPOSED>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-multiply_tiles(const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS Stored* __restrict__ c) {
+multiply_tiles(SIZE_PARAMETERS const Item* __restrict__ a_array, const Item* __restrict__ b_array, OPERAND_PARAMETERS
+               Stored* __restrict__ c) {
   extern __shared__ __align__(16) unsigned char shared[];
   constexpr unsigned STAGE = StripA::SIZE + StripB::SIZE;
   static_assert(2 * STAGE * sizeof(Sum) <= SHARED_BYTES);
-  const Work work = Tiles<BLOCK_M, BLOCK_N, DEPTH>::locate(blockIdx.x);
+  const Sizes sizes = SIZES;
+  const Work work = Tiles<BLOCK_M, BLOCK_N, DEPTH>::locate(sizes, blockIdx.x);
   const unsigned down = threadIdx.x / THREADS_ACROSS, across = threadIdx.x % THREADS_ACROSS;
-  const MatrixA a(a_array, work.batch);
-  const MatrixB b(b_array, work.batch);
-  const Epilogue epilogue = {OPERANDS};
+  const MatrixA a(sizes, a_array, work.batch);
+  const MatrixB b(sizes, b_array, work.batch);
+  const Epilogue epilogue = {sizes, OPERANDS};
 
   StripA strip_a;
   StripB strip_b;

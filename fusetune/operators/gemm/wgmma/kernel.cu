@@ -27,8 +27,8 @@ struct Slot {
   }
 };
 
-DEVICE Work locate(unsigned index) {
-  Work work = ClusterTiles::locate(index);
+DEVICE Work locate(Sizes sizes, unsigned index) {
+  Work work = ClusterTiles::locate(sizes, index);
   work.row += blockIdx.x % CLUSTER_DOWN * BLOCK_M;
   work.column += blockIdx.x % CLUSTER / CLUSTER_DOWN * BLOCK_N;
   return work;
@@ -49,12 +49,12 @@ DEVICE void load_strip(unsigned to, const TensorMap& map, unsigned line, unsigne
   }
 }
 
-DEVICE void produce(Slot slot, const TensorMap& a, const TensorMap& b) {
+DEVICE void produce(Sizes sizes, Slot slot, const TensorMap& a, const TensorMap& b) {
   const unsigned down = blockIdx.x % CLUSTER_DOWN, across = blockIdx.x % CLUSTER / CLUSTER_DOWN;
   const unsigned short b_ranks = ((1 << CLUSTER_DOWN) - 1) << across * CLUSTER_DOWN;
   const unsigned short a_ranks = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_DOWN) - 1) << down;
-  for (unsigned index = blockIdx.x / CLUSTER; index < ClusterTiles::COUNT; index += gridDim.x / CLUSTER) {
-    const Work work = locate(index);
+  for (unsigned index = blockIdx.x / CLUSTER; index < ClusterTiles::count(sizes); index += gridDim.x / CLUSTER) {
+    const Work work = locate(sizes, index);
 #pragma unroll 1
     for (unsigned step = 0; step < work.steps; ++step, slot.advance()) {
       const unsigned k = work.first_k + step * BLOCK_K;
@@ -131,7 +131,8 @@ DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, c
         if (Epilogue::READS_EACH_ROW && pair == 8) __syncwarp();
         const unsigned at = left / 2 + 2 * pair, column = work.column + left + along;
         stage_pair((Stored*)(box + row * ROW_BYTES + ((unsigned)(along * sizeof(Stored)) ^ lane / 4 * 16)),
-                   sums[slab][at], sums[slab][at + 1], epilogue, operands_at(work.batch, work.row + top + 64 * slab + row, column));
+                   sums[slab][at], sums[slab][at + 1], epilogue,
+                   operands_at(work.sizes, work.batch, work.row + top + 64 * slab + row, column));
       }
       publish_shared();
       __syncwarp();
@@ -140,10 +141,11 @@ DEVICE void write_back(const Sums& sums, unsigned char* boxes, unsigned& turn, c
 }
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
-multiply_tiles(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, OPERAND_PARAMETERS
+multiply_tiles(SIZE_PARAMETERS const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, OPERAND_PARAMETERS
                const __grid_constant__ TensorMap c) {
   extern __shared__ __align__(16) unsigned char unaligned[];
   unsigned char* shared = unaligned + -shared_address(unaligned) % 1024;  // as the swizzle needs
+  const Sizes sizes = SIZES;
   Slot slot = {shared_address(shared), 0, 0};
   if (threadIdx.x == 0) {
     for (Slot each = slot; each.parity == 0; each.advance()) {
@@ -158,14 +160,14 @@ multiply_tiles(const __grid_constant__ TensorMap a, const __grid_constant__ Tens
   // The shuffle tells the compiler that a warp agrees on this, and descriptors stay in uniform registers.
   const unsigned warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp == CONSUMER_WARPS) {
-    if (threadIdx.x % 32 == 0) produce(slot, a, b);
+    if (threadIdx.x % 32 == 0) produce(sizes, slot, a, b);
   } else {
     const unsigned top = warp / 4 * 64 * SLABS, own_top = top + warp % 4 * 16;
-    const Epilogue epilogue = {OPERANDS};
+    const Epilogue epilogue = {sizes, OPERANDS};
     unsigned turn = 0;
     Sums sums = {};
-    for (unsigned index = blockIdx.x / CLUSTER; index < ClusterTiles::COUNT; index += gridDim.x / CLUSTER) {
-      const Work work = locate(index);
+    for (unsigned index = blockIdx.x / CLUSTER; index < ClusterTiles::count(sizes); index += gridDim.x / CLUSTER) {
+      const Work work = locate(sizes, index);
       for (unsigned slab = 0; slab < (Epilogue::READS_EACH_ROW ? SLABS : 1); ++slab)
         prefetch_operands<16, BLOCK_N>(epilogue, work.batch, work.row + own_top + 64 * slab, work.column);
       sum_tile(sums, slot, top, work.steps);

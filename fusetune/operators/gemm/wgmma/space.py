@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from fusetune.arrays import ITEM_BYTES, ceil_div, round_up
-from fusetune.devices.cuda.program import DeviceProgram, Launch, TensorMap
+from fusetune.devices.cuda.program import DeviceProgram, TensorMap
+from fusetune.devices.cuda.ranges import at_largest, sure_factor
 from fusetune.devices.cuda.source import C_TYPES, WARP_SIZE, source_beside, template_beside
 from fusetune.devices.target import CudaTarget, compute_capability
 from fusetune.errors import Problem
@@ -15,7 +17,9 @@ from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu import guesses, model, source
 from fusetune.operators.gemm.gpu.model import Blocking
 from fusetune.operators.gemm.gpu.source import ImplicitGemm
+from fusetune.operators.gemm.mma import pipelined
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.sizes import least, most
 from fusetune.spaces.family import Family
 from fusetune.spaces.space import Config, Space
 from fusetune.workloads.graph.nodes import BYTES
@@ -167,10 +171,37 @@ def _lower(kernel: Gemm | FusedGemm, target: CudaTarget, config: Config) -> Devi
     return program(ImplicitGemm.of(kernel), target, config)
 
 
+def _suits_every_size(gemm: Gemm, target: CudaTarget, split_k: int) -> bool:
+    """Return whether rows are aligned for TMA throughout the ranges, and each share has a step."""
+    sizes = gemm.m, gemm.n, gemm.k
+    factors: dict[str, Any] = dict(zip("mnk", map(sure_factor, sizes), strict=True))
+    return (
+        not _declines(replace(gemm, **factors), target)
+        and max(map(most, sizes)) <= _LARGEST_SIZE
+        and ceil_div(least(gemm.k), _depth(gemm)) >= split_k
+    )
+
+
+def _nearest_mma(config: Config) -> Config:
+    """Return the config of the mma kernel, in four warps, whose tiles are nearest to these."""
+    i_factors, j_factors = ((1, 1, 2, 1, min(side, 2 * _SLAB) // 32) for side in config["tile"])
+    return {
+        **config,
+        "i_factors": i_factors,
+        "j_factors": j_factors,
+        "k_factors": (1, 2, 1),
+        "shared_scope": "shared.dyn",
+        "stages": 3,
+        "swizzle": True,
+    }
+
+
 def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> DeviceProgram:
     """Return the program for a config. TMA can't gather, so every matrix must be dense."""
     gemm = implicit.gemm
-    blocking = _blocking(gemm, target, config)
+    if implicit.symbols and not _suits_every_size(gemm, target, config["split_k"]):
+        return pipelined.program(implicit, target, _nearest_mma(config))
+    blocking = _blocking(at_largest(gemm), target, config)
     rows, columns, (down, across) = blocking.rows, blocking.columns, blocking.cluster
     depth, item_bytes = blocking.depth, ITEM_BYTES[gemm.dtype]
     a, b, *operands, c = implicit.arrays(blocking.split_k)
@@ -186,12 +217,8 @@ def program(implicit: ImplicitGemm, target: CudaTarget, config: Config) -> Devic
         TensorMap(c, stored, (gemm.n, gemm.m, gemm.batch * blocking.split_k), c_box),
     )
     cluster, resident = math.prod(blocking.cluster), blocking.resident(target)
-    launch = Launch(
-        source.KERNEL,
-        arguments,
-        (blocking.blocks(gemm), 1),
-        (blocking.threads, 1),
-        blocking.shared_bytes,
+    launch = replace(
+        implicit.launch(arguments, blocking, blocking.shared_bytes),
         resident_blocks=resident if blocking.persistent else 0,
         cluster=cluster,
     )
