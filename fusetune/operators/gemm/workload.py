@@ -119,7 +119,7 @@ class Gemm(Workload):
     @cached_property
     def name(self) -> str:
         words = [f"gemm m={self.m} n={self.n} k={self.k}"]
-        if self.batch > 1:
+        if self.batch != 1:
             words.append(f"batch={self.batch}")
         words.append(f"{self.dtype}->{self.out_dtype}")
         words += [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from fusetune.arrays import GPU_ALIGNMENT_BYTES, ITEM_BYTES
+from fusetune.devices.cuda.ranges import sure_factor
 from fusetune.devices.target import CpuTarget, Target
 from fusetune.errors import Problem
 from fusetune.operators.rows.kernel import RowKernel
@@ -36,7 +37,7 @@ def cpu_knobs(kernel: RowKernel, target: CpuTarget) -> list[Knob]:
 
 def _cuda_knobs(kernel: RowKernel) -> list[Knob]:
     widest = max(ITEM_BYTES[each.dtype] for each in kernel.arguments)
-    run = math.gcd(kernel.shape[1], GPU_ALIGNMENT_BYTES // widest)
+    run = math.gcd(sure_factor(kernel.shape[1]), GPU_ALIGNMENT_BYTES // widest)
     runs = tuple(n for n in (1, 2, 4, 8, 16) if n <= run)
     return [Knob("threads", (32, 64, 128, 256, 512), 128), Knob("vector", runs, run)]
 
