@@ -134,8 +134,8 @@ def sample(shapes: dict[str, tuple[int, ...]], seed: int = 0) -> dict[str, Any]:
     return {name: draw(name, shape) for name, shape in shapes.items()}
 
 
-def export(name: str, path: Path, small: bool, dynamo: bool, **settings: Any) -> None:
-    import onnx
+def module_of(name: str, small: bool, **settings: Any) -> tuple[Any, dict[str, Any]]:
+    """Return a module that gives the architecture's first output, and a sample of its inputs."""
     import torch
     import transformers
 
@@ -156,8 +156,16 @@ def export(name: str, path: Path, small: bool, dynamo: bool, **settings: Any) ->
         def forward(self, *arrays: Any) -> Any:
             return self.model(**dict(zip(inputs, arrays, strict=True)))[0]
 
+    return FirstOutput().eval(), inputs
+
+
+def export(name: str, path: Path, small: bool, dynamo: bool, **settings: Any) -> None:
+    import onnx
+    import torch
+
+    module, inputs = module_of(name, small, **settings)
     torch.onnx.export(
-        FirstOutput().eval(),
+        module,
         tuple(map(torch.from_numpy, inputs.values())),
         path,
         input_names=[*inputs],

@@ -47,7 +47,12 @@ def export_spec(
         require(plan.target, to_run=False)
         say(f"device: {plan.device_line}")
         winners = [
-            (job, _best_ranked(job, plan, fork_server) if predicted else _winner(job, plan, remedy))
+            (
+                job,
+                _best_ranked(job, plan, fork_server)
+                if predicted
+                else stored_winner(job, plan, remedy),
+            )
             for job in plan.jobs
         ]
         return plan, export(winners, fork_server, out)
@@ -97,7 +102,7 @@ def _best_ranked(job: Job, plan: Plan, fork_server: ForkServer) -> Measurement:
     raise FusetuneError(f"No best-ranked config of {job.identity.workload} will do. {cause}")
 
 
-def _winner(job: Job, plan: Plan, remedy: str) -> Measurement:
+def stored_winner(job: Job, plan: Plan, remedy: str) -> Measurement:
     """Return the job's stored winner, or raise an error that says what is stored instead."""
     history = History(job.space, read_measurements(plan.results, job.identity), job.goal)
     if winner := job.winner(history):

@@ -68,6 +68,7 @@ def tune_spec(
     more_trials: int | None,
     retry_failed: bool,
     note: Mapping[str, str],
+    fork_server: ForkServer | None = None,
 ) -> Outcome:
     """Tune a spec. An interrupt or a fault of the machine ends the run, and is in its outcome."""
     start = time.monotonic()
@@ -76,7 +77,7 @@ def tune_spec(
         try:
             if is_model:
                 say("importing: the model, and the answers to check it against")
-            fork_server = stack.enter_context(closing(ForkServer()))
+            fork_server = fork_server or stack.enter_context(closing(ForkServer()))
             plan = read_plan(
                 spec, kind=kind, trials=trials, results=results, fork_server=fork_server
             )

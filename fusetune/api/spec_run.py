@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fusetune.api.settings import Folder, whole
 from fusetune.errors import InputError
 from fusetune.parsing import choose
 from fusetune.spec.document import Document, read_document
+from fusetune.spec.modules import module_document
 from fusetune.spec.sections import TARGET_KINDS
 
 
@@ -93,13 +95,15 @@ class SpecRun:
 
 
 def run(
-    spec: str | os.PathLike[str] | Mapping[str, Any],
+    spec: str | os.PathLike[str] | Mapping[str, Any] | Callable[..., Any],
+    example_inputs: Any = None,
     *,
     trials: int | None = None,
     results: Folder = None,
     target: str | None = None,
     more_trials: int | None = None,
     retry_failed: bool = False,
+    **keys: Any,
 ) -> SpecRun:
     """Tune a spec, resuming from its stored results, and show the progress on stderr.
 
@@ -108,17 +112,16 @@ def run(
 
     Args:
         spec: The path of a YAML spec, or a dict of its keys. A dict's own paths are relative to the
-            working folder.
+            working folder. Or a `torch.nn.Module`, to tune as a model.
+        example_inputs: For a module: a tensor, a tuple of them, or a dict of them by name.
         trials: The trials for each shape, or for a model, stored ones included.
         results: The folder of measurements, in place of the spec's.
         target: "auto", "cpu", "cuda" or "opencl", in place of the spec's.
         more_trials: In place of `trials`, this many new ones, however many are stored.
         retry_failed: Measure the stored failures again.
+        **keys: For a module: the keys of a spec's `workload`, `target` and `search`, such as
+            `sizes`, `max_error`, `threads` and `time_budget`, and its `space` and `runner`.
     """
-    if not isinstance(spec, str | os.PathLike | Mapping):
-        raise InputError(
-            f"The spec must be a path or a dict, and its type is {type(spec).__name__}."
-        )
     if not isinstance(results, str | os.PathLike | None):
         raise InputError(f"results can't be {results!r}. Give a folder's path.")
     if trials is not None and more_trials is not None:
@@ -127,7 +130,7 @@ def run(
         kind = None if target is None else choose(target, TARGET_KINDS)
     except ValueError as error:
         raise InputError(f"target {error}") from None
-    document = read_document(spec if isinstance(spec, Mapping) else _absolute(spec))
+    document = _document(spec, example_inputs, keys)
     outcome = tune_spec(
         document,
         None if trials is None else whole("trials", trials),
@@ -145,6 +148,21 @@ def run(
     for message in outcome.failures():
         warnings.warn(message, stacklevel=2)
     return found
+
+
+def _document(spec: Any, example_inputs: Any, keys: Mapping[str, Any]) -> Document:
+    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+    if torch and isinstance(spec, torch.nn.Module):
+        return module_document(spec, example_inputs, keys)
+    if not isinstance(spec, str | os.PathLike | Mapping):
+        raise InputError(
+            f"The spec must be a path or a dict, and its type is {type(spec).__name__}. "
+            "A torch.nn.Module will also do."
+        )
+    if keys or example_inputs is not None:
+        given = next(iter(keys), "example_inputs")
+        raise TypeError(f"run() takes no {given} with a spec, which holds its own settings.")
+    return read_document(spec if isinstance(spec, Mapping) else _absolute(spec))
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

@@ -36,3 +36,9 @@ def require(target: Target, to_run: bool, to_build: bool = True) -> None:
 def require_onnx() -> None:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise InputError(f"reading ONNX needs onnx and onnxruntime. {install_hint('onnx')}")
+
+
+def require_torch() -> None:
+    needed = ("torch", "onnxscript", "onnx", "onnxruntime")
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        raise InputError(f"a PyTorch module needs {', '.join(missing)}. {install_hint('torch')}")

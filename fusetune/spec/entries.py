@@ -22,7 +22,7 @@ _MAX_SHAPES = 256
 _EXAMPLE = "{op: gemm, m: 64, n: 64, k: 64}"
 # The workloads that are read from a file: each one's op, the keys that imply it, and what it is.
 _FROM_FILES = {
-    "graph": (("onnx", "relax"), "a model"),
+    "graph": (("onnx", "relax", "torch"), "a model"),
     "custom": (("template",), "a template"),
     "tir": (("tir",), "a TIR function"),
 }

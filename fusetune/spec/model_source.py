@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from fusetune.devices.requirements import require_onnx
+from fusetune.devices.requirements import require_onnx, require_torch
 from fusetune.devices.target import Target
 from fusetune.errors import InputError
 from fusetune.spec.document import Document
@@ -25,20 +25,22 @@ def read_source(document: Document) -> Source | None:
     if not section:
         return None
     folder = document.folder
-    if bool(section.onnx) == bool(section.relax):
-        message = "a graph needs one model. Give onnx: model.onnx, or relax: model.py:build."
-        document.report(["workload"], message)
+    if sum(map(bool, (section.onnx, section.relax, section.torch))) != 1:
+        ways = "onnx: model.onnx, torch: model.py:build or relax: model.py:build"
+        document.report(["workload"], f"a graph needs one model. Give {ways}.")
         return None
-    if section.function and section.onnx:
+    if section.function and not section.relax:
         document.report(["workload", "function"], "function is only for relax:. Remove it.")
         return None
     try:
         if section.onnx:
             require_onnx()
+        if section.torch:
+            require_torch()
     except InputError as error:
-        document.report(["workload", "onnx"], str(error))
+        document.report(["workload", "onnx" if section.onnx else "torch"], str(error))
         return None
-    settings = section.model_dump(exclude={"op"})
+    settings = section.model_dump(exclude={"op", "torch"})
     for key in (key for key in ("onnx", "params") if settings[key]):
         settings[key] = _path(folder, settings[key])
     key = "sizes"

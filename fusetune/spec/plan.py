@@ -18,6 +18,7 @@ from fusetune.spec.entries import op_from_file, read_entries
 from fusetune.spec.functions import function_jobs
 from fusetune.spec.graphs import graph_jobs
 from fusetune.spec.model_source import read_source
+from fusetune.spec.modules import with_module
 from fusetune.spec.operators import operator_jobs
 from fusetune.spec.runners import read_runner, with_launch
 from fusetune.spec.sections import (
@@ -114,6 +115,7 @@ def read_plan(
     if is_graph and fork_server:
         source = read_source(document)
         choice, runner = choose()
+        source = with_module(document, source, fork_server)
         jobs = graph_jobs(document, source, choice, runner, fork_server)
     elif from_file == "custom":
         template = read_template(document)

@@ -134,6 +134,7 @@ class GraphSection(Section):
     op: Annotated[str, one_of("graph")]
     onnx: File | None = _key("An ONNX file.")
     relax: File | None = _key("FILE.py:NAME of a Relax module, or of a function that gives one.")
+    torch: File | None = _key("FILE.py:NAME of a function that gives a module and its inputs.")
     function: Text | None = _key("Which of a Relax module's functions to tune. By default, main.")
     params: File | None = _key("An .npz of weights to bind.")
     unbound: keys.Names = _key("Weights that stay inputs: a list, or all.", ())

@@ -1,0 +1,195 @@
+"""Export a module with torch.export and PyTorch's ONNX exporter, and store its own answers."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fusetune import sizes
+from fusetune.errors import InputError, summary_of
+from fusetune.passes.arrays import read_npz, require_known, typed
+from fusetune.passes.from_torch.examples import (
+    Example,
+    Tensors,
+    as_array,
+    dtype_name,
+    resized,
+    tensor_like,
+)
+from fusetune.runners.workers import ForkServer
+from fusetune.workloads.graph.layout import Shape
+from fusetune.workloads.graph.outline import Source
+
+_OPSET = 18  # the exporter's own, so that nothing is converted
+_CHECK_LIMIT_S = 3600
+_LONGEST_CAUSE = 400
+# How far ONNX's answers may be from PyTorch's, by the coarsest type that the module holds.
+_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+_GPU_TOLERANCE = 1e-2  # since PyTorch's convolutions use TF32 there
+
+
+def export_module(example: Example, source: Source, path: Path, fork_server: ForkServer) -> Source:
+    """Write the module as the ONNX file `path`, and return the source that names it.
+
+    Raise if the file's outputs differ from the module's, on a sample or at the ends of a range.
+    """
+    files = [*filter(None, [source.sample]), *source.more_samples]
+    samples = [_read_sample(file, example) for file in files[:1] + files[1:][-1:]]
+    first = samples[0] if samples else example.inputs
+    shapes = _shapes(first, source)
+    symbols = sizes.symbols_of([*shapes.values()])
+
+    def at(point: sizes.Point) -> Tensors:
+        return {name: resized(each, sizes.at(shapes[name], point)) for name, each in first.items()}
+
+    # torch.export takes a size of 0 or 1 to be fixed.
+    traced = at(
+        {each.name: min(max(each.least, 2 + n), each.most) for n, each in enumerate(symbols)}
+    )
+    if not samples:
+        ends = sizes.defining_axes([*shapes.values()]).items()
+        lengths = [tuple(each.shape) for each in first.values()]
+        own = {s.name: min(max(lengths[n][axis], s.least, 1), s.most) for s, (n, axis) in ends}
+        samples = [at({s.name: s.most for s in symbols} | own)]
+        files = [path.with_suffix(".npz")]
+        arrays: dict[str, Any] = {name: as_array(each) for name, each in samples[0].items()}
+        np.savez(files[0], **arrays)
+    if symbols:
+        samples += [at({s.name: s.least for s in symbols}), at({s.name: s.most for s in symbols})]
+
+    cases = [(inputs, example.answers(inputs)) for inputs in samples]
+    _write_onnx(example, traced, shapes, [*cases[0][1]], source, path)
+    _require_agreement(example, cases, source.tolerance, path, fork_server)
+    varying = {name: size for name, size in source.sizes.items() if sizes.is_varying(size)}
+    return replace(source, onnx=path, sample=files[0], sizes=varying)
+
+
+def _read_sample(file: Path, example: Example) -> Tensors:
+    """Return a sample's arrays as tensors, with the example's for any input that it lacks."""
+    inputs, arrays = example.inputs, read_npz(file, "sample")
+    require_known("sample", arrays, inputs, "an input of the module")
+    return inputs | {
+        name: tensor_like(inputs[name], typed("sample", name, array, dtype_name(inputs[name])))
+        for name, array in arrays.items()
+    }
+
+
+def _shapes(inputs: Tensors, source: Source) -> dict[str, Shape]:
+    """Return each input's shape: the spec's, which may vary, or else the example's."""
+    require_known("inputs", source.inputs, inputs, "an input of the module")
+    for name, shape in source.inputs.items():
+        if len(shape) != inputs[name].ndim:
+            raise InputError(
+                f"workload.inputs gives {name} {len(shape)} axes, and its example is "
+                f"{[*inputs[name].shape]}."
+            )
+    shapes = {name: source.inputs.get(name, tuple(each.shape)) for name, each in inputs.items()}
+    used = sizes.symbols_of([*shapes.values()])
+    for name, size in source.sizes.items():
+        if not source.inputs or not {*sizes.symbols_of(size)} <= {*used}:
+            raise InputError(
+                f"workload.sizes has '{name}', and a module names no axis. Name them under inputs, "
+                f"such as inputs: {{{next(iter(inputs))}: [{name}, …]}}."
+            )
+    return shapes
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """The example's module, with a tuple of tensors for its inputs and one for its outputs."""
+
+    def __init__(self, example: Example) -> None:
+        super().__init__()
+        self.model, self._call, self._names = example.module, example.call, [*example.inputs]
+        self.training = False
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(self._call(dict(zip(self._names, inputs, strict=True))).values())
+
+
+def _write_onnx(
+    example: Example,
+    inputs: Tensors,
+    shapes: Mapping[str, Shape],
+    outputs: list[str],
+    source: Source,
+    path: Path,
+) -> None:
+    dims = {
+        each.size: torch.export.Dim(f"size_{each.name}", min=each.least, max=each.most)
+        for each in sizes.symbols_of([*shapes.values()])
+    }
+    axes = tuple(
+        {
+            a: dims.get(s, torch.export.Dim.DYNAMIC)
+            for a, s in enumerate(shape)
+            if sizes.is_varying(s)
+        }
+        for shape in shapes.values()
+    )
+    try:
+        with _quietly(), torch.no_grad():
+            # Copies, since one tensor that is given twice would become one input.
+            tensors = tuple(each.clone() for each in inputs.values())
+            dynamic = (axes,) if dims else None
+            traced = torch.export.export(_Flat(example), tensors, dynamic_shapes=dynamic)
+            program = torch.onnx.export(
+                traced,
+                input_names=[*inputs],
+                output_names=outputs,
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except Exception as error:
+        raise InputError(f"PyTorch can't export the module: {_cause(error)}") from error
+    names = {size: name for name, size in source.sizes.items()}
+    for value, shape in zip(program.model.graph.inputs, shapes.values(), strict=True):
+        value.shape = type(value.shape)(
+            [names.get(size, str(size)) if sizes.is_varying(size) else size for size in shape]
+        )
+    program.save(path, external_data=True)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the exporters' warnings, and the graphs that they print as they fail."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _cause(error: BaseException) -> str:
+    """Return the start of the deepest cause, which the exporter wraps in pages of advice."""
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join(summary_of(error).partition("\n\n")[0].split())[:_LONGEST_CAUSE]
+
+
+def _require_agreement(
+    example: Example,
+    cases: list[tuple[Tensors, Tensors]],
+    tolerance: float | None,
+    path: Path,
+    fork_server: ForkServer,
+) -> None:
+    held = [*example.module.state_dict().values(), *cases[0][0].values(), *cases[0][1].values()]
+    tensors = [each for each in held if isinstance(each, torch.Tensor)]
+    limits = [_TOLERANCES.get(dtype_name(each), _TOLERANCES["float32"]) for each in tensors]
+    limit = max(tolerance or 0, *limits, _GPU_TOLERANCE * any(each.is_cuda for each in tensors))
+    arrays = [[{name: as_array(t) for name, t in each.items()} for each in case] for case in cases]
+    (stored := path.with_suffix(".cases")).write_bytes(pickle.dumps(arrays))
+    function = "fusetune.passes.from_torch.agreement:require_agreement"
+    fork_server.call(function, path, stored, limit, limit_s=_CHECK_LIMIT_S)
