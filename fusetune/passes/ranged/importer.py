@@ -6,6 +6,7 @@ reaches it, and takes its shape from Relax.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -59,7 +60,8 @@ class RangedImporter(Importer):
                 params.append(relax.Var(each.name, relax.TensorType(shape, dtype)))
                 self._nodes[each.name] = params[-1]
 
-        with self.bb.function("main"):
+        with self.bb.function("main"), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.bb._end_block)  # or else TVM warns of it on stderr
             with self.bb.dataflow():
                 add_inputs()
                 for node, origin in self.folding.nodes(self.doubts):
@@ -68,6 +70,7 @@ class RangedImporter(Importer):
                 add_inputs()
                 outputs = relax.Tuple([self._tensor(each.name) for each in graph.output])
                 result = self.bb.emit_output(outputs)
+            on_failure.pop_all()
             self.bb.emit_func_output(result, params)
         return self.bb.get()
 
@@ -117,6 +120,7 @@ class RangedImporter(Importer):
         """Return a value in Relax. One that the sizes give is computed as the model runs."""
         if name not in self._nodes:
             emit, value = self.bb.normalize, self._value(name)
+            assert value is not None, f"nothing gives {name}"
             if isinstance(value, Known):
                 flat = size_tensor(emit, [*map(_whole, value.sizes.flat)])
                 result = emit(R.astype(emit(R.reshape(flat, value.sizes.shape)), value.dtype))
@@ -124,7 +128,7 @@ class RangedImporter(Importer):
                     result = emit(R.divide(result, relax.const(value.divisor, value.dtype)))
                 self._nodes[name] = self.bb.emit(result)
             else:
-                self._nodes[name] = relax.const(self.folding.constants[name])
+                self._nodes[name] = relax.const(value, value.dtype.name)
         return self._nodes[name]
 
     def _setting(self, name: str) -> list[int]:
