@@ -42,6 +42,11 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def evenly(count: int, most: int) -> int:
+    """Return the least size that cuts `count` into as few parts as `most` does."""
+    return ceil_div(count, ceil_div(count, most))
+
+
 @dataclass(frozen=True)
 class Argument:
     """One dense, row-major array of a kernel's signature."""

@@ -96,6 +96,13 @@ class FusedGemm(Kernel):
     def tuned_as(self) -> Gemm:
         return self.gemm
 
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return self.gemm.takes_its_ranges(on_gpu)
+
+    @property
+    def deciding_size(self) -> int:
+        return self.gemm.deciding_size
+
     @property
     def sizes(self) -> tuple[int, ...]:
         gemm = self.gemm

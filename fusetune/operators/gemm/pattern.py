@@ -34,7 +34,7 @@ def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
 
     (a_source, a), (b_source, b) = (behind_views(graph, group, name) for name in matmul.inputs[:2])
     a, b = a.reshape((batch, m, k)), b.reshape((batch, k, n))
-    a_transposed = stride_of(a.axes[2]) != 1 and m > 1
+    a_transposed = stride_of(a.axes[2]) != 1 and m != 1
     a = a.permute((0, 2, 1)) if a_transposed else a
     transposed = stride_of(b.axes[2]) != 1 or n == 1  # a lone column must be contiguous
     b = b.permute((0, 2, 1)) if transposed else b

@@ -22,6 +22,7 @@ from fusetune.arrays import EPSILON, Argument, Array, narrow, round_up, widen
 from fusetune.devices.interface import Tolerance
 from fusetune.devices.target import Target
 from fusetune.errors import Problem
+from fusetune.sizes import bounds
 from fusetune.workloads.cases import draw_factors, sum_error, typical
 from fusetune.workloads.graph.nodes import BYTES
 
@@ -114,7 +115,7 @@ def problems(gemm: Gemm, target: Target | None) -> list[Problem]:
     if gemm.b_dtype and gemm.compute_dtype == "bfloat16":
         message = f"{gemm.b_dtype} weights are multiplied in float32 or int8, not in bfloat16."
         found.append(Problem("compute_dtype", message))
-    if gemm.b_dtype and gemm.batch > 1:
+    if gemm.b_dtype and gemm.batch != 1:
         found.append(Problem("batch", "quantised weights take no batch. Multiply m by it."))
     for key in ("group_size", "b_zero_points"):
         if getattr(gemm, key) and not gemm.b_dtype:
@@ -124,7 +125,7 @@ def problems(gemm: Gemm, target: Target | None) -> list[Problem]:
     if gemm.group_size % GROUP_STEP:
         found.append(Problem("group_size", f"group_size must be a multiple of {GROUP_STEP}."))
     is_integer = gemm.dtype in BYTES or gemm.compute_dtype == "int8"
-    if is_integer and not gemm.is_plain and (gemm.group_size or gemm.k) > LONGEST_SUM:
+    if is_integer and not gemm.is_plain and (gemm.group_size or bounds(gemm.k)[1]) > LONGEST_SUM:
         message = f"a sum of over {LONGEST_SUM} 8-bit products may overflow. Make k smaller."
         found.append(Problem("k", message))
     is_scaled = {*SCALE_STEPS, "scale"} & {*gemm.epilogue}

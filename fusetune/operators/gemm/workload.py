@@ -16,6 +16,7 @@ from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, CudaTarget, Target
 from fusetune.errors import Problem, install_hint
 from fusetune.operators.gemm import quantising, reference
+from fusetune.sizes import is_varying
 from fusetune.workloads import epilogues
 from fusetune.workloads.graph.nodes import BYTES
 from fusetune.workloads.keys import (
@@ -81,7 +82,9 @@ class Gemm(Workload):
     op: ClassVar[str] = "gemm"
     function: ClassVar[str] = "gemm"
     keys: ClassVar[Mapping[str, Key]] = {
-        "m": Key(Sizes, "The rows of a and c. Lists tune every combination.", each=True),
+        "m": Key(
+            Sizes, "The rows of a and c. Lists tune every combination.", each=True, may_vary=True
+        ),
         "n": Key(Sizes, "The columns of b and c.", each=True),
         "k": Key(Sizes, "The length of each sum.", each=True),
         "batch": Key(Count, "Above 1, a, b and c each gain this leading dimension.", 1),
@@ -282,6 +285,20 @@ class Gemm(Workload):
     @property
     def tuned_as(self) -> Gemm:
         return self
+
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        """On the CPU, m and the batch may vary. So may n and k of a plain GEMM with no weight."""
+        if on_gpu:
+            return False
+        if self.b_constant:
+            return not any(map(is_varying, (self.n, self.k, self.batch)))
+        return self.is_plain or not any(map(is_varying, (self.n, self.k)))
+
+    @property
+    def deciding_size(self) -> int:
+        """The number of rows, or if B's sizes vary too, that of the multiplications."""
+        rows = self.batch * self.m
+        return rows * self.n * self.k if is_varying(self.n * self.k) else rows
 
     @property
     def has_constant_b(self) -> bool:

@@ -49,6 +49,13 @@ def below(a: Expr, b: Expr) -> Expr:
     return index(a) < index(b)
 
 
+def choose(condition: Expr, a: Expr, b: Expr) -> Expr:
+    """Return the whole number `a` if the condition holds, and else `b`."""
+    if isinstance(condition, bool):
+        return a if condition else b
+    return tirx.Select(condition, index(a), index(b))
+
+
 def _are_sizes(*values: Expr) -> bool:
     return all(isinstance(each, int | Size) for each in values)
 
@@ -77,6 +84,18 @@ def hold(value: Expr, dtype: str, lanes: int) -> Expr:
     return memory.load(0)
 
 
+def opaque(value: Expr) -> Expr:
+    """Evaluate a whole number once, as `let` does, but hide its formula from TVM's simplifier.
+
+    That takes minutes over indices that are made of nested divisions. LLVM still sees through it.
+    """
+    if isinstance(value, int | tirx.IntImm):
+        return value
+    memory = Memory.stack(1, "int64", 1)
+    memory.store_scalar(0, index(value))
+    return T.Bind(memory.scalar(0))
+
+
 @contextmanager
 def loop(start: Expr, stop: Expr) -> Iterator[Expr]:
     """Emit a loop that is never unrolled, and yield its variable.
@@ -100,9 +119,9 @@ def each_thread(count: int) -> Iterator[Expr]:
         yield thread
 
 
-def share(count: Expr, parts: int, part: Expr) -> tuple[Expr, Expr]:
+def share(count: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:
     """Return the range of `count` items that part number `part` of `parts` takes."""
-    if parts == 1:
+    if isinstance(parts, int) and parts == 1:
         return 0, count
     return let(part * count // parts), let((part + 1) * count // parts)
 

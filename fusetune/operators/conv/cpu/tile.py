@@ -9,9 +9,9 @@ from functools import partial
 
 from tvm import tirx
 
-from fusetune.arrays import ITEM_BYTES, ceil_div
+from fusetune.arrays import ITEM_BYTES, ceil_div, evenly
 from fusetune.operators.conv.cpu.output import LINE_BYTES
-from fusetune.operators.conv.cpu.tiling import Tiling, evenly
+from fusetune.operators.conv.cpu.tiling import Tiling
 from fusetune.spaces.codegen.registers import add_outer_product, zeroed
 from fusetune.spaces.codegen.vector import (
     Expr,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fusetune.arrays import ceil_div
+from fusetune.arrays import ceil_div, evenly
 from fusetune.operators.conv.workload import Conv
 from fusetune.workloads.graph.layout import Runs, Shape, merged
 
@@ -159,8 +159,3 @@ def gemm_rows(conv: Conv, algorithm: str) -> int:
 
 def _area(algorithm: str) -> int:
     return WINOGRAD.get(algorithm, 1) ** 2
-
-
-def evenly(count: int, most: int) -> int:
-    """Return the least size that cuts `count` into as few parts as `most` does."""
-    return ceil_div(count, ceil_div(count, most))

@@ -7,53 +7,48 @@ copied one tile's rows at a time. If A is stored transposed, each thread first c
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import tvm
 from tvm import tirx
 
-from fusetune.arrays import Argument, ceil_div
-from fusetune.operators.gemm.cpu.packing import Block, pack_block, transpose_a
-from fusetune.operators.gemm.cpu.tile import Lookahead, Operands, Rows, dot_tile, outer_tile
+from fusetune.arrays import Argument
+from fusetune.operators.gemm.cpu.frame import (
+    Share,
+    Span,
+    Turns,
+    divided_up,
+    each_share,
+    program_of,
+    repeat,
+)
+from fusetune.operators.gemm.cpu.packing import Block, first_copied_row, pack_block, transpose_a
+from fusetune.operators.gemm.cpu.tile import Lookahead, Operands, Rows, tile
 from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiling
+from fusetune.sizes import most
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
-    branch,
-    each_thread,
+    each_block,
     function,
     index,
+    larger,
     let,
     loop,
-    share,
     smaller,
 )
-
-Span = tuple[Expr, Expr]
-
-
-def gemm_module(tiling: Tiling) -> Any:
-    """Build the IRModule of `gemm(a, b, *operands, c)`.
-
-    If `gemm` takes B packed, a standalone module also has `pack_b(b, packed_b)`.
-    """
-    functions = {"gemm": gemm_function(tiling, "gemm")}
-    if tiling.packed_b and not tiling.in_model:  # a model's weights are packed as it is built
-        functions["pack_b"] = _pack_function(tiling, tiling.packed_b)
-    return tvm.IRModule(functions)
+from fusetune.spaces.family import Program
 
 
-def gemm_function(tiling: Tiling, name: str) -> Any:
-    gemm = tiling.gemm
-    a, b, *others = tiling.in_model.arguments if tiling.in_model else gemm.arguments
-    with function(name) as builder:
-        memory = Memory.parameters([a, tiling.packed_b or b, *others], gemm.sum_dtype, tiling.lanes)
-        arrays = Operands(memory[0], memory[1], memory[2:-1], memory[-1])
-        with each_thread(tiling.threads) as thread:
-            _thread(tiling, arrays, thread)
+def program(tiling: Tiling) -> Program:
+    return program_of(tiling, _gemm_function, _pack_function)
+
+
+def _gemm_function(tiling: Tiling) -> Any:
+    with function("gemm") as builder:
+        a, b, *others, c = Memory.parameters(tiling.arguments, tiling.gemm.sum_dtype, tiling.lanes)
+        each_share(tiling, partial(_thread, tiling, Operands(a, b, others, c)))
     return builder.get()
 
 
@@ -66,22 +61,9 @@ def _pack_function(tiling: Tiling, layout: Argument) -> Any:
     return builder.get()
 
 
-def thread_shares(tiling: Tiling, thread: Expr) -> tuple[Span, Span, Span]:
-    """Return the entries of the batch, the rows of tiles and the panels that a thread takes."""
-    batch_parts, row_parts, column_parts = tiling.split
-    return (
-        share(tiling.gemm.batch, batch_parts, thread // (row_parts * column_parts)),
-        share(tiling.row_tiles, row_parts, thread // column_parts % row_parts),
-        share(tiling.panels, column_parts, thread % column_parts),
-    )
-
-
-def _thread(tiling: Tiling, arrays: Operands, thread: Expr) -> None:
+def _thread(tiling: Tiling, arrays: Operands, share: Share) -> None:
     """Emit one thread's share of the GEMM."""
     gemm, lanes = tiling.gemm, tiling.lanes
-    batches, row_tiles, (first_panel, end_panel) = thread_shares(tiling, thread)
-    n_blocks = (end_panel - first_panel + tiling.block_panels - 1) // tiling.block_panels
-
     packs = tiling.method == "packed" and not tiling.packed_b
     tile_arrays = arrays
     if packs:
@@ -92,56 +74,32 @@ def _thread(tiling: Tiling, arrays: Operands, thread: Expr) -> None:
         tile_arrays = replace(tile_arrays, a=Memory.scratch(size, gemm.sum_dtype, lanes))
 
     if gemm.a_transposed:
-        height = min(gemm.m, ceil_div(tiling.row_tiles, tiling.split[1]) * tiling.rows) + 2 * lanes
+        height = min(most(gemm.m), tiling.thread_row_tiles * tiling.rows) + 2 * lanes
         size = height * tiling.transposed_a_stride
         tile_arrays = replace(tile_arrays, a=Memory.scratch(size, gemm.sum_dtype, lanes))
 
-    start, stop = row_tiles
-    with loop(*batches) as batch:
+    (start, stop), turns = share.row_tiles, Turns.of(share.most_row_tiles)
+
+    def rows_of_tiles(block: Block, used: Operands, top: Expr, span: Span) -> None:
+        with loop(*span) as row_tile:
+            ahead = _lookahead(block, arrays.b, row_tile - start, turns)
+            share.at_its_height(row_tile, partial(_row_of_tiles, block, arrays.a, used, ahead, top))
+
+    with loop(*share.batches) as batch:
+        top = first_copied_row(share, start) if gemm.a_transposed else 0
         if gemm.a_transposed:
-            span = first_copied_row(tiling, start), let(first_row(tiling, stop))
-            transpose_a(tiling, arrays.a, tile_arrays.a, batch, *span)
-        with loop(0, n_blocks) as n_block:
-            first = let(first_panel + n_block * tiling.block_panels)
-            end = let(smaller(first + tiling.block_panels, end_panel))
-            with loop(0, tiling.k_blocks) as k_block:
-                block = Block(tiling, batch, k_block, first, end)
-                if tiling.packs_in_tile:
-                    packing = replace(tile_arrays, unpacked_b=arrays.b)
-                    _rows_of_tiles(block, arrays, packing, start, (start, smaller(start + 1, stop)))
-                elif packs:
-                    pack_block(block, arrays.b, tile_arrays.b)
-                span = start + tiling.packs_in_tile, stop
-                _rows_of_tiles(block, arrays, tile_arrays, start, span)
-
-
-def first_row(tiling: Tiling, row_tile: Expr) -> Expr:
-    return row_tile * (tiling.rows - 1) + smaller(row_tile, tiling.tall_tiles)
-
-
-def first_copied_row(tiling: Tiling, first_row_tile: Expr) -> Expr:
-    """Return the row that a thread's copy of a transposed A starts with."""
-    return let(first_row(tiling, first_row_tile) // tiling.lanes * tiling.lanes)
-
-
-def _rows_of_tiles(
-    block: Block, arrays: Operands, tile_arrays: Operands, first_row_tile: Expr, span: Span
-) -> None:
-    """Emit the loop over the rows of tiles in `span`, for one block of B."""
-    tiling = block.tiling
-    top = first_copied_row(tiling, first_row_tile) if tiling.gemm.a_transposed else 0
-    with loop(*span) as row_tile:
-        ahead = _lookahead(block, arrays.b, row_tile - first_row_tile)
-        emit = partial(_row_of_tiles, block, arrays.a, tile_arrays, ahead, top)
-        at_its_height(tiling, row_tile, emit)
-
-
-def at_its_height(tiling: Tiling, row_tile: Expr, emit: Callable[[Expr, int], None]) -> None:
-    """Call `emit(first row, height)` for a row of tiles, under a branch if heights differ."""
-    tall = partial(emit, row_tile * tiling.rows, tiling.rows)
-    short = partial(emit, row_tile * (tiling.rows - 1) + tiling.tall_tiles, tiling.rows - 1)
-    all_tall = tiling.tall_tiles == tiling.row_tiles
-    branch(all_tall or row_tile < tiling.tall_tiles, tall, short)
+            transpose_a(tiling, arrays.a, tile_arrays.a, batch, top, let(share.first_row(stop)))
+        with (
+            each_block(share.panels, tiling.block_panels) as (_, panels),
+            loop(0, larger(tiling.k_blocks, 1)) as k_block,  # an empty sum is still written
+        ):
+            block = Block(tiling, batch, k_block, *panels)
+            if tiling.packs_in_tile:
+                packing = replace(tile_arrays, unpacked_b=arrays.b)
+                rows_of_tiles(block, packing, top, (start, smaller(start + 1, stop)))
+            elif packs:
+                pack_block(block, arrays.b, tile_arrays.b)
+            rows_of_tiles(block, tile_arrays, top, (start + tiling.packs_in_tile, stop))
 
 
 def _row_of_tiles(
@@ -151,7 +109,7 @@ def _row_of_tiles(
     ahead: Lookahead | None,
     top: Expr,
     first: Expr,
-    height: int,
+    height: Expr,
 ) -> None:
     """Emit the tiles of `height` rows from row `first`, one for each panel of the block.
 
@@ -166,7 +124,6 @@ def _row_of_tiles(
     rows = Rows(first, height, let(start + block.first_k), stride)
     if tiling.copy_a:
         rows = _copy_rows(block, rows, a, arrays.a)
-    tile = dot_tile if tiling.method == "dot" else outer_tile
     block.each_panel(partial(tile, block, arrays, rows, ahead))
 
 
@@ -182,7 +139,7 @@ def _copy_rows(block: Block, rows: Rows, a: Memory, copy: Memory) -> Rows:
     return replace(rows, a_start=0, a_stride=stride)
 
 
-def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
+def _lookahead(block: Block, b: Memory, turn: Expr, turns: Turns) -> Lookahead | None:
     """Return a function that emits prefetches of the next block of B, or None if they are off.
 
     Each row of tiles fetches a share of that block while it multiplies the current one.
@@ -190,29 +147,35 @@ def _lookahead(block: Block, b: Memory, turn: Expr) -> Lookahead | None:
     tiling, gemm = block.tiling, block.tiling.gemm
     if not tiling.prefetch:
         return None
-    turns, b_stride = ceil_div(tiling.row_tiles, tiling.split[1]), tiling.matmul.b.row_stride
+    b_stride = tiling.matmul.b.row_stride
     following, shift = replace(block, k_block=0), tiling.block_panels
-    if tiling.k_blocks > 1:
+    if most(tiling.k_blocks) > 1:
         last = block.k_block >= tiling.k_blocks - 1
         following = replace(block, k_block=let(tirx.Select(last, index(0), block.k_block + 1)))
         shift = let(tirx.Select(last, index(shift), index(0)))
-    first_step = let(turn * tiling.depth // turns)
+    first_step = let(turns.part(turn * tiling.depth))
+    line = CACHE_LINE_BYTES // (4 if tiling.packed_b else tiling.item_bytes)
 
     def prefetch(panel: Expr, k: Expr, steps: int) -> None:
-        step, part = first_step + tirx.truncdiv(index(k), index(turns)), ceil_div(steps, turns)
-        line = CACHE_LINE_BYTES // (4 if tiling.packed_b else tiling.item_bytes)
+        step = first_step + turns.part(k)
         if tiling.packed_b:
             start = following.packed_offset(panel + shift) + step * tiling.columns
-            offsets = list(range(0, ceil_div(steps * tiling.columns, turns), line))
+            count = turns.whole_part(divided_up(steps * tiling.columns, line))
+            stride, offsets = line, [0]
         else:
             start = following.b_offset(step, (panel + shift) * tiling.columns)
             if gemm.b_transposed or gemm.n == 1:
-                runs, stride, length = tiling.columns, b_stride, part
+                count, stride = turns.whole_part(divided_up(steps, line)), line
+                offsets = [column * b_stride for column in range(tiling.columns)]
             else:
-                runs, stride, length = part, b_stride * tiling.k_stride, tiling.columns
-            offsets = [run * stride + at for run in range(runs) for at in range(0, length, line)]
+                count, stride = turns.whole_part(steps), b_stride * tiling.k_stride
+                offsets = [*range(0, tiling.columns, line)]
         start = let(start)
-        for offset in offsets:
-            b.prefetch(start + offset, locality=2)
+
+        def fetch(number: Expr) -> None:
+            for offset in offsets:
+                b.prefetch(start + (number * stride + offset), locality=2)
+
+        repeat(count, fetch)
 
     return prefetch

@@ -9,11 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from fusetune.operators.gemm.cpu.frame import Share, each_panel
 from fusetune.operators.gemm.cpu.tiling import Tiling
+from fusetune.sizes import most
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
+    below,
     branch,
+    choose,
+    each_run,
     let,
     loop,
     smaller,
@@ -66,15 +71,7 @@ class Block:
         return place * tiling.panel_size
 
     def each_panel(self, body: Callable[[Expr, int], None]) -> None:
-        """Emit `body(panel, width)` for the whole panels, then for the last, narrow one."""
-        tiling = self.tiling
-        whole, rest = divmod(tiling.gemm.n, tiling.columns)
-        if whole:
-            end = smaller(self.end_panel, whole) if rest else self.end_panel
-            with loop(self.first_panel, end) as panel:
-                body(panel, tiling.columns)
-        if rest:
-            branch(self.end_panel > whole, partial(body, whole, rest))
+        each_panel(self.tiling, (self.first_panel, self.end_panel), body)
 
 
 def pack_block(block: Block, b: Memory, packed: Memory) -> None:
@@ -100,7 +97,7 @@ def _pack_rows(
     with loop(first, end) as k:
         source = let(block.b_offset(k, panel * tiling.columns))
         target = let(block.packed_offset(panel) + k * tiling.columns)
-        for column in range(0, width, tiling.lanes):
+        for column in range(0, most(width), tiling.lanes):
             packed.store(target + column, b.load(source + column, width - column))
 
 
@@ -122,10 +119,15 @@ def _pack_transposed_panel(
         if tiling.depth >= lanes:
             with loop(0, depth // lanes) as whole:
                 square(whole * lanes, lanes, column, valid)
-        if ragged:
-            branch(depth % lanes > 0, lambda: square(depth - ragged, ragged, column, valid))
+        if ragged != 0:
+            branch(below(0, depth % lanes), lambda: square(depth - ragged, ragged, column, valid))
 
-    _in_vectors(width, lanes, strip)
+    each_run(width, lanes, strip)
+
+
+def first_copied_row(share: Share, first_row_tile: Expr) -> Expr:
+    """Return the row that a thread's copy of a transposed A starts with."""
+    return let(share.first_row(first_row_tile) // share.tiles.lanes * share.tiles.lanes)
 
 
 def transpose_a(
@@ -136,7 +138,7 @@ def transpose_a(
     `first` is a multiple of the lanes. The copy's rows are `tiling.transposed_a_stride` apart.
     """
     gemm, lanes, layout = tiling.gemm, tiling.lanes, tiling.matmul.a
-    whole, rest = divmod(gemm.m, lanes)
+    whole, rest = gemm.m // lanes, gemm.m % lanes
 
     def square(row: Expr, height: int, k: Expr, steps: int) -> None:
         vectors = load_transposed(
@@ -147,28 +149,23 @@ def transpose_a(
             copy.store(target + down * tiling.transposed_a_stride, vector)
 
     def strip(k: Expr, steps: int) -> None:
-        if whole:
+        if most(whole):
             with loop(first // lanes, smaller((end + lanes - 1) // lanes, whole)) as vector:
                 square(vector * lanes, lanes, k, steps)
-        if rest:
-            branch(end > whole * lanes, partial(square, whole * lanes, rest, k, steps))
+        if rest != 0:
+            branch(below(whole * lanes, end), partial(square, whole * lanes, rest, k, steps))
 
-    _in_vectors(gemm.k, lanes, strip)
+    each_run(gemm.k, lanes, strip)
 
 
 def load_transposed(
     memory: Memory, start: Expr, stride: int, rows: int, columns: int
 ) -> list[Expr]:
-    """Load up to a square of values, and return a vector for each column, padded with zeros."""
+    """Load up to a square of values, and return a vector for each column, padded with zeros.
+
+    If the number of columns varies, there are vectors for the most that there may be.
+    """
     start, zero = let(start), splat(0, memory.sum_dtype, memory.lanes)
-    loaded = [let(memory.load(start + row * stride, columns)) for row in range(rows)]
-    return transpose(loaded + [zero] * (memory.lanes - rows))[:columns]
-
-
-def _in_vectors(length: int, lanes: int, body: Callable[[Expr, int], None]) -> None:
-    """Emit `body(start, count)` for each whole vector of a length, and then for the rest."""
-    if length >= lanes:
-        with loop(0, length // lanes) as vector:
-            body(vector * lanes, lanes)
-    if length % lanes:
-        body(length - length % lanes, length % lanes)
+    valid = (choose(below(row, rows), columns, 0) for row in range(most(rows)))
+    loaded = [let(memory.load(start + row * stride, count)) for row, count in enumerate(valid)]
+    return transpose(loaded + [zero] * (memory.lanes - len(loaded)))[: most(columns)]

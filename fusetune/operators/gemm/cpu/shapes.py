@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from fusetune.arrays import ceil_div
+from fusetune.arrays import ceil_div, evenly
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
 from fusetune.operators.gemm.cpu.model import SUMS_IN_FLIGHT
@@ -33,7 +34,7 @@ def register_tiles(
     m: int, across: int, registers: int, widest: int = MAX_TILE_WIDTH
 ) -> list[tuple[int, int]]:
     """Return the tiles for `m` rows of `across` vectors, the most promising first."""
-    heights = {ceil_div(m, ceil_div(m, rows)) for rows in range(1, _MAX_TILE_ROWS + 1)}
+    heights = {evenly(m, rows) for rows in range(1, _MAX_TILE_ROWS + 1)}
     fitting = [
         (rows, width)
         for rows in sorted(heights)
@@ -61,6 +62,17 @@ def register_tiles(
         for tile in fitting
         if tile[0] == m or (cycles(tile) <= slowest and math.prod(tile) >= smallest)
     ]
+
+
+def tiles_as_wide(tile: Sequence[int], fits: Callable[[int, int], bool]) -> list[tuple[int, int]]:
+    """Return a tile, and the others of its width that are tall enough to serve any number of rows.
+
+    With few rows a tall tile is shortened anyway, so a short one would add nothing.
+    """
+    rows, width = tile
+    tallest = max(each for each in range(1, _MAX_TILE_ROWS + 1) if fits(each, width))
+    heights = {rows, *range(math.ceil(0.6 * tallest), tallest + 1)}
+    return [(each, width) for each in sorted(heights) if fits(each, width)]
 
 
 def thread_counts(threads: int) -> list[int]:

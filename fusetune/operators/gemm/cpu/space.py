@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
@@ -16,6 +16,7 @@ from fusetune.operators.gemm.cpu.shapes import (
     split_problems,
     thread_splits,
     tile_registers,
+    tiles_as_wide,
     up_to,
 )
 from fusetune.operators.gemm.cpu.tiling import PACKING, Tiling
@@ -27,6 +28,7 @@ from fusetune.spaces.space import Config, Space
 
 _K_BLOCKS = (4, 6, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
 N_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
+UNROLLS = (1, 2, 4, 8)
 _CACHE_SIZE = 4096
 _MAX_UNROLL = 16
 # With at most this many rows, streaming B from memory costs as much as the arithmetic.
@@ -47,7 +49,7 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
         "tile": tuple(sorted({t for method in methods for t in _tiles(gemm, target, method)})),
         "k_block": up_to(_K_BLOCKS, gemm.k),
         "n_block": up_to(N_BLOCKS, gemm.n),
-        "unroll": (1, 2, 4, 8),
+        "unroll": UNROLLS,
         "copy_a": (False,) if gemm.a_transposed else (False, True),
         "prefetch": (False, True),
         "split": thread_splits(gemm, target),
@@ -140,15 +142,42 @@ def tile_problems(target: CpuTarget, config: Config) -> list[Problem]:
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Program:
-    from fusetune.operators.gemm.cpu.kernel import gemm_module
+    from fusetune.operators.gemm.cpu.kernel import program
 
-    in_model = kernel if isinstance(kernel, FusedGemm) else None
-    tiling = replace(Tiling.fit(kernel.tuned_as, target.unit.lanes, config), in_model=in_model)
-    return Program(gemm_module(tiling), "tirx", tiling.packed_b, tiling.pack)
+    return program(Tiling.fit(kernel, target.unit.lanes, config))
+
+
+def _packing_pins(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> dict[str, Any]:
+    """Pin the width and the depth of a panel. The depth is rounded to a multiple of the unroll."""
+    if not kernel.tuned_as.b_constant:
+        return {}
+    pins = {FAMILY: CPU.name, "method": config["method"]}
+
+    def layout(unroll: int) -> object:
+        return Tiling.fit(kernel, target.unit.lanes, {**config, "unroll": unroll}).packed_b
+
+    if (own := layout(config["unroll"])) is None:
+        return pins
+    registers = target.unit.registers
+    return pins | {
+        "tile": tiles_as_wide(config["tile"], lambda *tile: tile_registers(*tile) <= registers),
+        "k_block": config["k_block"],
+        "unroll": [each for each in sorted({*UNROLLS, config["unroll"]}) if layout(each) == own],
+    }
 
 
 def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
     return [] if gemm.is_plain else [Problem(FAMILY, "family cpu takes no quantised GEMM.")]
 
 
-CPU = Family("cpu", 1, "gemm", ("cpu",), cpu_space, _lower, _declines, in_models=True)
+CPU: Family = Family(
+    "cpu",
+    1,
+    "gemm",
+    ("cpu",),
+    cpu_space,
+    _lower,
+    _declines,
+    in_models=True,
+    packing_pins=_packing_pins,
+)

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-from fusetune.arrays import ceil_div
+from fusetune.arrays import round_up
+from fusetune.operators.gemm.cpu.frame import repeat
 from fusetune.operators.gemm.cpu.packing import Block
-from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiling
+from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiles, Tiling
+from fusetune.sizes import most
 from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.registers import add_outer_product, zeroed
-from fusetune.spaces.codegen.vector import Expr, Memory, branch, lane_sum, let, loop
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    branch,
+    each_run,
+    lane_sum,
+    let,
+    loop,
+    smaller,
+    switch,
+)
 from fusetune.workloads.graph.formula import Term
 
 
@@ -30,7 +43,7 @@ class Rows:
     """The rows of A that one row of tiles uses."""
 
     first: Expr
-    count: int
+    count: Expr  # a constant, unless m varies
     a_start: Expr
     a_stride: int
 
@@ -39,19 +52,92 @@ class Rows:
 Lookahead = Callable[[Expr, Expr, int], None]
 
 
-def outer_tile(
+def tile(
     block: Block, arrays: Operands, rows: Rows, ahead: Lookahead | None, panel: Expr, width: int
 ) -> None:
-    """Emit a tile as outer products, broadcasting values of A against vectors of B's columns."""
+    """Emit a tile's sums over a block, and their store to C.
+
+    It adds what earlier blocks of K left there, and applies the epilogue after the last block.
+    """
     tiling, lanes = block.tiling, block.tiling.lanes
-    starts = range(0, width, lanes)
+    start, c_stride = let(c_offset(block, rows, panel)), tiling.matmul.c.row_stride
+    columns, is_dot = range(0, most(width), lanes), tiling.method == "dot"
+    finishes = len(tiling.matmul.epilogue.terms) > 1 and block.k_block >= tiling.k_blocks - 1
+    if tiling.depth >= _PREFETCH_C_DEPTH and not is_dot:
+        prefetch_c(tiling, arrays.c, start, rows.count, width)
+    staged = Staged.allocate(tiling, rows.count, width, tiling.gemm.sum_dtype)
+
+    def finish_all() -> None:
+        with loop(0, rows.count) as row:
+            c_at = start + row * c_stride
+            finish_row(block, arrays, staged.row(row), c_at, rows.first + row, panel, width)
+
+    def at_height(height: int) -> None:
+        multiply = _dot_sums if is_dot else _outer_sums
+        sums = multiply(block, arrays, replace(rows, count=height), ahead, panel, width)
+        places = [
+            (row * staged.pitch + column, start + (row * c_stride + column), width - column)
+            for row in range(height)
+            for column in columns
+        ]
+
+        def add_earlier() -> None:
+            for at, c_at, valid in places:
+                sums.store(at, sums.load(at) + arrays.c.load(c_at, valid))
+
+        def store() -> None:
+            for at, c_at, valid in places:
+                arrays.c.store(c_at, sums.load(at), valid)
+
+        branch(block.k_block > 0, add_earlier)
+        branch(finishes, partial(staged.fill, sums, height), store)
+
+    at_each_height(tiling, rows.count, at_height)
+    branch(finishes, finish_all)
+
+
+def at_each_height(tiles: Tiles, height: Expr, emit: Callable[[int], None]) -> None:
+    """Emit a tile's code for a constant height, or else for each that it may turn out to be."""
+    switch(height, [height] if isinstance(height, int) else tiles.heights, emit)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A copy of a tile's sums, which the epilogue loops over whatever the tile's height.
+
+    An unrolled gelu for each register would triple the build time.
+    """
+
+    memory: Memory
+    pitch: int
+
+    @classmethod
+    def allocate(cls, tiles: Tiles, height: Expr, width: int, dtype: str) -> Staged:
+        pitch = round_up(most(width), tiles.lanes)
+        rows = height if isinstance(height, int) else tiles.rows
+        return cls(Memory.stack(rows * pitch, dtype, tiles.lanes), pitch)
+
+    def fill(self, sums: Memory, height: int) -> None:
+        for at in range(0, height * self.pitch, sums.lanes):
+            self.memory.store(at, sums.load(at))
+
+    def row(self, row: Expr) -> list[Expr]:
+        starts = range(0, self.pitch, self.memory.lanes)
+        return [self.memory.load(row * self.pitch + at) for at in starts]
+
+
+def _outer_sums(
+    block: Block, arrays: Operands, rows: Rows, ahead: Lookahead | None, panel: Expr, width: int
+) -> Memory:
+    """Sum a tile as outer products, broadcasting values of A against vectors of B's columns."""
+    tiling, lanes = block.tiling, block.tiling.lanes
+    starts = range(0, most(width), lanes)
     sums = _zeroed(tiling, rows.count * len(starts))
     packed = tiling.method == "packed"
     b_stride = tiling.columns if packed else tiling.matmul.b.row_stride * tiling.k_stride
     b_start = let(
         block.packed_offset(panel) if packed else block.b_offset(0, panel * tiling.columns)
     )
-    c_start = let(c_offset(block, rows, panel))
 
     def b_vector_at(k: Expr, row_at: Expr, column: int) -> Expr:
         if arrays.unpacked_b is None:
@@ -70,56 +156,48 @@ def outer_tile(
             offsets = (row * rows.a_stride + step * tiling.k_stride for row in range(rows.count))
             add_outer_product(sums, (arrays.a.scalar(a_at + at) for at in offsets), b_row)
 
-    if tiling.depth >= _PREFETCH_C_DEPTH:
-        prefetch_c(tiling, arrays.c, c_start, rows.count, width)
-    depth = let(block.depth)
-    if tiling.depth >= tiling.unroll:
-        with loop(0, depth // tiling.unroll) as group:
-            steps(let(group * tiling.unroll), tiling.unroll)
-    if tiling.gemm.k % (tiling.unroll if tiling.k_stride == 1 else tiling.depth):
-        with loop(depth // tiling.unroll * tiling.unroll, depth) as k:
+    depth, unroll = let(block.depth), tiling.unroll_at(rows.count)
+    if tiling.depth >= unroll:
+        with loop(0, depth // unroll) as group:
+            steps(let(group * unroll), unroll)
+    if tiling.gemm.k % (unroll if tiling.k_stride == 1 else tiling.depth) != 0:
+        with loop(depth // unroll * unroll, depth) as k:
             steps(k, 1)
-    _write_back(block, arrays, sums, c_start, rows, panel, width)
+    return sums
 
 
-def dot_tile(
-    block: Block, arrays: Operands, rows: Rows, ahead: Lookahead | None, panel: Expr, width: int
-) -> None:
-    """Emit a tile as dot products: multiply vectors along K, and add up their lanes at the end.
+def _dot_sums(
+    block: Block, arrays: Operands, rows: Rows, ahead: Lookahead | None, panel: Expr, valid: int
+) -> Memory:
+    """Sum a tile as dot products: multiply vectors along K, and add up their lanes at the end.
 
-    B needs no packing.
+    B needs no packing. If fewer columns turn out to be `valid`, the last of them is repeated.
     """
-    tiling, lanes, depth = block.tiling, block.tiling.lanes, block.tiling.gemm.k
-    b_stride = tiling.matmul.b.row_stride
+    tiling, lanes, width = block.tiling, block.tiling.lanes, most(valid)
+    b_offsets = [smaller(j, valid - 1) * tiling.matmul.b.row_stride for j in range(width)]
     partial_sums = _zeroed(tiling, rows.count * width)
     b_start = let(block.b_offset(0, panel * tiling.columns))
 
     def steps(k: Expr, count: int) -> None:
         a_at, b_at = let(rows.a_start + k), let(b_start + k)
         if ahead:
-            ahead(panel, k, count)
-        for step in range(0, count, lanes):
-            valid = count - step
-            b_rows = [let(arrays.b.load(b_at + (j * b_stride + step), valid)) for j in range(width)]
+            ahead(panel, k, most(count))
+        for step in range(0, most(count), lanes):
+            left = count - step
+            b_rows = [let(arrays.b.load(b_at + (at + step), left)) for at in b_offsets]
             for row in range(rows.count):
-                a_vector = let(arrays.a.load(a_at + (row * rows.a_stride + step), valid))
+                a_vector = let(arrays.a.load(a_at + (row * rows.a_stride + step), left))
                 for column, b_vector in enumerate(b_rows):
                     at = (row * width + column) * lanes
                     partial_sums.store(at, a_vector * b_vector + partial_sums.load(at))
 
-    span = tiling.unroll * lanes
-    if depth >= span:
-        with loop(0, depth // span) as group:
-            steps(let(group * span), span)
-    if depth % span:
-        steps(depth - depth % span, depth % span)
-
+    each_run(tiling.gemm.k, tiling.unroll_at(rows.count) * lanes, steps)
     sums = _zeroed(tiling, rows.count)
     for row in range(rows.count):
         for column in range(width):
             vector = let(partial_sums.load((row * width + column) * lanes))
             sums.store_scalar(row * lanes + column, lane_sum(vector, lanes))
-    _write_back(block, arrays, sums, let(c_offset(block, rows, panel)), rows, panel, width)
+    return sums
 
 
 # In a shallower block, the tile is done before a prefetch of C would arrive.
@@ -134,49 +212,12 @@ def c_offset(block: Block, rows: Rows, panel: Expr) -> Expr:
     return block.tiling.matmul.c.row_start(block.batch, rows.first) + panel * block.tiling.columns
 
 
-def prefetch_c(tiling: Tiling, c: Memory, start: Expr, height: int, width: int) -> None:
-    for row in range(height):
-        for column in (*range(0, width - 1, CACHE_LINE_BYTES // 4), width - 1):
+def prefetch_c(tiling: Tiling, c: Memory, start: Expr, height: Expr, width: int) -> None:
+    def fetch(row: Expr) -> None:
+        for column in (*range(0, most(width) - 1, CACHE_LINE_BYTES // 4), width - 1):
             c.prefetch(start + (row * tiling.matmul.c.row_stride + column))
 
-
-def _write_back(
-    block: Block, arrays: Operands, sums: Memory, start: Expr, rows: Rows, panel: Expr, width: int
-) -> None:
-    """Emit the store of a tile's sums to C.
-
-    It adds what earlier blocks of K left there, and applies the epilogue after the last block.
-    """
-    tiling, lanes = block.tiling, block.tiling.lanes
-    height, pitch = rows.count, ceil_div(width, lanes) * lanes
-    c_stride, epilogue = tiling.matmul.c.row_stride, tiling.matmul.epilogue
-    places = [
-        (row * pitch + column, start + (row * c_stride + column), width - column)
-        for row in range(height)
-        for column in range(0, width, lanes)
-    ]
-
-    def add_earlier() -> None:
-        for at, c_at, valid in places:
-            sums.store(at, sums.load(at) + arrays.c.load(c_at, valid))
-
-    def store() -> None:
-        for at, c_at, valid in places:
-            arrays.c.store(c_at, sums.load(at), valid)
-
-    def finish() -> None:
-        # Copy the sums and loop over them: an unrolled gelu per register triples the build time.
-        staged = Memory.stack(height * pitch, sums.dtype, lanes)
-        for at, _, _ in places:
-            staged.store(at, sums.load(at))
-        with loop(0, height) as row:
-            products = [staged.load(row * pitch + at) for at in range(0, width, lanes)]
-            finish_row(
-                block, arrays, products, start + row * c_stride, rows.first + row, panel, width
-            )
-
-    branch(block.k_block > 0, add_earlier)
-    branch(len(epilogue.terms) > 1 and block.k_block >= tiling.k_blocks - 1, finish, store)
+    repeat(height, fetch)
 
 
 def finish_row(
@@ -193,7 +234,7 @@ def finish_row(
     line = Row(
         epilogue, arrays.others, block.batch * tiling.gemm.m + row, arrays.c.sum_dtype, lanes
     )
-    for column, product in zip(range(0, width, lanes), products, strict=True):
+    for column, product in zip(range(0, most(width), lanes), products, strict=True):
         known = {epilogue.terms.index(Term("product")): product}
         at, aligned = panel * tiling.columns + column, tiling.columns % lanes == 0
         value = line.compute(len(epilogue.terms) - 1, known, at, width - column, aligned)

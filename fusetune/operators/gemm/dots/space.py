@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 from fusetune.arrays import ITEM_BYTES, ceil_div
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
-from fusetune.operators.gemm.cpu.shapes import register_tiles, split_cost, thread_splits, up_to
-from fusetune.operators.gemm.cpu.space import N_BLOCKS, cpu_space, tile_problems
+from fusetune.operators.gemm.cpu.shapes import (
+    register_tiles,
+    split_cost,
+    thread_splits,
+    tile_registers,
+    tiles_as_wide,
+    up_to,
+)
+from fusetune.operators.gemm.cpu.space import CPU, N_BLOCKS, UNROLLS, cpu_space, tile_problems
 from fusetune.operators.gemm.dots.model import analyse
 from fusetune.operators.gemm.dots.tiling import DotTiling, can_read_a_in_place, dot_of
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.workload import Gemm
-from fusetune.spaces.family import FAMILY, Family, Program
+from fusetune.sizes import is_varying
+from fusetune.spaces.family import FAMILY, Family, Lowered
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
 
 _M_BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 4096)
 _CACHE_SIZE = 4096
 _FEW_ROWS = 4
+_DEEP_BLOCK = 1024
 
 
 @lru_cache(8)  # so that the search and the cost model share its analyses
@@ -29,7 +38,7 @@ def _space(gemm: Gemm, target: CpuTarget) -> Space:
         "tile": tuple(sorted(_tiles(gemm, target))),
         "m_block": up_to(_M_BLOCKS, gemm.m),
         "n_block": up_to(N_BLOCKS, gemm.n),
-        "unroll": (1, 2, 4, 8),
+        "unroll": UNROLLS,
         "copy_a": (False, True) if can_read_a_in_place(gemm, dot_of(gemm, target)) else (True,),
         "prefetch": (False, True) if gemm.b_constant else (False,),
         "split": thread_splits(gemm, target),
@@ -101,12 +110,23 @@ def _guesses(gemm: Gemm, target: CpuTarget) -> list[Config]:
     return [*by_panel, *others, *by_rows]
 
 
-def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Program:
-    from fusetune.operators.gemm.dots.kernel import gemm_module
+def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Lowered:
+    from fusetune.operators.gemm.dots.kernel import program
 
-    in_model = kernel if isinstance(kernel, FusedGemm) else None
-    tiling = replace(DotTiling.of(kernel.tuned_as, target, config), in_model=in_model)
-    return Program(gemm_module(tiling), "tirx", tiling.packed_b, tiling.pack, tiling.dot.extensions)
+    if is_varying((gemm := kernel.tuned_as).n) or is_varying(gemm.k):  # which only `cpu` takes
+        return CPU.lower(kernel, target, {**config, "method": "packed", "k_block": _DEEP_BLOCK})
+    return program(DotTiling.of(kernel, target, config))
+
+
+def _packing_pins(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> dict[str, Any]:
+    """Pin the width of a panel, which spans all of K."""
+    if not kernel.tuned_as.b_constant:
+        return {}
+    rows, width = config["tile"]
+    registers = target.unit.registers - dot_of(kernel.tuned_as, target).spare_registers
+    registers = max(registers, tile_registers(rows, width))
+    tiles = tiles_as_wide(config["tile"], lambda *tile: tile_registers(*tile) <= registers)
+    return {FAMILY: CPU_DOT.name, "tile": tiles}
 
 
 def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
@@ -115,4 +135,14 @@ def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
     return [Problem(FAMILY, "family cpu_dot takes only bfloat16 and 8-bit GEMMs with no groups.")]
 
 
-CPU_DOT = Family("cpu_dot", 1, "gemm", ("cpu",), _space, _lower, _declines, in_models=True)
+CPU_DOT: Family = Family(
+    "cpu_dot",
+    1,
+    "gemm",
+    ("cpu",),
+    _space,
+    _lower,
+    _declines,
+    in_models=True,
+    packing_pins=_packing_pins,
+)

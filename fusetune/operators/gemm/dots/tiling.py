@@ -45,15 +45,17 @@ class DotTiling(Tiling):
     block_tiles: int
 
     @classmethod
-    def of(cls, gemm: Gemm, target: CpuTarget, config: Mapping[str, Any]) -> DotTiling:
+    def of(
+        cls, kernel: Gemm | FusedGemm, target: CpuTarget, config: Mapping[str, Any]
+    ) -> DotTiling:
+        gemm = kernel.tuned_as
         dot = dot_of(gemm, target)
         whole_k = {**config, "method": "packed", "k_block": gemm.k}
-        plain = Tiling.fit(gemm, target.unit.lanes, whole_k)
-        thread_tiles = ceil_div(plain.row_tiles, plain.split[1])
-        blocks = ceil_div(thread_tiles, ceil_div(config["m_block"], plain.rows))
+        plain = Tiling.fit(kernel, target.unit.lanes, whole_k)
+        block_tiles = plain.tiles_in_block(ceil_div(config["m_block"], plain.rows))
         values = {each.name: getattr(plain, each.name) for each in fields(plain)}
         values["copy_a"] = config["copy_a"] or not can_read_a_in_place(gemm, dot)
-        return cls(**values, dot=dot, block_tiles=ceil_div(thread_tiles, blocks))
+        return cls(**values, dot=dot, block_tiles=block_tiles)
 
     @cached_property
     def matmul(self) -> FusedGemm:
@@ -68,9 +70,8 @@ class DotTiling(Tiling):
         return ceil_div(self.gemm.k, self.dot.steps)
 
     @property
-    def streams_b(self) -> bool:
-        """Whether B is read too few times for a cache to help."""
-        return self.block_tiles <= 2
+    def extensions(self) -> tuple[str, ...]:
+        return self.dot.extensions
 
     @property
     def quantises(self) -> bool:
@@ -111,10 +112,7 @@ class DotTiling(Tiling):
 
     @property
     def packed_b(self) -> Argument | None:
-        """The array that holds a constant B packed, or None if the kernel takes B as it is.
-
-        After its header, a panel has the axes [word, column, step], padded with zeros.
-        """
+        """After its header, a panel has the axes [word, column, step], padded with zeros."""
         shape = (self.gemm.batch, self.panels, self.panel_size // self.columns, self.columns)
         return Argument("packed_b", shape, held(self.dot.b_dtype)) if self.gemm.b_constant else None
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fusetune.arrays import Argument, Array, ceil_div, round_up
 from fusetune.devices.target import CpuTarget
+from fusetune.operators.gemm.cpu.tiling import Tiles, block_size
 from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.quantising import GROUP_STEP
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.sizes import is_varying
 from fusetune.spaces.dots import Dot, dot_for
 
 WORD_BITS = 32
@@ -31,62 +32,52 @@ def dot_of(gemm: Gemm, target: CpuTarget) -> Dot | None:
     return PMADDUBSW if (dot.name, gemm.b_dtype) == ("pmaddwd", "int4") else dot
 
 
-def _evenly(extent: int, most: int) -> int:
-    """Return the size of the fewest equal blocks, of at most `most`, that cover `extent`."""
-    return ceil_div(extent, ceil_div(extent, max(1, most)))
-
-
-@dataclass(frozen=True)
-class Blocking:
-    """The loop sizes for one config on one workload.
-
-    C is cut into register tiles of `rows` × `columns`. A *panel* is the strip of B under one column
-    of tiles, and a *block* is `block_panels` panels by `depth` steps of K.
+@dataclass(frozen=True, kw_only=True)
+class Blocking(Tiles):
+    """The loop sizes for one config on one kernel. `unroll` divides the size of a group.
 
     B is packed in 32-bit *words*, each of which holds consecutive weights of one column. A shift
     and a mask then give a *part* of a word: the weights that one instruction multiplies.
     """
 
-    gemm: Gemm
-    lanes: int
     dot: Dot | None
     dequantises: bool  # whether each block is first written out as float32
-    rows: int
-    columns: int
-    depth: int
-    unroll: int  # in steps of K. It divides the size of a group.
-    block_panels: int
     prefetch: int  # how many bytes ahead in the packed B
-    split: tuple[int, int]  # threads over the rows and the columns
-    in_model: FusedGemm | None = None
 
     @classmethod
-    def fit(cls, gemm: Gemm, target: CpuTarget, config: Mapping[str, Any]) -> Blocking:
-        (rows, width), lanes = config["tile"], target.unit.lanes
-        dequantises = config["method"] == "dequantised"
+    def fit(
+        cls, kernel: Gemm | FusedGemm, target: CpuTarget, config: Mapping[str, Any]
+    ) -> Blocking:
+        gemm, (rows, width), lanes = kernel.tuned_as, config["tile"], target.unit.lanes
+        dequantises, k_block, n_block = (
+            config["method"] == "dequantised",
+            config["k_block"],
+            config["n_block"],
+        )
         unroll = GROUP_STEP if dequantises else math.gcd(config["unroll"], gemm.group_size)
+        # If m varies, one packed B serves every method and unroll, so neither may change a block.
+        if is_shared := is_varying(gemm.m):
+            unroll = math.gcd(unroll, round_up(gemm.k, GROUP_STEP))
         length = round_up(gemm.k, unroll)
-        unit = unroll if dequantises else min(gemm.group_size, length)
+        unit = unroll if dequantises and not is_shared else min(gemm.group_size, length)
+        if dequantises and unit > k_block >= unroll:  # so that a deeper block still fits the cache
+            n_block = n_block * k_block // unit
         columns = min(width * lanes, round_up(gemm.n, lanes))
-        thread_panels = ceil_div(ceil_div(gemm.n, columns), config["split"][1])
+        row_parts, column_parts = config["split"]
+        thread_panels = ceil_div(ceil_div(gemm.n, columns), column_parts)
         return cls(
-            gemm=gemm,
+            kernel=kernel,
             lanes=lanes,
             dot=dot_of(gemm, target),
             dequantises=dequantises,
-            rows=_evenly(gemm.m, rows),
+            rows=block_size(gemm.m, rows),
             columns=columns,
-            depth=min(length, unit * _evenly(ceil_div(length, unit), config["k_block"] // unit)),
+            depth=min(length, unit * block_size(ceil_div(length, unit), k_block // unit)),
             unroll=unroll,
-            block_panels=_evenly(thread_panels, config["n_block"] // columns),
+            block_panels=block_size(thread_panels, n_block // columns),
             prefetch=config["prefetch"],
-            split=tuple(config["split"]),
+            split=(1, row_parts, column_parts),
         )
-
-    @cached_property
-    def matmul(self) -> FusedGemm:
-        """The GEMM with its strides and epilogue, whether it is a model's or stands alone."""
-        return self.in_model or FusedGemm.plain(self.gemm)
 
     @property
     def length(self) -> int:
@@ -102,25 +93,17 @@ class Blocking:
         return ceil_div(self.length, self.group)
 
     @property
-    def row_tiles(self) -> int:
-        return ceil_div(self.gemm.m, self.rows)
-
-    @property
     def block_tiles(self) -> int:
         """The number of row tiles that pass over a block of B."""
-        return _evenly(ceil_div(self.row_tiles, self.split[0]), _BLOCK_ROWS // self.rows)
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.gemm.n, self.columns)
+        return self.tiles_in_block(max(1, _BLOCK_ROWS // self.rows))
 
     @property
     def k_blocks(self) -> int:
         return ceil_div(self.length, self.depth)
 
     @property
-    def threads(self) -> int:
-        return self.split[0] * self.split[1]
+    def extensions(self) -> tuple[str, ...]:
+        return self.dot.extensions if self.dot else ()
 
     @property
     def bits(self) -> int:
@@ -156,8 +139,11 @@ class Blocking:
         shape = (self.k_blocks, self.panels, self.depth // self.word_steps, self.columns)
         return Argument("packed_b", shape, "int32")
 
+    @property
+    def packed_b(self) -> Argument | None:
+        return self.packed if self.gemm.b_constant else None
+
     def pack(self, b: Array) -> Array:
-        """Pack a flat constant B in numpy, before any kernel runs."""
         gemm, shape = self.gemm, self.packed.shape
         b = b[: gemm.k * gemm.n].reshape(gemm.inputs[1].shape)
         whole = np.zeros((self.k_blocks * self.depth, self.panels * self.columns), np.uint8)

@@ -6,14 +6,13 @@ stream from memory. A shallow block keeps the scales, which aren't packed, to a 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import tvm
-
+from fusetune.arrays import Argument
+from fusetune.operators.gemm.cpu.frame import Share, each_share, program_of
+from fusetune.operators.gemm.cpu.tile import Operands
 from fusetune.operators.gemm.grouped.activations import prepare
 from fusetune.operators.gemm.grouped.blocking import Blocking
 from fusetune.operators.gemm.grouped.tile import Rows, dequantised_tile, float_tile, integer_tile
@@ -24,41 +23,31 @@ from fusetune.operators.gemm.grouped.weights import (
     pack,
     refuse_wide_weights,
 )
+from fusetune.sizes import is_varying
 from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
     branch,
-    each_thread,
+    each_block,
     function,
     let,
     loop,
-    share,
     smaller,
     splat,
+    switch,
 )
+from fusetune.spaces.family import Program
 from fusetune.workloads.graph.formula import Term
 
 
-@dataclass(frozen=True)
-class _Arrays:
-    a: Memory
-    weights: Weights
-    others: Sequence[Memory]  # the epilogue's operands
-    c: Memory
+def program(blocking: Blocking) -> Program:
+    return program_of(blocking, _gemm_function, _pack_function)
 
 
-def gemm_module(blocking: Blocking) -> Any:
-    """Build the IRModule of `gemm`. One that stands alone also has `pack_b(b, packed_b)`."""
-    functions = {"gemm": _gemm_function(blocking)}
-    if blocking.gemm.b_constant and not blocking.in_model:
-        functions["pack_b"] = _pack_function(blocking)
-    return tvm.IRModule(functions)
-
-
-def _pack_function(blocking: Blocking) -> Any:
+def _pack_function(blocking: Blocking, layout: Argument) -> Any:
     with function("pack_b") as builder:
-        arguments = [blocking.gemm.inputs[1], blocking.packed]
+        arguments = [blocking.gemm.inputs[1], layout]
         b, packed = Memory.parameters(arguments, "int32", blocking.lanes)
         if blocking.bits == 4:
             refuse_wide_weights(b, arguments[0].size)
@@ -68,62 +57,57 @@ def _pack_function(blocking: Blocking) -> Any:
 
 def _gemm_function(blocking: Blocking) -> Any:
     gemm, lanes = blocking.gemm, blocking.lanes
-    arguments = list(blocking.in_model.arguments if blocking.in_model else gemm.arguments)
-    if gemm.b_constant:
-        arguments[1] = blocking.packed
     with function("gemm") as builder:
-        a, b, *others, c = Memory.parameters(arguments, "float32", lanes)
+        a, b, *others, c = Memory.parameters(blocking.arguments, "float32", lanes)
         words = b = replace(b, sum_dtype="int32")
         if not gemm.b_constant:  # as when a model reads a slice of its weights
             words = Memory.scratch(blocking.packed.size, "int32", lanes)
             pack(blocking, b, words)
         sides = len(gemm.group_inputs)
-        arrays = _Arrays(a, Weights(words, *others[:sides]), others[sides:], c)
-        with each_thread(blocking.threads) as thread:
-            _thread(blocking, arrays, thread)
+        arrays, weights = Operands(a, b, others[sides:], c), Weights(words, *others[:sides])
+        each_share(blocking, partial(_thread, blocking, arrays, weights))
     return builder.get()
 
 
-@contextmanager
-def _each_block(first: Expr, end: Expr, size: int) -> Iterator[tuple[Expr, Expr]]:
-    with loop(0, (end - first + size - 1) // size) as block:
-        start = let(first + block * size)
-        yield start, let(smaller(start + size, end))
-
-
-def _thread(blocking: Blocking, arrays: _Arrays, thread: Expr) -> None:
-    """Emit one thread's share of the GEMM."""
-    m, lanes, height = blocking.gemm.m, blocking.lanes, blocking.rows
-    row_parts, column_parts = blocking.split
-    row_tiles = share(blocking.row_tiles, row_parts, thread // column_parts)
-    panels = share(blocking.panels, column_parts, thread % column_parts)
+def _thread(blocking: Blocking, arrays: Operands, weights: Weights, share: Share) -> None:
+    """Emit one thread's share of the GEMM. Every tile but the last has the same height."""
+    m, lanes, height = blocking.gemm.m, blocking.lanes, share.height
     block_columns = blocking.block_panels * blocking.columns
     floats = None
     if blocking.dequantises:
         floats = Memory.scratch(blocking.depth * block_columns, "float32", lanes)
     # With a single block of K, a row of tiles is finished at once, and the next takes its place.
     kept_tiles, stride = blocking.block_tiles if blocking.k_blocks > 1 else 1, block_columns + lanes
-    totals = Memory.scratch(kept_tiles * height * stride, "float32", lanes)
+    totals = Memory.scratch(kept_tiles * blocking.rows * stride, "float32", lanes)
 
-    with _each_block(*row_tiles, blocking.block_tiles) as (first_tile, end_tile):
+    block_tiles = share.block_tiles(blocking.block_tiles)
+    with each_block(share.row_tiles, block_tiles) as (_, (first_tile, end_tile)):
         a = prepare(
             blocking, arrays.a, let(first_tile * height), let(smaller(end_tile * height, m))
         )
-        with _each_block(*panels, blocking.block_panels) as span, loop(0, blocking.k_blocks) as k:
-            block = Block(blocking, arrays.weights, k, *span)
+        with (
+            each_block(share.panels, blocking.block_panels) as (_, span),
+            loop(0, blocking.k_blocks) as k,
+        ):
+            block = Block(blocking, weights, k, *span)
             if floats:
                 block.each_panel(partial(dequantise, block, floats))
             with loop(first_tile, end_tile) as tile:
                 start = let((tile - first_tile) * height * stride) if kept_tiles > 1 else 0
                 rows = Rows(block, a, let(tile * height), height, totals, start, stride)
-                tall = partial(_multiply, rows, floats)
-                short = partial(_multiply, replace(rows, count=m % height), floats)
+                multiply = partial(_multiply, rows, floats)
                 branch(k < 1, partial(_clear, rows))
-                branch(not m % height or tile < m // height, tall, short)
+                if is_varying(m):
+                    count = let(smaller(height, m - rows.first))
+                    switch(count, range(1, blocking.rows + 1), multiply)
+                else:
+                    tall, short = partial(multiply, height), partial(multiply, m % height)
+                    branch(not m % height or tile < m // height, tall, short)
                 branch(k >= blocking.k_blocks - 1, partial(_finish, rows, arrays))
 
 
-def _multiply(rows: Rows, floats: Memory | None) -> None:
+def _multiply(rows: Rows, floats: Memory | None, height: int) -> None:
+    rows = replace(rows, count=height)
     if floats:
         rows.block.each_panel(partial(dequantised_tile, rows, floats))
     else:
@@ -136,7 +120,7 @@ def _clear(rows: Rows) -> None:
         rows.totals.store(rows.totals_start + vector * lanes, splat(0, "float32", lanes))
 
 
-def _finish(rows: Rows, arrays: _Arrays) -> None:
+def _finish(rows: Rows, arrays: Operands) -> None:
     """Emit the epilogue of a row of tiles, and the store to C."""
     block, blocking = rows.block, rows.block.blocking
     gemm, lanes, epilogue = blocking.gemm, blocking.lanes, blocking.matmul.epilogue

@@ -57,8 +57,8 @@ def analyse(blocking: Blocking, target: CpuTarget) -> Analysis:
     """Model the slowest thread's work."""
     gemm, lanes, width = blocking.gemm, blocking.lanes, blocking.columns // blocking.lanes
     rows = gemm.m / blocking.row_tiles
-    row_tiles = ceil_div(blocking.row_tiles, blocking.split[0])
-    panels = ceil_div(blocking.panels, blocking.split[1])
+    row_tiles = ceil_div(blocking.row_tiles, blocking.split[1])
+    panels = ceil_div(blocking.panels, blocking.split[2])
     share_of_b, passes = panels / blocking.panels, ceil_div(row_tiles, blocking.block_tiles)
     whole, rest = divmod(ceil_div(gemm.n, lanes), width)
     row_of_tiles = whole * _step_cycles(blocking, rows, width)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
-from fusetune.arrays import ceil_div
+from fusetune.arrays import ceil_div, evenly
 from fusetune.devices.target import CpuTarget
 from fusetune.errors import Problem
 from fusetune.operators.gemm.cpu.model import Analysis
@@ -78,7 +78,7 @@ def _tiles(gemm: Gemm, target: CpuTarget, method: str) -> list[tuple[int, int]]:
     limits = range(min(gemm.m, 2), _MAX_DIRECT_ROWS + 1)
     return [
         (rows, width)
-        for rows in sorted({ceil_div(gemm.m, ceil_div(gemm.m, most)) for most in limits})
+        for rows in sorted({evenly(gemm.m, most) for most in limits})
         for width in range(1, min(across, _MAX_DIRECT_WIDTH) + 1)
         if tile_registers(rows, width, dequantises=False) <= unit.registers
     ]
@@ -146,13 +146,22 @@ def _problems(gemm: Gemm, target: CpuTarget, config: Config) -> list[Problem]:
 
 
 def _lower(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> Program:
-    from fusetune.operators.gemm.grouped.kernel import gemm_module
+    from fusetune.operators.gemm.grouped.kernel import program
 
-    in_model = kernel if isinstance(kernel, FusedGemm) else None
-    blocking = replace(Blocking.fit(kernel.tuned_as, target, config), in_model=in_model)
-    packed = blocking.packed if blocking.gemm.b_constant else None
-    extensions = blocking.dot.extensions if blocking.dot else ()
-    return Program(gemm_module(blocking), "tirx", packed, blocking.pack, extensions)
+    return program(Blocking.fit(kernel, target, config))
+
+
+def _packing_pins(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -> dict[str, Any]:
+    """Pin the width and the depth of a panel. Each tile must suit `direct`, which one row needs."""
+    if not kernel.tuned_as.b_constant:
+        return {}
+
+    def fits(rows: int, width: int) -> bool:
+        return tile_registers(rows, width, dequantises=False) <= target.unit.registers
+
+    width = config["tile"][1]
+    tiles = [(rows, width) for rows in range(1, _MAX_DIRECT_ROWS + 1) if fits(rows, width)]
+    return {FAMILY: CPU_GROUPED.name, "tile": tiles, "k_block": config["k_block"]}
 
 
 def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
@@ -160,6 +169,14 @@ def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
     return [] if gemm.group_size else [Problem(FAMILY, message)]
 
 
-CPU_GROUPED = Family(
-    "cpu_grouped", 1, "gemm", ("cpu",), grouped_space, _lower, _declines, in_models=True
+CPU_GROUPED: Family = Family(
+    "cpu_grouped",
+    1,
+    "gemm",
+    ("cpu",),
+    grouped_space,
+    _lower,
+    _declines,
+    in_models=True,
+    packing_pins=_packing_pins,
 )

@@ -30,7 +30,7 @@ class Rows:
     block: Block
     a: Activations
     first: Expr
-    count: int
+    count: Expr  # a constant within a tile
     totals: Memory
     totals_start: Expr
     totals_stride: int

@@ -12,13 +12,13 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from fusetune.arrays import ceil_div
+from fusetune.operators.gemm.cpu.frame import each_panel
 from fusetune.operators.gemm.grouped.blocking import WORD_BITS, Blocking
 from fusetune.operators.gemm.quantising import WEIGHT_RANGES
 from fusetune.spaces.codegen.registers import zeroed
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
-    branch,
     each_run,
     hold,
     lane_sum,
@@ -63,14 +63,7 @@ class Block:
         return let(smaller(depth, length - self.first_k)) if length % depth else depth
 
     def each_panel(self, body: Callable[[Expr, int], None]) -> None:
-        """Emit `body(panel, width)` for the whole panels, then for the last, narrow one."""
-        whole, rest = divmod(self.blocking.gemm.n, self.blocking.columns)
-        if whole:
-            end = smaller(self.end_panel, whole) if rest else self.end_panel
-            with loop(self.first_panel, end) as panel:
-                body(panel, self.blocking.columns)
-        if rest:
-            branch(self.end_panel > whole, partial(body, whole, rest))
+        each_panel(self.blocking, (self.first_panel, self.end_panel), body)
 
     def load_words(self, panel: Expr, word: Expr, width: int) -> list[Expr]:
         """Load one row of a panel's words, and prefetch as many from further on."""
