@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from fusetune.api.notes import caller_note
 from fusetune.api.outcome import Outcome, tune_spec
 from fusetune.api.search_run import Run, Trial
 from fusetune.api.settings import Folder, whole
+from fusetune.api.several_isas import parse_isas
 from fusetune.errors import InputError
 from fusetune.parsing import choose
 from fusetune.spec.document import Document, read_document
@@ -85,10 +86,18 @@ class SpecRun:
         frames = {name: run.to_frame() for name, run in self.runs.items()}
         return pd.concat(frames, names=["workload"]).reset_index(0).reset_index(drop=True)
 
-    def export(self, out: str | os.PathLike[str]) -> None:
-        """Build the winners again, check them, and write them to `out` for `fusetune.load`."""
+    def export(
+        self, out: str | os.PathLike[str], *, isa: str | Sequence[str] | None = None
+    ) -> None:
+        """Build the winners again, check them, and write them to `out` for `fusetune.load`.
+
+        `isa` lists the CPU instruction sets to hold, such as ["avx512", "avx2"].
+        """
+        isas = () if isa is None else parse_isas(isa, "isa")
         remedy = "Mend what made its candidates fail, and run it again."
-        export_spec(self._spec, Path(out).expanduser(), self._kind, self.results, "", remedy)
+        export_spec(
+            self._spec, Path(out).expanduser(), self._kind, self.results, "", remedy, isas=isas
+        )
 
     def __repr__(self) -> str:
         return self._outcome.tables()

@@ -122,11 +122,15 @@ def export(
         bool, typer.Option("--predicted", help="Export the first of `tune predict`, not timed.")
     ] = False,
     arch: Arch = None,
+    isa: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="The instruction sets to hold, such as avx512,avx2."),
+    ] = None,
 ) -> None:
     """Write the winner as a library, with its source, config and manifest. Needs no GPU."""
     from fusetune.cli.export import export_command
 
-    export_command(spec, out, target, results, device, predicted, arch)
+    export_command(spec, out, target, results, device, predicted, arch, isa)
 
 
 @app.command()

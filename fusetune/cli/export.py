@@ -7,9 +7,11 @@ from pathlib import Path
 
 from fusetune import formatting
 from fusetune.api.export import export_spec
+from fusetune.api.several_isas import parse_isas
 from fusetune.cli import hints
 from fusetune.errors import InputError, printable
-from fusetune.export.manifest import Entry, read_manifest, shortest_key, titled
+from fusetune.export.instruction_sets import gpus_for
+from fusetune.export.manifest import Entry, Manifest, read_manifest, shortest_key, titled
 from fusetune.spec.document import read_document
 from fusetune.tuning.job import Job
 from fusetune.workloads.accuracy import ERROR, HELD_OUT_ERROR
@@ -24,24 +26,57 @@ def export_command(
     device: str,
     predicted: bool,
     arch: str | None,
+    isa: str | None,
 ) -> None:
+    isas = () if isa is None else parse_isas(isa, "--isa")
     replaced = _workloads_in(out)
     remedy = f"Run `{hints.command('run', spec, kind, results)}` first."
     plan, manifest = export_spec(
-        read_document(spec), out, kind, results, device, remedy, predicted, arch
+        read_document(spec), out, kind, results, device, remedy, predicted, arch, isas
     )
     workloads = [entry.workload for entry in manifest.kernels]
     print(f"exported {formatting.counted(len(workloads), 'workload')} to {out}")
     for name in ["the earlier export of the same"] if replaced == workloads else replaced:
         print(printable(f"replaced: {name}"))
-    for entry in manifest.kernels:
-        print(_table(entry, out))
-    if manifest.extensions:
-        print(
-            f"needs: a processor with {manifest.arch} and {' and '.join(manifest.extensions)}. "
-            "To do without, tune with `target: {extensions: none}`."
-        )
+    for build in manifest.builds:
+        for entry in build.kernels:
+            print(_table(entry, out, f" ({build.instruction_set})" if manifest.others else ""))
+    for build in manifest.builds:
+        print(printable(f"runs on: {_processors(build)}"))
+    if advice := _advice(manifest):
+        print(advice)
     print(_usage(plan.jobs, manifest.kernels, f"fusetune.load({str(out)!r})"))
+
+
+def _processors(build: Manifest) -> str:
+    """Say in plain words which processors can run one build of an export."""
+    if build.kind == "cpu":
+        return build.instruction_set.processors
+    if build.kind == "cuda":
+        return f"{gpus_for(build.arch)}. The host must be {build.machine}"
+    return f"OpenCL devices whose limits are at least those of {build.tuned_on}"
+
+
+def _advice(manifest: Manifest) -> str:
+    """Say how a CPU export is chosen from as it loads, or how to make one for more processors."""
+    if manifest.others:
+        untimed = [b for b in manifest.builds if any(each.predicted for each in b.kernels)]
+        tune = (
+            f" To tune for one, give the spec `target: {_as_target(untimed[0])}`."
+            if untimed
+            else ""
+        )
+        return f"fusetune.load takes the first of these that the processor has.{tune}"
+    if manifest.kind != "cpu":
+        return ""
+    own, lower = manifest.instruction_set, ["avx2"] if manifest.arch == "avx512" else []
+    isas = [*dict.fromkeys([str(own), own.level, *lower])]
+    return f"for more processors, add --isa {','.join(isas)}" if isas[1:] else ""
+
+
+def _as_target(build: Manifest) -> str:
+    extensions = f"[{', '.join(build.extensions)}]" if build.extensions else "none"
+    return f"{{isa: {build.arch}, extensions: {extensions}}}"
 
 
 def _usage(jobs: Sequence[Job], entries: Sequence[Entry], load: str) -> str:
@@ -60,7 +95,7 @@ def _usage(jobs: Sequence[Job], entries: Sequence[Entry], load: str) -> str:
     return "\n  ".join(["next, in Python:", f"kernel = {load}", *lines])
 
 
-def _table(entry: Entry, out: Path) -> str:
+def _table(entry: Entry, out: Path, suffix: str) -> str:
     caveat = "" if entry.confirmed else " (not confirmed: `tune run` would time it afresh)"
     rows = [("tuned to", formatting.milliseconds(entry.time_ms or 0) + caveat)]
     if entry.predicted:
@@ -74,13 +109,13 @@ def _table(entry: Entry, out: Path) -> str:
     else:
         rows.append(("config", formatting.as_pins(entry.config)))
     return formatting.table(
-        titled(entry.names, entry.workload), [*rows, ("library", str(out / entry.library))]
+        titled(entry.names, entry.workload) + suffix, [*rows, ("library", str(out / entry.library))]
     )
 
 
 def _workloads_in(folder: Path) -> list[str]:
     """Return the workloads of the export that is already in `folder`, if there is one."""
     try:
-        return [entry.workload for entry in read_manifest(folder).kernels]
+        return [entry.workload for entry in read_manifest(folder, verified=False).kernels]
     except InputError:  # there is no export, or the export itself will refuse the folder
         return []

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fusetune.api.export import stored_winner
 from fusetune.api.notes import caller_note
 from fusetune.api.outcome import tune_spec
+from fusetune.api.winners import stored_winner
 from fusetune.errors import FusetuneError
 from fusetune.runners.workers import ForkServer
 from fusetune.spec.model_source import read_source

@@ -72,11 +72,12 @@ def read_plan(
     results: Path | None = None,
     fork_server: ForkServer | None = None,
     exported: str | None = None,
+    target: Target | None = None,
 ) -> Plan:
     """Read a spec into a plan, or raise an InputError that lists everything wrong with it.
 
-    `kind`, `arch`, `trials` and `results` override the spec's. A model is read by the workers of
-    `fork_server`, so its job is usable only while that is open.
+    `kind`, `arch`, `trials`, `results` and `target` override the spec's. A model is read by the
+    workers of `fork_server`, so its job is usable only while that is open.
 
     `exported` is None except for an export, where it holds words from the device's name, or is
     empty. A GPU that has stored results then needn't be present.
@@ -107,8 +108,12 @@ def read_plan(
 
     def choose(written_for: str | None = None) -> tuple[Choice, RunnerSection]:
         settle = None if exported is None else partial(device_to_export_for, stored, exported)
-        found = read_target(
-            document, runner, fork_server, kind, arch, needs_device, written_for, settle
+        found = (
+            Choice(target)
+            if target
+            else read_target(
+                document, runner, fork_server, kind, arch, needs_device, written_for, settle
+            )
         )
         return found, with_launch(document, runner, found.target, found.stock, stored)
 

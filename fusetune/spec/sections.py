@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from fusetune.devices.target import EXTENSIONS, NO_EXTENSIONS, TARGETS
+from fusetune.devices.target import EXTENSIONS, NO_EXTENSIONS, TARGETS, VECTOR_UNITS
 from fusetune.errors import suggest
 from fusetune.formatting import show
 from fusetune.operators.registry import WORKLOADS as OPERATORS
@@ -154,6 +154,7 @@ class GraphSection(Section):
 class TargetSection(Section):
     kind: Annotated[str, one_of(*TARGET_KINDS)] | None = _key("auto is a GPU, or else the CPU.")
     threads: Count | None = _key("The most threads that a CPU kernel may use.")
+    isa: Annotated[str, one_of(*VECTOR_UNITS)] | None = _key("A lower level than the CPU's own.")
     extensions: Extensions | None = _key("Those that CPU kernels may use: a list, or none.")
     arch: keys.Arch | None = _key("A GPU's architecture.")
     triple: keys.Triple | None = _key("For another processor than this machine's.")

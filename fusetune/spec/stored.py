@@ -28,6 +28,11 @@ def _timing_modes(folder: Path) -> dict[str, set[str]]:
     return modes
 
 
+def stored_devices(folder: Path) -> list[str]:
+    """Return the names of the devices that the folder holds timings of."""
+    return [*_timing_modes(folder)]
+
+
 def usual_launch(target: CudaTarget, folder: Path | None) -> str:
     """Return the default launch mode for a GPU.
 
@@ -65,7 +70,7 @@ def device_to_export_for(
     folder: Path, named: str, find: Callable[[], Target], kind: str, arch: str | None
 ) -> Target:
     """Return the device that `find` reaches, or else a GPU known only from its stored timings."""
-    names = [*_timing_modes(folder)]
+    names = stored_devices(folder)
     names = matching(named, names, "device") if named else names
     found: Target | InputError | DeviceLost
     try:

@@ -21,6 +21,7 @@ from fusetune.devices.target import (
     Target,
     compute_capability,
     extensions_of,
+    is_within,
 )
 from fusetune.errors import InputError
 from fusetune.runners.rpc.survey import survey
@@ -34,6 +35,7 @@ _DEFAULT_ARCH = "sm_80"
 _MOST_THREADS = 1024
 _KINDS_BY_KEY = {
     "threads": ["cpu"],
+    "isa": ["cpu"],
     "extensions": ["cpu"],
     "arch": ["cuda"],
     "triple": ["cpu", "cuda"],
@@ -99,15 +101,16 @@ def read_target(
         elif not remote:
             choice = _local_target(kind, cross)
         else:
-            found = survey(
-                remote, kind, cross, runner.device or "", fork_server, section.extensions
-            )
+            required = None if section.isa else section.extensions
+            found = survey(remote, kind, cross, runner.device or "", fork_server, required)
             plural = "s" if len(found) > 1 else ""
             servers = f"{len(found)} server{plural} of " if remote.tracked else ""
             stock = any(each.stock for each in found)
             choice = Choice(found[0].target, f"{servers}{remote}", stock)
         assert choice.target
         target = choice.target
+        if isinstance(target, CpuTarget) and section.isa:
+            target = _at_level(target, section, needs_device, is_here=not remote)
         if isinstance(target, CpuTarget) and (wanted := section.extensions) is not None:
             if remote and not needs_device and not cross:  # the server's level is not yet known
                 wanted = tuple(name for name in wanted if name in extensions_of(target.isa))
@@ -183,6 +186,22 @@ def _build_only_target(kind: str, arch: str | None, cross: Cross | None, asks_he
     if not levels:
         raise InputError(f"there are no kernels for {cross.machine}, only x86_64 and aarch64.")
     return Choice(CpuTarget("(no device)", levels[-1], 1, cross=cross))
+
+
+def _at_level(target: CpuTarget, section: TargetSection, is_real: bool, is_here: bool) -> CpuTarget:
+    """Return the target at the section's level, with those of its extensions that are asked for."""
+    assert section.isa
+    levels = [isa for isa, unit in VECTOR_UNITS.items() if unit.machine == target.unit.machine]
+    levels = [isa for isa in levels if is_within(isa, target.isa) or not is_real]
+    if section.isa not in levels:
+        raise InputError(
+            f"isa is {section.isa}, which the {target.model} lacks. Use {' or '.join(levels)}."
+        )
+    lower = target.at_level(section.isa)
+    if section.extensions and is_here:
+        own = [name for name in host.extensions() if name in extensions_of(lower.isa)]
+        return replace(lower, extensions=tuple(own))
+    return lower
 
 
 def _with_extensions(target: CpuTarget, wanted: tuple[str, ...], is_real: bool) -> CpuTarget:

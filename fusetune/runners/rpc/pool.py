@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fusetune.devices import host
-from fusetune.devices.target import CpuTarget, Target
+from fusetune.devices.target import CpuTarget, Target, is_within
 from fusetune.errors import DeviceLost, FusetuneError, InputError
 from fusetune.runners.protocol import Setup
 from fusetune.runners.rpc.addresses import Address, Offer, Remote
@@ -262,6 +262,7 @@ def why_unlike(found: Target, wanted: Target) -> str:
     """Return why a device's timings can't be ranked with the wanted one's, or "" if they can."""
     name, reason = found.name, ""
     if isinstance(found, CpuTarget) and isinstance(wanted, CpuTarget):
+        found = found.at_level(wanted.isa) if is_within(wanted.isa, found.isa) else found
         if wanted.states_extensions:
             reason = found.why_not_with(wanted.extensions)
             found = found.with_extensions(wanted.extensions)
