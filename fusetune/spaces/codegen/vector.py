@@ -56,6 +56,14 @@ def choose(condition: Expr, a: Expr, b: Expr) -> Expr:
     return tirx.Select(condition, index(a), index(b))
 
 
+def divided(a: Expr, b: Expr) -> Expr:
+    """Return a // b, where neither is negative.
+
+    TVM's own // allows for either sign of a variable divisor, and is slow to compile if it nests.
+    """
+    return a // b if isinstance(b, int) else tirx.truncdiv(index(a), index(b))
+
+
 def _are_sizes(*values: Expr) -> bool:
     return all(isinstance(each, int | Size) for each in values)
 
@@ -123,14 +131,14 @@ def share(count: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:
     """Return the range of `count` items that part number `part` of `parts` takes."""
     if isinstance(parts, int) and parts == 1:
         return 0, count
-    return let(part * count // parts), let((part + 1) * count // parts)
+    return let(divided(part * count, parts)), let(divided((part + 1) * count, parts))
 
 
 @contextmanager
 def each_block(span: tuple[Expr, Expr], size: Expr) -> Iterator[tuple[Expr, tuple[Expr, Expr]]]:
     """Emit a loop over a span's blocks of at most `size`, and yield each one's number and span."""
     start, stop = span
-    with loop(0, (stop - start + size - 1) // size) as number:
+    with loop(0, divided(stop - start + size - 1, size)) as number:
         first = let(start + number * size)
         yield number, (first, let(smaller(first + size, stop)))
 

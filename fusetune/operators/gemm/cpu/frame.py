@@ -19,6 +19,7 @@ from fusetune.spaces.codegen.vector import (
     Expr,
     below,
     branch,
+    divided,
     each_thread,
     index,
     larger,
@@ -61,7 +62,7 @@ class Turns:
     def of(cls, count: Expr) -> Turns:
         if isinstance(count, int):
             return cls(count)
-        return cls(count, opaque(larger(tirx.truncdiv(index(1 << _FRACTION_BITS), count), 1)))
+        return cls(count, opaque(larger(divided(1 << _FRACTION_BITS, count), 1)))
 
     def part(self, amount: Expr) -> Expr:
         """Return one turn's part of an amount, rounded down."""
@@ -138,10 +139,12 @@ def _share_of(tiles: Tiles, thread: Expr) -> Share:
         row_tiles = opaque(divided_up(index(gemm.m), tiles.rows))
         height = opaque(divided_up(index(gemm.m), row_tiles))
         row_parts, column_parts = _parts(row_tiles, row_parts, tiles.panels, column_parts)
+    outer = divided(thread, column_parts)
+    batch_part = divided(outer, row_parts)
     spans = [
-        share(gemm.batch, batch_parts, thread // (row_parts * column_parts)),
-        share(row_tiles, row_parts, thread // column_parts % row_parts),
-        share(tiles.panels, column_parts, thread % column_parts),
+        share(gemm.batch, batch_parts, batch_part),
+        share(row_tiles, row_parts, outer - batch_part * row_parts),
+        share(tiles.panels, column_parts, thread - outer * column_parts),
     ]
     if symbols_of(gemm):
         spans = [(opaque(start), opaque(stop)) for start, stop in spans]
@@ -168,11 +171,11 @@ def _parts(count: Expr, parts: int, panels: Expr, column_parts: Expr) -> tuple[E
     by_columns = count * divided_up(panels, parts * column_parts)
     moves = tirx.all(count < FEW_SHARES * parts, by_columns < as_split)
     kept = opaque(tirx.Select(moves, index(1), index(parts)))
-    return kept, opaque(parts * column_parts // kept)
+    return kept, opaque(divided(parts * column_parts, kept))
 
 
 def divided_up(count: Expr, divisor: Expr) -> Expr:
-    return (count + divisor - 1) // divisor
+    return divided(count + divisor - 1, divisor)
 
 
 def each_panel(tiles: Tiles, span: Span, body: Callable[[Expr, int], None]) -> None:
