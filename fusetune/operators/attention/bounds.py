@@ -26,6 +26,8 @@ _SMALLEST = {"float32": 2.0**-120, "bfloat16": 2.0**-120, "float16": 2.0**-24}  
 def attention_bounds(kernel: FusedAttention, inputs: Sequence[Array]) -> Bounds:
     """Bound a sample of the rows of a sample of the heads. The rest of the bounds are NaN."""
     attention, rng = kernel.attention, np.random.default_rng(0)
+    if 0 in attention.scores_shape:  # a sum over no keys is zero
+        return Bounds(*np.zeros((2, max(0, kernel.y.span))))
     heads = _sample(rng, attention.batch * attention.heads, _MOST_HEADS)
     q, k, v = map(viewed, inputs, (kernel.q, kernel.k, kernel.v))
     y = kernel.y.reshape((q.size // attention.head_size, attention.head_size))

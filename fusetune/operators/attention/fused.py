@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 from fusetune.arrays import Argument, Array, Bounds
 from fusetune.operators.attention.bounds import attention_bounds
 from fusetune.operators.attention.workload import Attention
+from fusetune.sizes import is_varying
 from fusetune.workloads.graph.formula import Formula, Operand, Term, Value
 from fusetune.workloads.graph.kernels import flat_arguments
 from fusetune.workloads.graph.layout import Layout
@@ -74,6 +75,18 @@ class FusedAttention(Kernel):
         q, k, v, y = (Operand(self.attention.dtype, each) for each in layouts)
         return flat_arguments(q, k, v, *self.scores.operands, y)
 
+    @property
+    def operand_layouts(self) -> list[Layout]:
+        """The layouts of the scores' operands, with the axes (batch, head, query, key)."""
+        return [each.layout.reshape(self.attention.scores_shape) for each in self.scores.operands]
+
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return self.attention.takes_its_ranges(on_gpu)
+
+    @property
+    def deciding_size(self) -> int:
+        return self.attention.deciding_size
+
     def bounds(self, inputs: Sequence[Array]) -> Bounds:
         return attention_bounds(self, inputs)
 
@@ -87,7 +100,7 @@ class FusedAttention(Kernel):
         if ops != ["constant", "multiply", "product"]:
             return None
         factor = next(term.number for term in terms if term.op == "constant")
-        return factor if 1e-6 <= factor <= 1e6 else None
+        return factor if not is_varying(factor) and 1e-6 <= factor <= 1e6 else None
 
     @property
     def tuned_as(self) -> Attention:

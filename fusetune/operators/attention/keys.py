@@ -61,12 +61,13 @@ _ComputeDtype = Annotated[str, one_of("float32", *COMPUTE_DTYPES)]
 _Dtypes = Annotated[tuple[str, ...], one_or_more_of(*FLOATS, int8="compute_dtype")]
 
 _each = partial(Key, each=True)
+_ranged = partial(_each, may_vary=True)
 KEYS: Mapping[str, Key] = {
-    "batch": _each(Sizes, "The number of sequences. Lists tune every combination.", (1,)),
+    "batch": _ranged(Sizes, "The number of sequences. Lists tune every combination.", (1,)),
     "heads": _each(Sizes, "The heads of q.", example=12),
     "kv_heads": _each(Sizes | None, "The heads of k and v. The default is heads.", None),
-    "length": _each(Sizes, "The number of queries.", example=512),
-    "kv_length": _each(Sizes | None, "The number of keys. The default is length.", None),
+    "length": _ranged(Sizes, "The number of queries.", example=512),
+    "kv_length": _ranged(Sizes | None, "The number of keys. The default is length.", None),
     "head_size": _each(Sizes, "The size of each query, key and value.", example=64),
     "dtype": _each(_Dtypes | None, "float16 on CUDA, else float32. A list tunes each.", None),
     "causal": Key(_Causal, "Hide later keys. For unequal lengths, name the corner to align.", ""),

@@ -17,6 +17,7 @@ from fusetune.operators.attention.scores import (
     only_value,
 )
 from fusetune.operators.attention.workload import Attention
+from fusetune.sizes import is_varying
 from fusetune.workloads.graph.formula import Formula, Value
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Shape, is_flat, stride_of
@@ -155,7 +156,8 @@ def _operand(
         if node.kind is Kind.VIEW:
             moves = node.moves + moves
         elif node.op == "multiply" and source.shape == node.shape:
-            factor *= only_value(graph.nodes[node.inputs[1]]) or 0
+            number = only_value(graph.nodes[node.inputs[1]])
+            factor *= 0 if number is None or is_varying(number) else number
         else:
             raise Inexpressible
         node = source

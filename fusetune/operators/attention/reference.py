@@ -53,6 +53,8 @@ def compute(attention: Attention, inputs: Sequence[Array]) -> Array:
     """Compute a block of queries at a time, so that memory stays linear in the lengths."""
     (q, k, v, *masks), compute_dtype = inputs, attention.compute_dtype
     masks = [np.broadcast_to(each, attention.scores_shape) for each in masks]
+    if 0 in attention.scores_shape:
+        return np.zeros(q.shape)
     y, step = np.empty(q.shape), max(1, _BLOCK_SCORES // attention.kv_length)
     for batch, head in np.ndindex(q.shape[:2]):
         shared = (batch, head // attention.group)

@@ -13,6 +13,7 @@ from fusetune.arrays import Array, numpy_dtype
 from fusetune.operators.attention.fused import TAME
 from fusetune.operators.attention.keys import BOTTOM_RIGHT, TOP_LEFT
 from fusetune.operators.attention.workload import Attention
+from fusetune.sizes import Point, at, is_varying, most, symbols_of
 from fusetune.workloads.graph.formula import Formula, Term, Value, constant
 from fusetune.workloads.graph.kernels import Place
 from fusetune.workloads.graph.layout import address
@@ -80,7 +81,7 @@ class ScoresBuilder(FormulaBuilder):
 
 def is_ordinary(factor: float) -> bool:
     """Return whether a factor may change its place in a product with no risk of overflow."""
-    return 1e-3 < factor < 1e3
+    return not is_varying(factor) and 1e-3 < factor < 1e3
 
 
 def only_value(node: Node) -> float | None:
@@ -108,7 +109,26 @@ def hiding_alignment(
         return ""
     pairs = zip(nodes, reads, strict=True)
     constants = tuple((node.file, node.dtype, place.offset) for node, place in pairs)
-    return _alignment(scores, constants, attention.length)
+    if not symbols_of((attention, scores, reads)):
+        return _alignment(scores, constants, attention.length)
+    largest = {each.name: each.most for each in symbols_of(attention)}
+    if not _nests(attention, scores, largest) or symbols_of(reads):
+        return ""
+    return _alignment(at(scores, largest), constants, most(attention.length))
+
+
+def _nests(attention: Attention, scores: Formula, largest: Point) -> bool:
+    """Return whether what the masks hide at the largest sizes, they hide at all.
+
+    The masks at any size must then be a corner of the largest, which holds each query's diagonal.
+    """
+    shape, lengths = attention.scores_shape, (attention.length, attention.kv_length)
+    axes = [runs for each in scores.operands for runs in each.layout.reshape(shape).axes if runs]
+    return (
+        at(shape, largest) == tuple(map(most, shape))
+        and (lengths[0] == lengths[1] or not symbols_of(lengths))
+        and not symbols_of((scores.terms, [(runs[0][1], runs[1:]) for runs in axes]))
+    )
 
 
 @lru_cache(64)
@@ -117,13 +137,13 @@ def _alignment(scores: Formula, constants: tuple[_Constant, ...], length: int) -
     layouts = [operand.layout for operand in scores.operands]
     starts = [rows * 0 + address(layout.axes[0], rows) for layout in layouts]
     columns = [keys * 0 + address(layout.axes[1], keys) for layout in layouts]
-    arrays = [np.memmap(file, numpy_dtype(dtype), "r")[at:] for file, dtype, at in constants]
+    arrays = [np.memmap(file, numpy_dtype(dtype), "r")[n:] for file, dtype, n in constants]
     distinct = np.unique([rows % length, *starts], axis=1)  # most masks are the same for all heads
     blocks = min(distinct.shape[1], math.ceil(distinct.shape[1] * len(keys) / _BLOCK_SCORES))
     diagonal = 0
     for queries, *firsts in np.array_split(distinct, blocks, axis=1):
         places = zip(arrays, firsts, columns, strict=True)
-        loads = [array[first[:, None] + at].astype("float32") for array, first, at in places]
+        loads = [array[first[:, None] + n].astype("float32") for array, first, n in places]
         with np.errstate(all="ignore"):
             if (bounds := _bounds(scores, loads)) is None:
                 return ""

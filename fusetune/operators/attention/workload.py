@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -24,6 +24,7 @@ from fusetune.operators.attention.keys import (
     TOP_LEFT,
     UNALIGNED,
 )
+from fusetune.sizes import is_varying, most
 from fusetune.workloads.cases import sum_error
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.keys import Key
@@ -92,15 +93,25 @@ class Attention(Workload):
     def from_spec(cls, values: Mapping[str, Any], target: Target) -> Self:
         given = dict(values)
         given["kv_heads"] = given["kv_heads"] or given["heads"]
-        given["kv_length"] = given["kv_length"] or given["length"]
+        given["kv_length"] = given["length"] if given["kv_length"] is None else given["kv_length"]
         given["dtype"] = given["dtype"] or ("float16" if target.kind == "cuda" else "float32")
-        if given["causal"] and given["length"] == given["kv_length"]:
-            given["causal"] = TOP_LEFT  # the alignments are the same, and so share their results
         if given["scale"] == 1 / math.sqrt(given["head_size"]):
             given["scale"] = None
         if given["compute_dtype"] in (None, "float32", given["dtype"]):
             given["compute_dtype"] = ""
-        return cls(**given)
+        return cls(**given).normalised()
+
+    def normalised(self) -> Self:
+        """At equal lengths the alignments are the same, so give them one name for their results."""
+        is_square = self.length == self.kv_length
+        return replace(self, causal=TOP_LEFT) if self.causal and is_square else self
+
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return not on_gpu
+
+    @property
+    def deciding_size(self) -> int:
+        return next(filter(is_varying, (self.length, self.kv_length)), self.batch)
 
     @cached_property
     def slug(self) -> str:
@@ -168,9 +179,9 @@ class Attention(Workload):
     def problems(self, target: Target | None = None) -> list[Problem]:
         limits = {"length": _MOST_LENGTH, "kv_length": _MOST_LENGTH, "head_size": MOST_HEAD_SIZE}
         found = [
-            Problem(key, f"{key} is {getattr(self, key)}, and can be at most {most}.")
-            for key, most in limits.items()
-            if getattr(self, key) > most
+            Problem(key, f"{key} is {size}, and can be at most {limit}.")
+            for key, limit in limits.items()
+            if (size := most(getattr(self, key))) > limit
         ]
         if self.heads % self.kv_heads:
             message = f"kv_heads is {self.kv_heads}, which must divide heads, {self.heads}."

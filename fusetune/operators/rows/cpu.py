@@ -31,6 +31,7 @@ from fusetune.spaces.codegen.vector import (
     larger,
     let,
     loop,
+    opaque,
     share,
     smaller,
 )
@@ -55,11 +56,11 @@ def emit_rows(kernel: RowKernel, config: Config, arrays: Sequence[Memory]) -> No
     emit = partial(_emit_share, kernel, config, arrays)
     work = rows * columns
     if threads > 1 and is_varying(work):
-        count = let(smaller(smaller(index(work) // ELEMENTS_PER_THREAD, rows), threads))
+        count = opaque(smaller(smaller(index(work) // ELEMENTS_PER_THREAD, rows), threads))
 
         def in_parallel() -> None:
             with T.parallel(index(0), count) as thread:
-                emit(*(let((thread + n) * rows // count) for n in range(2)))
+                emit(*share(rows, count, thread))
 
         branch(count > 1, in_parallel, partial(emit, 0, rows))
     else:
@@ -106,7 +107,8 @@ def _each_row(axes: Sequence[Runs], first: Expr, end: Expr) -> Iterator[list[Exp
             row = let(row)
             yield [offset(runs, row) for runs in axes]
         return
-    with loop(let(index(first) // inner), let((index(end) + inner - 1) // inner)) as outer:
+    length = opaque(inner)
+    with loop(let(first // length), let((end + length - 1) // length)) as outer:
         starts = [offset(_every(inner, runs), outer) for runs in axes]
         before = let(outer * inner)
         with loop(let(larger(first - before, 0)), let(smaller(end - before, inner))) as row:

@@ -241,7 +241,7 @@ class Memory:
     @classmethod
     def scratch(cls, size: int, dtype: str, lanes: int) -> Memory:
         """Allocate from the thread's workspace pool, which keeps the memory between calls."""
-        return cls(T.alloc_buffer([index(size)], dtype, layout=None), dtype, dtype, lanes)
+        return cls(T.alloc_buffer([index(opaque(size))], dtype, layout=None), dtype, dtype, lanes)
 
     @classmethod
     def stack(cls, size: int, dtype: str, lanes: int) -> Memory:

@@ -70,7 +70,7 @@ class Panel:
 
     def _start(self, row: Expr) -> None:
         scratch, constant = self._scratch, self._functions.constant
-        read = self._head.q.reader(self._head.row(self._first + row))
+        read = self._head.q.reader(*self._head.row(self._first + row))
 
         def vector(feature: Expr, valid: int) -> None:
             at = row * self._pitch + feature
@@ -109,7 +109,7 @@ class Panel:
         running = Memory.stack(lanes, FLOAT, lanes)
         running.store(0, earlier)
 
-        def apply_formula(key: Expr, valid: int) -> None:
+        def apply_formula(key: Expr, valid: Expr) -> None:
             at = start + key - first
             known = {formula.terms.index(Term("product")): scratch.scores.load(at)}
             scratch.scores.store(at, line.compute(len(formula.terms) - 1, known, key, valid))
@@ -171,14 +171,14 @@ class Panel:
                 earlier = scratch.results.load(at) * scratch.rescales.load(row * lanes)
                 scratch.results.store(at, earlier + sums.load(row * pitch + column))
 
-        each_run(self._size, self._head.blocking.height * lanes, tile)
+        each_run(self._size, self._head.blocking.feature_vectors(self._width) * lanes, tile)
 
     def _finish(self, row: Expr) -> None:
         y, scratch, functions = self._head.y, self._scratch, self._functions
         total = functions.across_lanes(functions.add, scratch.totals.load(row * self._lanes))
         flag = partial(self._head.flag, self._first + row)
         factor = functions.hold(self._softmax.normaliser(total, flag))
-        start = y.start(self._head.row(self._first + row))
+        start = y.start(*self._head.row(self._first + row))
 
         def vector(feature: Expr, valid: int) -> None:
             result = scratch.results.load(row * self._pitch + feature) * factor

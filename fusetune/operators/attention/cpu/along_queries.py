@@ -19,6 +19,7 @@ from fusetune.operators.attention.cpu.blocking import LINE, Blocking
 from fusetune.operators.attention.cpu.softmax import Softmax
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.quantising import LEAST
+from fusetune.sizes import is_varying, least, most
 from fusetune.spaces.codegen.registers import add_outer_product
 from fusetune.spaces.codegen.vector import (
     Expr,
@@ -32,7 +33,7 @@ from fusetune.spaces.codegen.vector import (
     splat,
     transpose,
 )
-from fusetune.workloads.graph.layout import Layout, address
+from fusetune.workloads.graph.layout import Layout, address, is_flat
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,18 @@ class Scratch:
         features = round_up(blocking.attention.head_size, blocking.lanes)
         operands = {
             number: rows(blocking.key_block)
-            for number, operand in enumerate(kernel.scores.operands)
-            if not _is_shared(operand.layout, blocking.rows)
+            for number, layout in enumerate(kernel.operand_layouts)
+            if not _is_shared(layout, blocking.attention.group)
         }
-        scores = rows(blocking.short_height + blocking.key_block + blocking.height)
+        scores = rows(blocking.short_height(1) + blocking.key_block + blocking.height)
         return cls(rows(features), scores, rows(features), operands)
 
 
-def _is_shared(layout: Layout, rows: int) -> bool:
-    """Return whether an operand is the same for all the rows of a head."""
-    extent, stride = layout.axes[0][-1] if layout.axes[0] else (1, 0)
-    return rows == 1 or (stride == 0 and extent % rows == 0)
+def _is_shared(layout: Layout, group: int) -> bool:
+    """Return whether an operand is the same for all the rows of a head of k and v."""
+    _, heads, queries, _ = layout.axes
+    extent, stride = heads[-1] if heads else (1, 0)
+    return is_flat(queries) and (group == 1 or (stride == 0 and extent % group == 0))
 
 
 class Panel:
@@ -72,7 +74,7 @@ class Panel:
         self._head, self._scratch, self._first, self._width = head, scratch, let(first), width
         self._blocking, self._attention = head.blocking, head.blocking.attention
         self._lanes = lanes = head.blocking.lanes
-        self._pitch = width * lanes
+        self._pitch, self._short = width * lanes, head.blocking.short_height(width)
         self._columns = range(0, self._pitch, lanes)
         self._softmax = Softmax(head.kernel, lanes)
         self._functions = self._softmax.functions
@@ -111,7 +113,7 @@ class Panel:
 
     def _score_at(self, key: Expr) -> Expr:
         """Return where the scores of a key of the block start. A tile may begin before it."""
-        return (key + self._blocking.short_height) * self._pitch
+        return (key + self._short) * self._pitch
 
     def _start(self) -> None:
         """Load the queries, and clear the results."""
@@ -134,18 +136,18 @@ class Panel:
 
     def _transposer(
         self, source: Rows, vector: Expr, copy: Memory, origin: Expr, factor: float = 1
-    ) -> Callable[[Expr, int], None]:
+    ) -> Callable[[Expr, Expr], None]:
         """Return a function that copies a square of one vector of rows, transposed.
 
         The source's column `origin` becomes the copy's first row.
         """
         first = self._first + vector * self._lanes
-        readers = [source.reader(self._head.row(first + lane)) for lane in range(self._lanes)]
+        readers = [source.reader(*self._head.row(first + lane)) for lane in range(self._lanes)]
 
-        def square(column: Expr, valid: int) -> None:
+        def square(column: Expr, valid: Expr) -> None:
             at = let((column - origin) * self._pitch + vector * self._lanes)
             rows = transpose([let(read(column, valid)) for read in readers])
-            for row, value in enumerate(rows[:valid]):
+            for row, value in enumerate(rows[: most(valid)]):
                 scaled = value if factor == 1 else value * self._functions.constant(factor)
                 copy.store(at + row * self._pitch, scaled)
 
@@ -187,13 +189,20 @@ class Panel:
     def _multiply_keys(self, first: Expr, count: Expr, largest: Memory) -> None:
         """Compute a block's products of q and k. If they are the scores, also raise `largest`."""
         k, v, scratch, blocking = self._head.k, self._head.v, self._scratch, self._blocking
-        tall, short = blocking.height, blocking.short_height
+        tall, short, keys = blocking.height, self._short, self._attention.kv_length
 
-        def tile(key: Expr, height: int) -> None:
+        def tile(key: Expr, height: int, may_overhang: bool = False) -> None:
+            """Multiply some keys. Any past the last then repeat it."""
             sums, start = self._filled(0, height), let(k.at(first + key))
+            rows = [
+                let(smaller(n, keys - 1 - first - key)) if may_overhang else n
+                for n in range(height)
+            ]
 
             def scalar(row: int, feature: Expr) -> Expr:
-                return k.memory.scalar(start + row * k.key_stride + feature * k.feature_stride)
+                return k.memory.scalar(
+                    start + rows[row] * k.key_stride + feature * k.feature_stride
+                )
 
             def line(feature: Expr, size: int) -> None:
                 """Take a cache line of each key, and prefetch the next tile's and the values'."""
@@ -213,14 +222,16 @@ class Panel:
                     raised = self._functions.at_least(largest.load(column), sums.load(at))
                     largest.store(column, raised)
 
-        if tall <= min(blocking.key_block, self._attention.kv_length):
+        if tall <= min(blocking.key_block, most(keys)):
             with loop(0, count // tall) as number:
                 tile(number * tall, tall)
         if not (isinstance(count, int) and count % tall == 0):
             with loop(0, (count % tall + short - 1) // short) as number:
-                # The last tile of k steps back, and repeats some keys.
                 key = count // tall * tall + number * short
-                tile(let(smaller(key, self._attention.kv_length - short - first)), short)
+                if least(keys) < short:
+                    tile(let(key), short, may_overhang=True)
+                else:  # the last tile of k steps back, and repeats some keys
+                    tile(let(smaller(key, keys - short - first)), short)
 
     def _stage_operands(self, first: Expr, count: Expr) -> None:
         lanes = self._lanes
@@ -245,7 +256,7 @@ class Panel:
             score(split, count, hides=True)
 
         # The last tile may have taken a few keys past the block's end.
-        branch(has_formula or seen_by_all < count + self._blocking.short_height, afresh)
+        branch(has_formula or seen_by_all < count + self._short, afresh)
 
     def _weigh(self, count: Expr, largest: Memory) -> None:
         """Turn a block's scores into weights, and update each row's largest score and sum."""
@@ -279,13 +290,13 @@ class Panel:
         """
         head, scratch, functions = self._head, self._scratch, self._functions
         formula, line = head.kernel.scores, head.formula_in(0)
-        starts = [each.start(head.row(0)) for each in head.operands]
+        starts = [each.start(*head.row(0)) for each in head.operands]
 
         def load(number: int, key: Expr, column: int) -> Expr:
             if number in scratch.operands:
                 return scratch.operands[number].load(key * self._pitch + column)
             operand = head.operands[number]
-            at = starts[number] + address(operand.layout.axes[1], first + key)
+            at = starts[number] + address(operand.columns, index(first + key))
             return splat(operand.memory.scalar(at), FLOAT, self._lanes)
 
         def store(key: Expr, column: int, score: Expr) -> None:
@@ -347,12 +358,13 @@ class Panel:
 
         def share() -> None:
             with loop(*(n * self._pitch // size for n in (feature, feature + height))) as row:
-                y_start = head.y.start(head.row(self._first + row))
+                y_start = head.y.start(*head.row(self._first + row))
                 later = smaller(self._first + self._pitch, rows) + row
-                number = self._blocking.attention_row(head.number + later // rows, later % rows)
-                q_start = head.q.start(number)
+                # To look no further than the next head spares a division by a size that varies.
+                ahead = (later >= rows).astype("int64") if is_varying(rows) else later // rows
+                q_start = head.q.start(*head.place(head.number + ahead, let(later - ahead * rows)))
                 for column in range(0, size, LINE):
-                    q_at = q_start + address(head.q.layout.axes[1], column)
+                    q_at = q_start + address(head.q.columns, column)
                     head.q.memory.prefetch(q_at, locality=2)
                     head.y.memory.prefetch(y_start + column, locality=2)
 
@@ -374,7 +386,7 @@ class Panel:
             factors.store(column, self._softmax.normaliser(self._total.load(column), flags))
         with loop(0, self._width) as vector:
             first, factor = self._first + vector * lanes, let(factors.load(vector * lanes))
-            starts = [head.y.start(head.row(first + lane)) for lane in range(lanes)]
+            starts = [head.y.start(*head.row(first + lane)) for lane in range(lanes)]
 
             def square(feature: Expr, valid: int) -> None:
                 at = let(feature * self._pitch + vector * lanes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,8 @@ from tvm import tirx
 
 from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.fused import TAME, FusedAttention
-from fusetune.spaces.codegen.evaluation import Row
+from fusetune.sizes import most
+from fusetune.spaces.codegen.evaluation import Row, offset
 from fusetune.spaces.codegen.functions import Functions
 from fusetune.spaces.codegen.vector import (
     Expr,
@@ -24,31 +24,40 @@ from fusetune.spaces.codegen.vector import (
     smaller,
 )
 from fusetune.workloads.graph.formula import Formula, Operand, Term
-from fusetune.workloads.graph.layout import Layout, address, stride_of
+from fusetune.workloads.graph.layout import Layout, Runs, merged, stride_of
 
 FLOAT = "float32"
 
 
 @dataclass(frozen=True)
 class Rows:
-    """An array with a layout of (row, column), whose last axis is read a vector at a time."""
+    """An array with a layout of (head, position, column), read a vector of columns at a time.
+
+    Heads are counted through the batch. A row is given as its head and its position, so that no
+    address takes a division by the length.
+    """
 
     memory: Memory
     layout: Layout
 
     @classmethod
     def of(cls, memory: Memory, layout: Layout) -> Rows:
-        """Merge all but the last of the layout's axes."""
-        *leading, columns = layout.shape
-        return cls(memory, layout.reshape((math.prod(leading), columns)))
+        """Merge the first two of the layout's four axes."""
+        batches, heads, *rest = layout.axes
+        return cls(memory, Layout((merged(batches + heads), *rest)))
 
-    def start(self, row: Expr) -> Expr:
-        return let(address(self.layout.axes[0], row))
+    @property
+    def columns(self) -> Runs:
+        return self.layout.axes[2]
 
-    def reader(self, row: Expr) -> Callable[[Expr, int], Expr]:
+    def start(self, head: Expr, position: Expr) -> Expr:
+        return let(offset(self.layout.axes[0], head) + offset(self.layout.axes[1], position))
+
+    def reader(self, head: Expr, position: Expr) -> Callable[[Expr, Expr], Expr]:
         """Return a function of a column and a count of valid lanes that loads from this row."""
-        formula = Formula((Term("load"),), (Operand(self.memory.dtype, self.layout),))
-        line = Row(formula, [self.memory], row, FLOAT, self.memory.lanes)
+        operand = Operand(self.memory.dtype, Layout(self.layout.axes[1:]))
+        formula, starts = Formula((Term("load"),), (operand,)), [self.start(head, position)]
+        line = Row(formula, [self.memory], starts, FLOAT, self.memory.lanes)
         return lambda column, valid: line.compute(0, {}, column, valid)
 
 
@@ -62,11 +71,11 @@ class Matrix:
     feature_stride: int
 
     @classmethod
-    def in_place(cls, memory: Memory, layout: Layout, head: Expr) -> Matrix:
-        batches, heads, keys, features = layout.axes
+    def in_place(cls, rows: Rows, head: Expr) -> Matrix:
+        heads, keys, features = rows.layout.axes
         key_stride, feature_stride = stride_of(keys), stride_of(features)
         assert key_stride is not None and feature_stride is not None
-        return cls(memory, let(address(batches + heads, head)), key_stride, feature_stride)
+        return cls(rows.memory, offset(heads, head), key_stride, feature_stride)
 
     def at(self, key: Expr, feature: Expr = 0) -> Expr:
         return self.start + key * self.key_stride + feature * self.feature_stride
@@ -86,14 +95,20 @@ class Head:
     y: Rows
     may_skip: Expr  # whether the keys past the diagonal may be left out
 
-    def row(self, row: Expr) -> Expr:
-        """Return a row's number in q, y and the operands. Rows past the end repeat the last."""
-        return let(self.blocking.attention_row(self.number, self._within(row)))
+    def row(self, row: Expr) -> tuple[Expr, Expr]:
+        """Return a row's place in q, y and the operands. Rows past the end repeat the last."""
+        return self.place(self.number, let(self._within(row)))
+
+    def place(self, number: Expr, row: Expr) -> tuple[Expr, Expr]:
+        """Return the head of q and the position of a row, for any head of k and v."""
+        group = self.blocking.attention.group
+        return let(number * group + row % group), let(row // group)
 
     def formula_in(self, row: Expr) -> Row:
         """Return the generator of the scores' terms along one of the head's rows."""
-        arrays = [each.memory for each in self.operands]
-        return Row(self.kernel.scores, arrays, self.row(row), FLOAT, self.blocking.lanes)
+        arrays, place = [each.memory for each in self.operands], self.row(row)
+        starts = [each.start(*place) for each in self.operands]
+        return Row(self.kernel.scores, arrays, starts, FLOAT, self.blocking.lanes)
 
     def flag(self, row: Expr) -> Expr:
         """Return, in every lane, the flag that the guard "flagged" tests in this row."""
@@ -118,37 +133,37 @@ class Head:
         return smaller(row, self.blocking.rows - 1)
 
 
-def vector_within(size: int, lanes: int, first: Expr, emit: Callable[[Expr, int], None]) -> None:
+def vector_within(size: int, lanes: int, first: Expr, emit: Callable[[Expr, Expr], None]) -> None:
     """Emit code for the vector of an axis that starts at `first`, a multiple of `lanes`."""
     rest = size % lanes
-    is_whole = not rest or (size > lanes and first < size - rest)
+    is_whole = rest == 0 or (most(size) >= lanes and first < size - rest)
     branch(is_whole, lambda: emit(first, lanes), lambda: emit(size - rest, rest))
 
 
-def copy_rows(source: Rows, first: Expr, count: int, copy: Memory, pitch: int) -> None:
-    """Emit a copy of some rows in float32, with their last vectors padded by zeros."""
-    with loop(0, count) as row:
-        read = source.reader(let(first + row))
+def copy_rows(source: Rows, head: Expr, copy: Memory, pitch: int) -> None:
+    """Emit a copy of a head's rows in float32, with their last vectors padded by zeros."""
+    with loop(0, source.layout.shape[1]) as row:
+        read = source.reader(head, row)
         each_run(
-            source.layout.shape[1],
+            source.layout.shape[2],
             copy.lanes,
             lambda column, valid: copy.store(row * pitch + column, read(column, valid)),
         )
 
 
-def is_tame(source: Rows, first: Expr, count: int) -> Expr:
-    """Return whether the squares of some rows add up to less than TAME, and so hold no NaN."""
+def is_tame(source: Rows, first: Expr, heads: int) -> Expr:
+    """Return whether the squares of some heads add up to less than TAME, and so hold no NaN."""
     lanes = source.memory.lanes
     functions, total = Functions(FLOAT, lanes), Memory.stack(lanes, FLOAT, lanes)
     total.store(0, functions.constant(0))
-    with loop(0, count) as row:
-        read, own = source.reader(let(first + row)), Memory.stack(lanes, FLOAT, lanes)
+    with loop(0, heads) as head, loop(0, source.layout.shape[1]) as row:
+        read, own = source.reader(first + head, row), Memory.stack(lanes, FLOAT, lanes)
         own.store(0, functions.constant(0))
 
         def add(column: Expr, valid: int) -> None:
             value = functions.hold(read(column, valid))
             own.store(0, value * value + own.load(0))
 
-        each_run(source.layout.shape[1], lanes, add)
+        each_run(source.layout.shape[2], lanes, add)
         total.store(0, total.load(0) + own.load(0))
     return let(lane_sum(let(total.load(0)), lanes) < tirx.const(TAME, FLOAT))

@@ -14,15 +14,17 @@ from fusetune.operators.attention.cpu import along_features, along_queries, narr
 from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Matrix, Rows, copy_rows, is_tame
 from fusetune.operators.attention.cpu.blocking import FEATURES, Blocking
 from fusetune.operators.attention.cpu.packing import Packer
+from fusetune.operators.attention.cpu.sharing import Panels
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.spaces.codegen.dots import declare
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
+    below,
     branch,
     each_thread,
     function,
-    index,
+    larger,
     let,
     loop,
     smaller,
@@ -38,68 +40,63 @@ def attention_module(
         arrays = Memory.parameters(arguments, FLOAT, blocking.lanes)
         if blocking.dot:
             declare(blocking.dot)
-        with each_thread(blocking.threads) as thread:
-            _thread(kernel, blocking, arrays, *_share(blocking, thread))
+
+        def emit() -> None:
+            with each_thread(blocking.threads) as thread:
+                _thread(kernel, blocking, arrays, thread)
+
+        branch(below(0, blocking.heads * blocking.rows), emit)
     return tvm.IRModule({kernel.function: builder.get()})
 
 
-def _share(blocking: Blocking, thread: Expr) -> Sequence[Expr]:
-    """Return a thread's first panel, and the one after its last."""
-    if blocking.threads == 1:
-        return blocking.shares
-    shares = Memory.stack(len(blocking.shares), "int64", 1)
-    for place, share in enumerate(blocking.shares):
-        shares.store_scalar(place, index(share))
-    return [let(shares.scalar(thread + n)) for n in range(2)]
-
-
 def _thread(
-    kernel: FusedAttention, blocking: Blocking, arrays: Sequence[Memory], first: Expr, end: Expr
+    kernel: FusedAttention, blocking: Blocking, arrays: Sequence[Memory], thread: Expr
 ) -> None:
     """Emit one thread's panels, which are counted through all the heads."""
     method: Any = along_features if blocking.along == FEATURES else along_queries
-    method = narrow if blocking.dot else method
+    method, panels = narrow if blocking.dot else method, Panels(blocking)
+    (first, end), count = panels.share(thread), panels.count
     scratch = method.Scratch.allocate(kernel, blocking)
     k, v = Rows.of(arrays[1], kernel.k), Rows.of(arrays[2], kernel.v)
     prepare = Packer(blocking, k, v).pack if blocking.dot else _Copier(kernel, blocking, k, v).copy
-    panels, width, step = blocking.panels, blocking.width, blocking.step
 
-    def emit(head: Head, first_step: Expr, steps: int) -> None:
-        method.Panel(head, scratch, first_step * step, steps).emit()
+    def emit(head: Head, first_row: Expr, width: int) -> None:
+        method.Panel(head, scratch, first_row, width).emit()
 
-    with loop(first // panels, (end + panels - 1) // panels) as number:
+    heads = (0, blocking.heads)
+    if blocking.threads > 1:
+        heads = let(first // count), let((end + count - 1) // count)
+    with loop(*heads) as number:
         head = _head(kernel, blocking, arrays, prepare, let(number))
-        own = 0, panels
-        if any(share % panels for share in blocking.shares):
-            before = number * panels
-            own = let(tirx.max(first - before, index(0))), let(smaller(end - before, panels))
+        own = 0, count
+        if not panels.shares_whole_heads:
+            before = number * count
+            own = let(larger(first - before, 0)), let(smaller(end - before, count))
         with loop(*own) as panel:
-            wide = partial(emit, head, panel * width, width)
-            slim = partial(emit, head, panel * (width - 1) + blocking.wide_panels, width - 1)
-            branch(blocking.wide_panels == panels or panel < blocking.wide_panels, wide, slim)
+            panels.emit(panel, partial(emit, head))
 
 
 class _Copier:
     """Holds a thread's float32 copies of one head of k and v, for each that isn't read in place."""
 
     def __init__(self, kernel: FusedAttention, blocking: Blocking, k: Rows, v: Rows) -> None:
-        self._layouts, self._keys = (kernel.k, kernel.v), blocking.attention.kv_length
         self._sources, self._pitch = (k, v), blocking.pitch
+        size = larger(blocking.attention.kv_length, 1) * self._pitch
         self._copies = [
-            Memory.scratch(self._keys * self._pitch, FLOAT, blocking.lanes)
+            Memory.scratch(size, FLOAT, blocking.lanes)
             if blocking.copy_kv or (blocking.along == FEATURES and stride_of(layout.axes[3]) != 1)
             else None
-            for layout in self._layouts
+            for layout in (kernel.k, kernel.v)
         ]
 
     def copy(self, head: Expr) -> list[Matrix]:
         matrices = []
-        for rows, layout, copy in zip(self._sources, self._layouts, self._copies, strict=True):
+        for rows, copy in zip(self._sources, self._copies, strict=True):
             if copy:
-                copy_rows(rows, head * self._keys, self._keys, copy, self._pitch)
+                copy_rows(rows, head, copy, self._pitch)
                 matrices.append(Matrix(copy, 0, self._pitch, 1))
             else:
-                matrices.append(Matrix.in_place(rows.memory, layout, head))
+                matrices.append(Matrix.in_place(rows, head))
         return matrices
 
 
@@ -112,14 +109,14 @@ def _head(
 ) -> Head:
     """Emit what is done once for a head of k and v."""
     q, k, v, *others, y = arrays
-    keys, queries = blocking.attention.kv_length, Rows.of(q, kernel.q)
+    group, queries = blocking.attention.group, Rows.of(q, kernel.q)
     matrices, may_skip = prepare(number), True
     if kernel.scores_are_causal:
-        may_skip = is_tame(queries, number * blocking.rows, blocking.rows)
+        may_skip = is_tame(queries, number * group, group)
         for rows in (Rows.of(k, kernel.k), Rows.of(v, kernel.v)):
-            may_skip = let(tirx.And(may_skip, is_tame(rows, number * keys, keys)))
-    layouts = (each.layout for each in kernel.scores.operands)
-    operands = [Rows(*pair) for pair in zip(others, layouts, strict=True)]
+            may_skip = let(tirx.And(may_skip, is_tame(rows, number, 1)))
+    layouts = kernel.operand_layouts
+    operands = [Rows.of(*pair) for pair in zip(others, layouts, strict=True)]
     results = Rows.of(y, kernel.y)
     return Head(
         kernel, blocking, number, queries, matrices[0], matrices[1], operands, results, may_skip

@@ -12,14 +12,27 @@ from functools import partial
 
 from fusetune.arrays import ceil_div
 from fusetune.operators.attention.cpu import along_queries
-from fusetune.operators.attention.cpu.arrays import FLOAT, Head
+from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Rows
 from fusetune.operators.attention.cpu.blocking import LINE, Blocking
 from fusetune.operators.attention.cpu.packing import KEY_ZERO, WORD, Packed, Words, finite_or_nan
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.quantising import LEAST, WEIGHT_LEVELS
+from fusetune.sizes import is_varying
 from fusetune.spaces.codegen.dots import add_dot
 from fusetune.spaces.codegen.registers import zeroed
-from fusetune.spaces.codegen.vector import Expr, Memory, each_run, larger, let, loop, smaller, splat
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    below,
+    branch,
+    each_run,
+    index,
+    larger,
+    let,
+    loop,
+    smaller,
+    splat,
+)
 from fusetune.workloads.graph.layout import address
 
 
@@ -50,6 +63,13 @@ class Panel(along_queries.Panel):
         # A product is its integer sum times its query's step, plus its query's offset.
         self._steps, self._offsets = self._filled(0), self._filled(0)
         self._share = self._filled(0)  # the weight of a block's largest score in its row
+        # This panel prefetches some rows of each tile in the next head: the first, and how many.
+        blocking = head.blocking
+        height, panels = index(blocking.height), blocking.panels
+        self._prefetched = (
+            let(self._first * height // blocking.rows),
+            let((height + panels - 1) // panels),
+        )
 
     def _load_queries(self) -> None:
         self._transpose_queries(factor=1)
@@ -114,12 +134,12 @@ class Panel(along_queries.Panel):
         with loop(0, done // height) as tile:
             self._multiply_tile(first, tile * height, score)
         sizes = attention.kv_length, self._blocking.key_block
-        if attention.diagonal is not None or any(size % height for size in sizes):
+        if attention.diagonal is not None or any(size % height != 0 for size in sizes):
             with loop(0, (count - done + height - 1) // height) as tile:
                 self._multiply_tile(first, done + tile * height, self._store_score)
             self._score(first, largest, done, count, self._hides)
         rows = let((count + self._terms - 1) // self._terms)
-        if attention.diagonal is not None or attention.kv_length % self._terms:
+        if attention.diagonal is not None or attention.kv_length % self._terms != 0:
             with loop(count, rows * self._terms) as key:
                 for column in self._columns:
                     self._store_score(key, column, self._functions.constant(-math.inf))
@@ -154,18 +174,24 @@ class Panel(along_queries.Panel):
 
     def _prefetch_next_head(self, key: Expr) -> None:
         """Prefetch this panel's share of a tile's keys and values in the next head."""
-        blocking, length = self._blocking, self._attention.kv_length
-        if blocking.panels > blocking.height:  # packing is then a small part of the work
-            return
-        first = (
-            (self._head.number + 1) * length + key + self._first * blocking.height // blocking.rows
-        )
-        for source in (self._k.source, self._v.source):
-            for row in range(ceil_div(blocking.height, blocking.panels)):
-                start = source.start(first + row)
-                for feature in range(0, self._attention.head_size, LINE):
-                    at = start + address(source.layout.axes[1], feature)
-                    source.memory.prefetch(at, locality=2)
+        (first, count), blocking = self._prefetched, self._blocking
+
+        def prefetch(source: Rows, row: Expr) -> None:
+            start = source.start(self._head.number + 1, key + first + row)
+            for feature in range(0, self._attention.head_size, LINE):
+                source.memory.prefetch(start + address(source.columns, feature), locality=2)
+
+        def share() -> None:
+            for source in (self._k.source, self._v.source):
+                if is_varying(blocking.panels):
+                    with loop(0, count) as row:
+                        prefetch(source, row)
+                else:
+                    for row in range(ceil_div(blocking.height, blocking.panels)):
+                        prefetch(source, row)
+
+        # With more panels, packing is a small part of the work.
+        branch(below(blocking.panels, blocking.height + 1), share)
 
     def _zeroed(self, height: int) -> Memory:
         return zeroed(height * self._width, self._words.dot.sum_dtype, self._lanes)

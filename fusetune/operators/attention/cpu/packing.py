@@ -13,14 +13,25 @@ from functools import partial, reduce
 
 from tvm import tirx
 
-from fusetune.arrays import ceil_div, round_up
+from fusetune.arrays import round_up
 from fusetune.operators.attention.cpu.arrays import FLOAT, Matrix, Rows
 from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.quantising import LEVELS, WEIGHT_LEVELS
 from fusetune.operators.gemm.quantising import TINY
+from fusetune.sizes import least, most
 from fusetune.spaces.codegen import dots
 from fusetune.spaces.codegen.functions import Functions
-from fusetune.spaces.codegen.vector import Expr, Memory, each_run, let, loop, splat
+from fusetune.spaces.codegen.vector import (
+    Expr,
+    Memory,
+    each_run,
+    index,
+    larger,
+    let,
+    loop,
+    splat,
+    switch,
+)
 from fusetune.spaces.dots import Dot
 
 WORD = "int32"
@@ -126,26 +137,25 @@ class Packer:
 
         # The last tile may read past the last key. Its sums there aren't used.
         self._k = allocate(k, self._keys + blocking.height, features // steps)
-        self._v = allocate(v, ceil_div(self._keys, steps), features)
+        self._v = allocate(v, larger((self._keys + steps - 1) // steps, 1), features)
 
     def pack(self, head: Expr) -> list[Matrix]:
-        first = let(head * self._keys)
         for pack in (self._pack_keys, self._pack_values):
-            each_run(self._size, _VECTORS_AT_ONCE * self._lanes, partial(pack, first))
+            each_run(self._size, _VECTORS_AT_ONCE * self._lanes, partial(pack, head))
         return [self._k, self._v]
 
-    def _pack_keys(self, first: Expr, feature: Expr, count: int) -> None:
+    def _pack_keys(self, head: Expr, feature: Expr, count: int) -> None:
         words, k = self._words, self._k
-        read = self._reader(first, feature, count, k)
+        read = self._reader(head, feature, count, k)
         memory = replace(k.memory, lanes=self._lanes // words.dot.steps)
         with loop(0, self._keys) as key:
             for number, vector in enumerate(read(key)):
                 word = (feature + number * self._lanes) // words.dot.steps
                 memory.store(k.at(key, word), words.along(vector))
 
-    def _pack_values(self, first: Expr, feature: Expr, count: int) -> None:
+    def _pack_values(self, head: Expr, feature: Expr, count: int) -> None:
         words, v = self._words, self._v
-        read = self._reader(first, feature, count, v)
+        read = self._reader(head, feature, count, v)
 
         def row(key: Expr, keys: int) -> None:
             for number, vectors in enumerate(
@@ -154,17 +164,20 @@ class Packer:
                 at = v.at(key // words.dot.steps, feature + number * self._lanes)
                 v.memory.store(at, words.across(vectors))
 
-        each_run(self._keys, words.dot.steps, row)
+        def rows(key: Expr, keys: Expr) -> None:
+            switch(keys, range(least(keys) or 1, most(keys) + 1), partial(row, key))
+
+        each_run(self._keys, words.dot.steps, rows)
 
     def _reader(
-        self, first: Expr, feature: Expr, count: int, packed: Packed
+        self, head: Expr, feature: Expr, count: int, packed: Packed
     ) -> Callable[[Expr], list[Expr]]:
         """Return a function that loads `count` features of a key, as levels if they need those."""
         words, functions, lanes = self._words, self._words.functions, self._lanes
         columns = range(0, count, lanes)
 
         def values(key: Expr) -> list[Expr]:
-            read = packed.source.reader(let(first + key))
+            read = packed.source.reader(head, key)
             return [functions.hold(read(feature + n, min(lanes, count - n))) for n in columns]
 
         if not words.is_integer:
@@ -197,7 +210,9 @@ class Packer:
         The select also keeps LLVM from fusing the product into a subtraction, which numpy can't do.
         """
         functions = self._words.functions
-        return finite_or_nan(functions, total * functions.constant(1 / self._keys))
+        keys = index(larger(self._keys, 1)).astype("float64")
+        inverse = splat((tirx.const(1, "float64") / keys).astype(FLOAT), FLOAT, self._lanes)
+        return finite_or_nan(functions, total * inverse)
 
 
 def finite_or_nan(functions: Functions, value: Expr) -> Expr:

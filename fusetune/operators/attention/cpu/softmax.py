@@ -15,8 +15,9 @@ from tvm import tirx
 from fusetune.devices.target import VECTOR_UNITS
 from fusetune.operators.attention.cpu.arrays import FLOAT
 from fusetune.operators.attention.fused import FusedAttention
+from fusetune.sizes import least
 from fusetune.spaces.codegen.functions import Functions
-from fusetune.spaces.codegen.vector import Expr
+from fusetune.spaces.codegen.vector import Expr, below
 
 _LOG2_E = math.log2(math.e)
 
@@ -33,6 +34,7 @@ class Softmax:
         self._exp2 = self.functions.exp2_nonpositive
         if lanes == VECTOR_UNITS["avx512"].lanes:
             self._exp2 = self.functions.exp2_nonpositive_avx512
+        self._keys = kernel.attention.kv_length
         scale = kernel.plain_scale
         self.has_formula = scale is None
         self.q_factor = 1 if scale is None else scale * _LOG2_E
@@ -52,6 +54,8 @@ class Softmax:
     def normaliser(self, total: Expr, flags: Callable[[], Expr]) -> Expr:
         """Return the factor for a row's results, given the sum of its weights."""
         zero, one = self.functions.constant(0), self.functions.constant(1)
+        if least(self._keys) == 0:  # a sum over no keys is zero, whatever the guard
+            total = tirx.Select(below(0, self._keys), total, one)
         if self._guard == "none":
             return one / total
         if self._guard == "flagged":

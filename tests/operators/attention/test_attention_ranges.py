@@ -1,0 +1,79 @@
+"""Attention on the CPU that is built once, with a config from one size, and run at many."""
+
+import random
+
+import pytest
+
+from fusetune.devices.host import host_cpu
+from fusetune.operators.attention.fused import FusedAttention
+from fusetune.operators.attention.workload import Attention
+from fusetune.sizes import Symbol
+from tests.support.cases import random_config
+from tests.support.ranged_steps import Nodes, check_bounds, compiled
+from tests.support.ranges import space_at
+
+BATCH, LENGTH = Symbol("batch", 0, 4).size, Symbol("length", 0, 300).size
+PAST = Symbol("past", 0, 2000).size
+POINTS = [
+    {"batch": batch, "length": length, "past": past}
+    for batch, length, past in [
+        *[(1, 1, 0), (0, 5, 3), (2, 0, 3), (1, 2, 0), (1, 3, 2), (3, 1, 131)],
+        *[(2, 17, 0), (1, 37, 70), (1, 48, 16), (1, 131, 0)],
+    ]
+]
+
+
+def check_everywhere(kernel, target, config):
+    function = compiled(kernel, target, config)
+    for point in POINTS:
+        check_bounds(function, kernel, point)
+
+
+def decoder(mask_rows):
+    """Six heads over two, with the views that a model has around them."""
+    n, keys = Nodes(), PAST + LENGTH
+    q = n.permute(n.input(BATCH, LENGTH, 6, 24), 0, 2, 1, 3)
+    k, v = (n.input(BATCH, 2, 1, keys, 24) for _ in "kv")
+    mask, repeated = n.input(BATCH, 1, mask_rows, keys), (BATCH, 2, 3, keys, 24)
+    k, v = (n.view(each, repeated, ("broadcast", repeated)) for each in (k, v))
+    k, v = (n.view(each, (BATCH, 6, keys, 24)) for each in (k, v))
+    scores = n.map("multiply", n.matmul(q, n.permute(k, 0, 1, 3, 2)), n.scalar(0.2))
+    n.permute(n.matmul(n.row("softmax", n.map("add", scores, mask)), v), 0, 2, 1, 3)
+    return n.kernel()
+
+
+@pytest.mark.parametrize(("mask_rows", "along"), [(1, "queries"), (LENGTH, "features")], ids=str)
+def test_a_decoder_is_one_kernel_for_every_size(mask_rows, along):
+    kernel, target = decoder(mask_rows), host_cpu(2)
+    assert kernel.tuned_as.scores_shape == (BATCH, 6, LENGTH, PAST + LENGTH)
+    assert (kernel.tuned_as.kv_heads, kernel.deciding_size) == (2, LENGTH)
+    config = space_at(kernel.tuned_as, target, {"batch": 1, "length": 1, "past": 99}).default
+    tile = {"score_tile": (6, 2), "tile_unroll": 1, "thread_count": 2}
+    check_everywhere(kernel, target, {**config, **tile, "vectors_along": along})
+
+
+def random_attention(rng):
+    kv_heads, compute_dtype = rng.choice([1, 2, 3]), rng.choice(["", "", "", "bfloat16", "int8"])
+    length = rng.choice([LENGTH, LENGTH, LENGTH, 1, 21])
+    return Attention(
+        rng.choice([BATCH, 1]),
+        kv_heads * rng.choice([1, 1, 2, 3]),
+        kv_heads,
+        length,
+        rng.choice([LENGTH, PAST + length, PAST, *([45] if length == LENGTH else [])]),
+        rng.choice([8, 20, 32, 64]),
+        "float32" if compute_dtype else rng.choice(["float32", "float32", "float16", "bfloat16"]),
+        rng.choice(["", "top_left", "bottom_right"]),
+        rng.choice([(), ("batch", "key"), ("query", "key"), ("batch", "head", "query", "key")]),
+        compute_dtype=compute_dtype,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_a_config_from_any_size_is_right_at_every_other(seed):
+    rng, target = random.Random(seed), host_cpu(2)
+    attention = random_attention(rng)
+    point = {"batch": 2, "length": rng.choice([1, 3, 40, 200]), "past": rng.choice([1, 500])}
+    config = random_config(rng, space_at(attention, target, point))
+    check_everywhere(FusedAttention.of(attention), target, config)
