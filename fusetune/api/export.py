@@ -18,6 +18,7 @@ from fusetune.runners.workers import ForkServer
 from fusetune.spec.document import Document
 from fusetune.spec.plan import Plan, read_plan
 from fusetune.tuning.export import export
+from fusetune.tuning.standalone.names import library_name
 
 
 def export_spec(
@@ -30,12 +31,14 @@ def export_spec(
     predicted: bool = False,
     arch: str | None = None,
     isas: Sequence[InstructionSet] = (),
+    name: str | None = None,
 ) -> tuple[Plan, Manifest]:
     """Build each winner again and write the export. `remedy` ends the error if there is none.
 
     With `predicted`, the cost model's best-ranked config stands in for each winner. With `isas`,
     the export holds kernels for each of those, in place of the target's own instruction set.
     """
+    name = library_name(name, out)
     with closing(ForkServer()) as fork_server:
         kind = kind or ("cpu" if isas and not arch else None)
         plan = read_plan_away_from_device(spec, kind, results, device, fork_server, predicted, arch)
@@ -51,7 +54,7 @@ def export_spec(
             winners = [(job, best_ranked(job, plan, fork_server)) for job in plan.jobs]
         else:
             winners = [(job, stored_winner(job, plan, remedy)) for job in plan.jobs]
-        return plan, export(winners, fork_server, out, others)
+        return plan, export(winners, fork_server, out, others, name)
 
 
 def read_plan_away_from_device(

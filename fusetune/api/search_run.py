@@ -82,14 +82,17 @@ class Run:
         """Return a pandas DataFrame of the trials, with a column for each knob."""
         return frame_of(self.trials)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Build a template's winner again, check it, and write it for `fusetune.load`."""
+    def export(self, folder: str | os.PathLike[str], *, name: str | None = None) -> None:
+        """Build a template's winner again, check it, and write it for `fusetune.load`.
+
+        `name` starts the C library's symbols. By default it is the folder's.
+        """
         if self._job is None:
             raise InputError("Only a Template has a kernel to export. This run's is best.config.")
         if (winner := self._history.best_so_far()) is None:
             raise FusetuneError(f"There is nothing to export. {commonest_failure(self._history)}")
         with closing(ForkServer()) as fork_server:
-            export([(self._job, winner)], fork_server, Path(folder))
+            export([(self._job, winner)], fork_server, Path(folder), library=name)
 
     def _trial(self, row: Measurement) -> Trial:
         stored = parse_config(row.config)

@@ -87,16 +87,28 @@ class SpecRun:
         return pd.concat(frames, names=["workload"]).reset_index(0).reset_index(drop=True)
 
     def export(
-        self, out: str | os.PathLike[str], *, isa: str | Sequence[str] | None = None
+        self,
+        out: str | os.PathLike[str],
+        *,
+        isa: str | Sequence[str] | None = None,
+        name: str | None = None,
     ) -> None:
         """Build the winners again, check them, and write them to `out` for `fusetune.load`.
 
-        `isa` lists the CPU instruction sets to hold, such as ["avx512", "avx2"].
+        `isa` lists the CPU instruction sets to hold, such as ["avx512", "avx2"]. `name` is the C
+        library's, and starts its symbols. By default it is the folder's.
         """
         isas = () if isa is None else parse_isas(isa, "isa")
         remedy = "Mend what made its candidates fail, and run it again."
         export_spec(
-            self._spec, Path(out).expanduser(), self._kind, self.results, "", remedy, isas=isas
+            self._spec,
+            Path(out).expanduser(),
+            self._kind,
+            self.results,
+            "",
+            remedy,
+            isas=isas,
+            name=name,
         )
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fusetune import formatting
+from fusetune.devices.linker import KEPT
 from fusetune.devices.requirements import require
 from fusetune.errors import CandidateError, FusetuneError, InputError, Status, unwritable
 from fusetune.export.manifest import FILE_NAME, titled
@@ -55,11 +56,11 @@ def _check(job: Job, fork_server: ForkServer, emit: Path | None) -> dict[str, An
         what = job.label(start)
         raise FusetuneError(f"{what} doesn't build: {candidate.outcome.message}")
     assert candidate.outcome
-    built = candidate.outcome.path.parent
+    built = [file for file in candidate.outcome.path.parent.iterdir() if file.name != KEPT]
     if emit:
         try:
             emit.mkdir(parents=True, exist_ok=True)
-            for file in built.iterdir():
+            for file in built:
                 copy = (
                     partial(shutil.copytree, dirs_exist_ok=True) if file.is_dir() else shutil.copy
                 )
@@ -75,7 +76,7 @@ def _check(job: Job, fork_server: ForkServer, emit: Path | None) -> dict[str, An
         "size": job.space.size,
         "start": start,
         "build_ms": candidate.build_ms,
-        "files": sorted(str(emit / file.name) for file in built.iterdir()) if emit else [],
+        "files": sorted(str(emit / file.name) for file in built) if emit else [],
         **job.describe(candidate.config),
     }
 

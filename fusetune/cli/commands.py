@@ -126,11 +126,14 @@ def export(
         str | None,
         typer.Option(metavar="LIST", help="The instruction sets to hold, such as avx512,avx2."),
     ] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="WORD", help="The C library's name, if not the folder's.")
+    ] = None,
 ) -> None:
     """Write the winner as a library, with its source, config and manifest. Needs no GPU."""
     from fusetune.cli.export import export_command
 
-    export_command(spec, out, target, results, device, predicted, arch, isa)
+    export_command(spec, out, target, results, device, predicted, arch, isa, name)
 
 
 @app.command()

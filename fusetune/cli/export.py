@@ -14,6 +14,8 @@ from fusetune.export.instruction_sets import gpus_for
 from fusetune.export.manifest import Entry, Manifest, read_manifest, shortest_key, titled
 from fusetune.spec.document import read_document
 from fusetune.tuning.job import Job
+from fusetune.tuning.standalone.names import library_name
+from fusetune.tuning.standalone.texts import usage_in_c
 from fusetune.workloads.accuracy import ERROR, HELD_OUT_ERROR
 from fusetune.workloads.graph.precisions import is_narrowed, precisions_of
 
@@ -27,17 +29,18 @@ def export_command(
     predicted: bool,
     arch: str | None,
     isa: str | None,
+    name: str | None,
 ) -> None:
     isas = () if isa is None else parse_isas(isa, "--isa")
     replaced = _workloads_in(out)
     remedy = f"Run `{hints.command('run', spec, kind, results)}` first."
     plan, manifest = export_spec(
-        read_document(spec), out, kind, results, device, remedy, predicted, arch, isas
+        read_document(spec), out, kind, results, device, remedy, predicted, arch, isas, name
     )
     workloads = [entry.workload for entry in manifest.kernels]
     print(f"exported {formatting.counted(len(workloads), 'workload')} to {out}")
-    for name in ["the earlier export of the same"] if replaced == workloads else replaced:
-        print(printable(f"replaced: {name}"))
+    for earlier in ["the earlier export of the same"] if replaced == workloads else replaced:
+        print(printable(f"replaced: {earlier}"))
     for build in manifest.builds:
         for entry in build.kernels:
             print(_table(entry, out, f" ({build.instruction_set})" if manifest.others else ""))
@@ -45,6 +48,8 @@ def export_command(
         print(printable(f"runs on: {_processors(build)}"))
     if advice := _advice(manifest):
         print(advice)
+    if in_c := usage_in_c(out, library_name(name, out), manifest, plan.target.cross):
+        print(in_c)
     print(_usage(plan.jobs, manifest.kernels, f"fusetune.load({str(out)!r})"))
 
 

@@ -1,4 +1,4 @@
-"""The system's C compiler, which turns TVM's object code into a shared library."""
+"""The system's C compiler, which turns TVM's object code into libraries."""
 
 from __future__ import annotations
 
@@ -7,12 +7,22 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from fusetune.devices import host
 from fusetune.devices.target import Cross
 from fusetune.errors import FusetuneError, InputError
+
+# Beside a built library: what an export's C library is linked from. That is its object files, and
+# for CUDA its serialised cubins.
+KEPT, IMPORTS = ".objects", "imports.bin"
+
+
+class ToolFailure(FusetuneError):
+    """Raised if the compiler or one of its tools fails. No config is blamed for that."""
 
 
 def find_linker(cross: Cross | None = None) -> list[str]:
@@ -55,15 +65,59 @@ def _cross_compiler(cross: Cross) -> list[str]:
 
 
 def link(library: Path, inputs: Sequence[Path], cross: Cross | None, *more: str) -> None:
-    """Link input files from `library`'s folder into it, and then delete them.
+    """Link input files from `library`'s folder into it. `more` holds extra arguments.
 
-    `more` holds extra arguments for the compiler.
+    Object files are then moved to the subfolder `KEPT`, and other inputs are deleted.
     """
     lazy = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" and not cross else []
-    names = [path.name for path in inputs]
-    command = [*find_linker(cross), "-shared", *lazy, "-o", library.name, *more, *names, "-lm"]
-    done = subprocess.run(command, cwd=library.parent, capture_output=True, text=True)
-    if done.returncode:  # no config causes this, so none is blamed
-        raise FusetuneError(f"`{shlex.join(command)}` failed: {done.stderr.strip()}")
+    names, kept = [path.name for path in inputs], library.with_name(KEPT)
+    options = "-shared", *lazy, "-o", library.name, *more
+    _run(library.parent, *find_linker(cross), *options, *names, "-lm")
     for path in inputs:
-        path.unlink()
+        if path.suffix == ".o":
+            kept.mkdir(exist_ok=True)
+            path.rename(kept / path.name)
+        else:
+            path.unlink()
+
+
+def _run(folder: Path, *words: str | Path) -> str:
+    command = [*map(str, words)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise ToolFailure(f"`{shlex.join(command)}` failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A C compiler for Linux, with the binutils that go with it."""
+
+    machine: str
+    compiler: tuple[str, ...]
+    objcopy: str
+    ar: str
+
+    @property
+    def missing(self) -> str | None:
+        return next((each for each in (self.objcopy, self.ar) if not shutil.which(each)), None)
+
+    def compile(self, folder: Path, *arguments: str | Path) -> None:
+        _run(folder, *self.compiler, *arguments)
+
+    def keep_global(self, file: Path, renamed: Mapping[str, str], more: Iterable[str] = ()) -> None:
+        """Rename some of an object file's symbols, and make all but those and `more` local."""
+        renames = (f"--redefine-sym={old}={new}" for old, new in renamed.items())
+        kept = (f"--keep-global-symbol={name}" for name in (*renamed.values(), *more))
+        _run(file.parent, self.objcopy, "--strip-debug", *renames, *kept, file)
+
+    def archive(self, library: Path, file: Path) -> None:
+        _run(file.parent, self.ar, "rcsD", library, file.name)
+
+
+def find_toolchain(cross: Cross | None) -> Toolchain:
+    compiler = tuple(find_linker(cross))
+    objcopy, ar = (
+        _run(Path("/"), *compiler, f"-print-prog-name={name}").strip() for name in ("objcopy", "ar")
+    )
+    return Toolchain(cross.machine if cross else host.machine(), compiler, objcopy, ar)

@@ -90,5 +90,4 @@ def _link_with_cubin(table: bytes, cubin: Path, target: CudaTarget) -> Path:
     folder = cubin.parent
     inputs = [folder / "host.o", stub.write_imports([(table, cubin)], folder)]
     link(folder / "kernel.so", inputs, target.cross)
-    (folder / "imports.bin").unlink()
     return folder / "kernel.so"

@@ -22,6 +22,7 @@ from fusetune.devices.cuda.program import (
     TensorMap,
 )
 from fusetune.devices.cuda.ranges import require_countable
+from fusetune.devices.linker import IMPORTS, KEPT
 from fusetune.sizes import evaluate, is_varying, least, most, variable_of
 
 _AXES = ("blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.y")
@@ -172,14 +173,15 @@ def write_imports(cubins: Sequence[tuple[bytes, Path]], folder: Path) -> Path:
     Without a driver TVM itself can only embed source, which would need a compiler wherever the
     library is loaded. So this follows its serialisation of a library with CUDA imports.
     """
-    blob = folder / "imports.bin"
+    blob = folder / KEPT / IMPORTS
+    blob.parent.mkdir(exist_ok=True)
     modules = (_sized("cubin") + table + _sized(cubin.read_bytes()) for table, cubin in cubins)
     imports = b"".join(_sized("cuda") + _sized(module) for module in modules)
     blob.write_bytes(_sized(_import_tree(len(cubins)) + imports))
     symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
-    assembly = blob.with_suffix(".s")
+    assembly = folder / "imports.s"
     assembly.write_text(
-        f'.section .rodata\n.balign 64\n.globl {symbol}\n{symbol}:\n.incbin "{blob.name}"\n'
+        f'.section .rodata\n.balign 64\n.globl {symbol}\n{symbol}:\n.incbin "{KEPT}/{IMPORTS}"\n'
         '.section .note.GNU-stack,"",%progbits\n'
     )
     return assembly

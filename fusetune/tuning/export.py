@@ -39,6 +39,8 @@ from fusetune.runners.workers import ForkServer
 from fusetune.sizes import symbols_of
 from fusetune.tuning.folders import folder_names
 from fusetune.tuning.job import Job
+from fusetune.tuning.standalone.names import files_in, library_name
+from fusetune.tuning.standalone.writer import write_library
 from fusetune.workloads.accuracy import MAX_ERROR
 
 Winners = Sequence[tuple[Job, Measurement]]
@@ -49,12 +51,15 @@ def export(
     fork_server: ForkServer,
     out: Path,
     others: Mapping[str, Winners] | None = None,
+    library: str | None = None,
 ) -> Manifest:
     """Rebuild and check each winner, write the export to `out`, and return its manifest.
 
     `others` has the winners for lesser instruction sets, by those sets' names and best first.
+    `library` names the C library, which by default takes the folder's name.
     Nothing in `out` changes until every kernel has passed, and the manifest changes last.
     """
+    library = library_name(library, out)
     names = folder_names([job for job, _ in winners]) if len(winners) > 1 else [""]
     builds = {"": winners, **(others or {})}
     folders = {isa: [".".join(filter(None, (name, isa))) for name in names] for isa in builds}
@@ -68,6 +73,7 @@ def export(
             )
             manifest = replace(manifest, others=tuple(lesser))
             manifest.write(staging)
+            write_library(staging, out, library, manifest, winners[0][0].setup.target.cross)
             files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
             try:
                 _move_in(staging, out, files)
@@ -139,7 +145,7 @@ def _earlier_kernels(out: Path, new_folders: Sequence[str]) -> set[Path]:
     files = {Path(folder, name) for folder in folders for name in _KERNEL_FILES}
     sources = (p.relative_to(out) for folder in folders for p in (out / folder).glob("kernels/*"))
     files |= {file for file in sources if _KERNEL_SOURCE.fullmatch(file.name)}
-    return {file for file in files if (out / file).exists()}
+    return {file for file in files if (out / file).exists()} | files_in(out)
 
 
 def _why_unchecked(job: Job, library: Library) -> str:

@@ -9,8 +9,8 @@ GEMM = Gemm(24, 20, 32)
 LIMITS = Limits(build_s=60, run_s=30)
 
 
-def job_for(family=FAULTY, gemm=GEMM, cache="warm", limits=LIMITS, **pins):
-    target = host.host_cpu(1)
+def job_for(family=FAULTY, gemm=GEMM, cache="warm", limits=LIMITS, target=None, **pins):
+    target = target or host.host_cpu(1)
     space, problems = family_space([family], gemm, target, pins)
     assert not problems
     return Job(Setup(gemm, target, cache), (family,), space, limits)

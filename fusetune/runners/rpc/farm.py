@@ -160,4 +160,5 @@ def build_for(needs: dict[str, str], order: bytes, config: Config, sources: bool
     candidate = state["builder"].submit(config, sources).result()
     if not isinstance(outcome := candidate.outcome, Library):
         return outcome, {}
-    return outcome, {file.name: file.read_bytes() for file in outcome.path.parent.iterdir()}
+    files = filter(Path.is_file, outcome.path.parent.iterdir())
+    return outcome, {file.name: file.read_bytes() for file in files}

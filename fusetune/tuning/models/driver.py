@@ -67,7 +67,7 @@ def driver_source(
             f"{len(call.symbols)}, {len(call.operands)}, {numbers(s.size for s in call.symbols)}"
         )
         head = f"  {{{call.step}, __tvm_ffi_{call.function}, {when}, {sizes}, (const Operand[]){{"
-        return f"{head}  // {_c_string(call.label)}\n{''.join(operands)}  }}}},"
+        return f"{head}  // {c_string(call.label)}\n{''.join(operands)}  }}}},"
 
     tables = [
         "static const Array PARAMETERS[] = {",
@@ -79,8 +79,8 @@ def driver_source(
     arrays = (*parameters, *(each for call in calls for each, _, _ in call.operands))
     definitions = {
         "ENTRY": f"__tvm_ffi_{function}",
-        "NAME": _c_string(function),
-        "SIGNATURE": _c_string(", ".join(map(str, parameters))),
+        "NAME": c_string(function),
+        "SIGNATURE": c_string(", ".join(map(str, parameters))),
         "ALIGNMENT_BYTES": alignment_bytes,
         "DEVICE_TYPE": native.DEVICE_TYPES[kind],
         "MOST_AXES": max(1, *(len(each.shape) for each in arrays)),
@@ -127,12 +127,12 @@ def _index_checker(parameters: Sequence[Argument], limits: Sequence[IndexLimit])
                 f"    {item} value;",
                 "    __builtin_memcpy(&value, at, sizeof(value));",
                 f"    if ((int64_t)value < {limit.least} || (int64_t)value > {limit.most})",
-                f"      return {_c_string(f'the values of {limit.name} {message}')};\n  }}",
+                f"      return {c_string(f'the values of {limit.name} {message}')};\n  }}",
             ]
     return "\n".join([*lines, "  return 0;", "}\n"])
 
 
-def _c_string(text: str) -> str:
+def c_string(text: str) -> str:
     """Return the text as a C string literal, with octal escapes for any unsafe character."""
 
     def escaped(found: re.Match[str]) -> str:

@@ -151,7 +151,6 @@ def link_calls(
         ]
         inputs.append(stub.write_imports(cubins, folder))
     link(folder / "kernel.so", inputs, target.cross, "-O1", "-fPIC", "model.c")
-    (folder / "imports.bin").unlink(missing_ok=True)
     thresholds = [call.least for call in calls if call.least]
     digest = digest_of([*((call.function, call.operands) for call in calls), *thresholds])
     extensions = tuple(sorted({name for each in objects for name in each.extensions}))

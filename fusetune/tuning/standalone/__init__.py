@@ -1,0 +1,1 @@
+"""An export's C library: its kernels with a small runtime, and neither TVM nor Python."""
