@@ -59,7 +59,7 @@ class RowKernel(Workload):
         return self.arguments[-1:]
 
     def takes_its_ranges(self, on_gpu: bool) -> bool:
-        return not on_gpu
+        return True
 
     @property
     def deciding_size(self) -> int:
