@@ -24,7 +24,7 @@ from fusetune.operators.attention.keys import (
     TOP_LEFT,
     UNALIGNED,
 )
-from fusetune.sizes import is_varying, most
+from fusetune.sizes import is_varying, most, symbols_of
 from fusetune.workloads.cases import sum_error
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.keys import Key
@@ -107,7 +107,7 @@ class Attention(Workload):
         return replace(self, causal=TOP_LEFT) if self.causal and is_square else self
 
     def takes_its_ranges(self, on_gpu: bool) -> bool:
-        return not on_gpu
+        return not (on_gpu and symbols_of((self.heads, self.kv_heads, self.head_size)))
 
     @property
     def deciding_size(self) -> int:

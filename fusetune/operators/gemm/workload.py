@@ -287,9 +287,9 @@ class Gemm(Workload):
         return self
 
     def takes_its_ranges(self, on_gpu: bool) -> bool:
-        """On the CPU, m and the batch may vary. So may n and k of a plain GEMM with no weight."""
+        """m and the batch may vary. So may n and k on a GPU, or if it is plain with no weight."""
         if on_gpu:
-            return False
+            return True
         if self.b_constant:
             return not any(map(is_varying, (self.n, self.k, self.batch)))
         return self.is_plain or not any(map(is_varying, (self.n, self.k)))
