@@ -169,7 +169,9 @@ def print_memory(work: Path, folder: Path | None, sample: Path | None) -> None:
     print(f"\nbeyond numpy, importing ft.load adds {imported:.1f} MiB,")
     print(f"and TVM's runtime with a first small export {libraries:.1f} MiB")
     print(f"weights {weights:.1f} MiB, workspace {workspace:.1f} MiB")
-    print(f"loading and calling it adds {growth:.1f} MiB, {growth / (weights + workspace):.3f}× those")
+    print(
+        f"loading and calling it adds {growth:.1f} MiB, {growth / (weights + workspace):.3f}× those"
+    )
     print(f"on huge pages: {huge:.0f} MiB")
 
 

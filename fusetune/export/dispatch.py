@@ -32,6 +32,7 @@ class _Dispatcher:
         )
         self._thread = threading.Thread(target=self._serve, name="fusetune kernels", daemon=True)
         self._starting = threading.Lock()
+        self.main_thread_id = threading.main_thread().ident
 
     def run(self, call: Callable[[], None]) -> None:
         with self._starting:
@@ -60,7 +61,7 @@ os.register_at_fork(after_in_child=_dispatcher.reset)
 
 def on_threads(threads: int, function: Callable[..., Any], *arguments: Any) -> None:
     """Call a kernel that was tuned for this many threads."""
-    if threads == 1 or threading.current_thread() is threading.main_thread():
+    if threads == 1 or threading.get_ident() == _dispatcher.main_thread_id:
         native.use_threads(threads)
         function(*arguments)
         return
