@@ -73,7 +73,7 @@ def export(
             )
             manifest = replace(manifest, others=tuple(lesser))
             manifest.write(staging)
-            write_library(staging, out, library, manifest, winners[0][0].setup.target.cross)
+            write_library(staging, out, library, manifest, [job.setup for job, _ in winners])
             files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
             try:
                 _move_in(staging, out, files)

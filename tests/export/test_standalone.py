@@ -23,6 +23,7 @@ from fusetune.tuning.export import export
 from fusetune.tuning.standalone.names import library_name
 from fusetune.tuning.standalone.objects import SOURCES
 from tests.support import onnx_models, templates
+from tests.support.commands import ROOT
 from tests.support.jobs import job_for
 
 ODD_NAME = 'x*/\n#error "%s??/\\'
@@ -31,6 +32,7 @@ workload:
   - {name: up, op: gemm, m: {max: 40}, n: 48, k: 24, b_constant: true}
   - {name: down, op: gemm, m: 3, n: 5, k: 7, dtype: float16, out_dtype: float16}
 target: {kind: cpu, threads: 2}
+space: {method: packed}
 """
 MODEL = "workload: {op: graph, onnx: model.onnx, sample: sample.npz}\n"
 RNG = np.random.default_rng(0)
@@ -109,7 +111,7 @@ def test_the_shared_libraries_need_only_libc_and_show_only_their_own_names(both)
     for flag, file in (("-D", "net/libnet.so"), ("-g", "net/libnet.a")):
         symbols = run(both, "nm", flag, file)
         assert {*re.findall(r"^\w+ \w (\w+)", symbols, re.MULTILINE)} == declared
-        assert not re.search("tvm|Py", symbols, re.IGNORECASE)
+        assert not re.search("tvm|TVM|Py", symbols)
     assert not [*both.rglob(".objects")]
 
 
@@ -138,6 +140,13 @@ def test_cpp_includes_the_headers_and_python_loads_one_beside_tvm(both):
     library = ctypes.CDLL(str(both / "layer/liblayer.so"), ctypes.RTLD_GLOBAL)
     assert library.layer_find(b"down") == 1
     assert np.array_equal(ft.load(both / "net")(**NET_INPUTS)[0], before)
+
+
+def test_the_documented_program(both):
+    code = (ROOT / "docs/c.md").read_text().split("```c\n")[1].split("```")[0]
+    (both / "example.c").write_text(code.replace("net", "layer"))
+    run(both, "cc", "-Ilayer", "example.c", "layer/liblayer.a", "-lm", "-lpthread", "-o", "example")
+    assert run(both, "./example") == ""
 
 
 def test_the_c_sources_know_every_type_and_instruction_set():

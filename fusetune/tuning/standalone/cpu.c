@@ -112,7 +112,7 @@ static char* aligned(const void* data, size_t bytes, int is_read) {
 
 static size_t packed_bytes(const Code* code) { return bytes_of(code->packed, code->packed->shape); }
 
-// Packs an input. If only another instruction set's kernel packs it, this one's takes a copy.
+// Packs an input. A kernel that reads it as it is gets a copy.
 static int pack_into(const Code* code, const prefix_array* array, const void* input, void* packed) {
   if (!code->pack) return memcpy(packed, input, packed_bytes(code)), 0;
   Operand room[2];
@@ -175,7 +175,7 @@ static int run_here(prefix_context* context, const prefix_call* call, Given* giv
     TRY(current->status);
   }
   current->pool = borrow_pool(context->pool);
-  if (code->packed) TRY(use_packed(code, call->packed, given + about->packed_input));
+  if (code->pack || call->packed) TRY(use_packed(code, call->packed, given + about->packed_input));
   TRY(call_code(build, given, count, (void*)context->weights, workspace));
   for (int i = 0; i < about->output_count; ++i) {
     const Given* output = given + about->input_count + i;

@@ -99,8 +99,8 @@ typedef struct {
 #else
   const void* weights;       // that file's bytes. They must outlive the context, which uses them in
   size_t weights_bytes;      // place if they are aligned to 64 bytes, and otherwise copies them.
-  int threads;               // by default as many as were tuned for, if there are that many processors
-  const char* isa;           // such as "avx2"; by default the best that this processor can run
+  int threads;               // the most to use; by default as many as were tuned for
+  const char* isa;           // one of those named above; by default the best that this processor can run
 #endif
 } prefix_options;
 

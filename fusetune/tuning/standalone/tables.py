@@ -17,8 +17,13 @@ from fusetune.tuning.standalone.objects import NotPossible, symbol_of
 _MOST_AXES = 16  # as in library.h
 
 
-def tables_source(folder: Path, manifest: Manifest, cubins: Sequence[Cubin]) -> str:
-    """Return the tables of the export in `folder`. Each cubin is read from NUMBER.cubin."""
+def tables_source(
+    folder: Path, manifest: Manifest, packs: Sequence[bool], cubins: Sequence[Cubin]
+) -> str:
+    """Return the tables of the export in `folder`.
+
+    `packs` says which kernels have a `packed_input`. Each cubin is read from NUMBER.cubin.
+    """
     entries, builds = manifest.kernels, manifest.builds
     lines = ['#include "tables.h"']
     for build, each in enumerate(builds):
@@ -29,7 +34,6 @@ def tables_source(folder: Path, manifest: Manifest, cubins: Sequence[Cubin]) -> 
         assembly = f'.pushsection .rodata\n.balign 64\ncubin{number}: .incbin "{number}.cubin"\n'
         lines.append(f"__asm__({c_string(f'{assembly}.popsection')});")
         lines.append(f"extern const char cubin{number}[];")
-    packs = [any(each.kernels[n].packed_b for each in builds) for n in range(len(entries))]
     descriptions = []
     for number, entry in enumerate(entries):
         axes = [*dict.fromkeys(s for a in entry.arguments for s in a.shape if is_varying(s))]
@@ -110,6 +114,7 @@ def _description(number: int, entry: Entry, axes: Sequence[int], packs: bool, ki
 
 def _code(build: int, number: int, entry: Entry, packs: bool) -> str:
     run, pack = (symbol_of(role, build, number) for role in ("run", "pack"))
+    assert packs or not entry.packed_b, "only a constant is packed"
     packed = [_array(entry.packed_b or entry.inputs[1])] if packs else []
     return _fields(run, pack if entry.packed_b else 0, _list("prefix_array", packed))
 

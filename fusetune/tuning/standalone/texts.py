@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fusetune.devices.target import Cross
@@ -37,8 +37,8 @@ def _build_command(name: str, manifest: Manifest, cross: Cross | None, folder: P
     return shlex.join([*compiler, source, archive, *libraries, "-o", program])
 
 
-def header(name: str, manifest: Manifest) -> str:
-    summary = "\n// ".join(_summary(manifest))
+def header(name: str, manifest: Manifest, packs: Sequence[bool]) -> str:
+    summary = "\n// ".join(_summary(manifest, packs))
     return _filled("library.h", name, manifest).replace("@KERNELS@", summary)
 
 
@@ -54,7 +54,7 @@ def _filled(template: str, name: str, manifest: Manifest) -> str:
     return MARK + re.sub("|".join(spellings), lambda found: spellings[found[0]], text)
 
 
-def _summary(manifest: Manifest) -> Iterator[str]:
+def _summary(manifest: Manifest, packs: Sequence[bool]) -> Iterator[str]:
     """Yield the lines that list the kernels. Users' text is quoted, so it can't end a comment."""
     needs = (str(each.instruction_set) for each in manifest.builds)
     yield f"It runs on {manifest.machine} Linux, and needs {', or else '.join(needs)}."
@@ -64,7 +64,7 @@ def _summary(manifest: Manifest) -> Iterator[str]:
             yield f"  sizes[{n}]    {size}, from {size.least} to {size.most}"
         notes = {each.name: f", from {each.least} to {each.most}" for each in entry.input_limits}
         for n, each in enumerate(entry.inputs):
-            note = notes.get(each.name, "") + ", packable" * (each.name == entry.packed_input)
+            note = notes.get(each.name, "") + ", packable" * (packs[number] and n == 1)
             yield f"  inputs[{n}]   {c_string(each.name)}, {type_text(each)}{note}"
         for n, each in enumerate(entry.outputs):
             note = ", updated in place" * (each in entry.inputs)

@@ -7,11 +7,13 @@ import shutil
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from fusetune.devices.linker import IMPORTS, KEPT, Toolchain, ToolFailure, find_toolchain
-from fusetune.devices.target import Cross
 from fusetune.export.manifest import Manifest
+from fusetune.runners.protocol import Setup
+from fusetune.sizes import symbols_of
 from fusetune.tuning.standalone import objects, texts
 from fusetune.tuning.standalone.cubins import Cubin, read_cubins
 from fusetune.tuning.standalone.names import MAIN, files_in, library_files
@@ -20,7 +22,7 @@ from fusetune.tuning.standalone.tables import tables_source
 
 
 def write_library(
-    staging: Path, out: Path, name: str, manifest: Manifest, cross: Cross | None
+    staging: Path, out: Path, name: str, manifest: Manifest, setups: Sequence[Setup]
 ) -> None:
     """Add the C library to the export in `staging`, which is then to be moved into `out`.
 
@@ -29,6 +31,12 @@ def write_library(
     """
     if manifest.kind == "opencl":
         return
+    cross, entries = setups[0].target.cross, zip(setups, manifest.kernels, strict=True)
+    # Some configs read a constant as it is. A caller's code must not depend on which of them won.
+    packs = [
+        manifest.kind == "cpu" and setup.workload.has_constant_b and not symbols_of(entry.inputs[1])
+        for setup, entry in entries
+    ]
     users = {file for file in (*library_files(name), Path(MAIN)) if (out / file).exists()}
     users -= files_in(out)
     try:
@@ -40,21 +48,28 @@ def write_library(
         if missing := tools.missing:
             raise NotPossible(f"{missing} was not found. Install binutils.")
         with tempfile.TemporaryDirectory(dir=staging) as work:
-            _link(tools, staging.absolute(), Path(work).absolute(), name, manifest)
+            _link(tools, staging.absolute(), Path(work).absolute(), name, manifest, packs)
     except NotPossible as reason:
         warnings.warn(f"The export has no C library. {reason}", stacklevel=1)
         return
     finally:
         for kept in [*staging.rglob(KEPT)]:
             shutil.rmtree(kept)
-    (staging / library_files(name)[0]).write_text(texts.header(name, manifest), "utf-8")
+    (staging / library_files(name)[0]).write_text(texts.header(name, manifest, packs), "utf-8")
     if users:
         warnings.warn(f"{out / MAIN} is not an export's, so it is left as it is.", stacklevel=1)
     else:
         (staging / MAIN).write_text(texts.main(name, manifest, cross), "utf-8")
 
 
-def _link(tools: Toolchain, staging: Path, work: Path, name: str, manifest: Manifest) -> None:
+def _link(
+    tools: Toolchain,
+    staging: Path,
+    work: Path,
+    name: str,
+    manifest: Manifest,
+    packs: Sequence[bool],
+) -> None:
     """Join the kernels, their tables and the runtime in one object, and hide its insides."""
     kind, parts, cubins = manifest.kind, [], list[Cubin]()
     for build, each in enumerate(manifest.builds):
@@ -65,7 +80,7 @@ def _link(tools: Toolchain, staging: Path, work: Path, name: str, manifest: Mani
                 cubins += read_cubins((kept / IMPORTS).read_bytes(), number)
     for number, cubin in enumerate(cubins):
         (work / f"{number}.cubin").write_bytes(cubin.image)
-    (work / "tables.c").write_text(tables_source(staging, manifest, cubins), "utf-8")
+    (work / "tables.c").write_text(tables_source(staging, manifest, packs, cubins), "utf-8")
     objects.compile_source(tools, kind, work / "tables.c", work / "tables.o", level=0)
     (work / "runtime.o").write_bytes(objects.runtime_object(tools, kind))
 
