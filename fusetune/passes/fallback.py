@@ -16,7 +16,7 @@ from fusetune.operators.tir.describing import describe
 from fusetune.operators.tir.varying import is_named_size, sizes_last, with_own_variables
 from fusetune.operators.tir.workload import Tir
 from fusetune.passes.corrections import correct
-from fusetune.passes.rewriting import Expr, Writer, bindings, substitute, with_main
+from fusetune.passes.rewriting import Constant, Expr, Writer, bindings, substitute, with_main
 from fusetune.passes.scans import legalise
 from fusetune.sizes import is_varying, symbol_named, variable_of
 from fusetune.spaces.codegen.extremes import start_at_infinity
@@ -45,9 +45,10 @@ def _fused(kernel: Fallback) -> Any:
         for at, n in enumerate(kernel.sources)
     }
     inner = Writer(list(new.values()))
+    inner.is_ranged = bool(kernel.named)  # though it may have no inputs
 
     def computed(variable: Any) -> Expr:
-        if isinstance(variable, relax.Var) and is_named_size(variable):
+        if isinstance(variable, Constant):
             return variable
         if variable not in new:
             value = own(substitute(values[variable], computed))

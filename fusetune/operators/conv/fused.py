@@ -79,6 +79,13 @@ class FusedConv(Kernel):
         steps = (COLUMN_SCALE, "bias") if self.conv.is_integer else ()
         return replace(self.conv, epilogue=steps, out_dtype="")
 
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return self.conv.takes_its_ranges(on_gpu)
+
+    @property
+    def deciding_size(self) -> int:
+        return self.conv.deciding_size
+
     @property
     def sizes(self) -> tuple[str]:
         conv = self.conv

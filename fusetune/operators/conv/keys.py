@@ -62,10 +62,11 @@ _Layout = Annotated[str, one_of("nhwc", "nchw")]
 _Epilogue = Annotated[tuple[str, ...], steps_of(*EPILOGUES, COLUMN_SCALE)]
 
 _each = partial(Key, each=True)
+_varying = partial(_each, may_vary=True)
 KEYS: Mapping[str, Key] = {
-    "batch": _each(Sizes, "The number of images. Lists tune every combination.", (1,)),
-    "height": _each(Sizes, "The height of x.", example=56),
-    "width": _each(Sizes | None, "The width of x. The default is its height.", None),
+    "batch": _varying(Sizes, "The number of images. Lists tune every combination.", (1,)),
+    "height": _varying(Sizes, "The height of x.", example=56),
+    "width": _varying(Sizes | None, "The width of x. The default is its height.", None),
     "in_channels": _each(Sizes, "The channels of x.", example=64),
     "out_channels": _each(Sizes, "The channels of y.", example=64),
     "kernel": Key(_Pair, "The window: one number, or [height, width].", example=3),

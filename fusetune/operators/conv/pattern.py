@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
+from fusetune.sizes import symbols_of
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, stride_of
 from fusetune.workloads.graph.nodes import Graph, Kind, Node
@@ -18,6 +19,8 @@ def match_conv(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
     if not (node := sole_anchor(group)) or not (node.op.startswith("conv") and node.numbers):
         return None
     conv = _convolution(graph, node, group[-1].dtype)
+    if symbols_of(conv) and not conv.takes_its_ranges(on_gpu):
+        return None
     (x_source, x), (w_source, w) = (behind_views(graph, group, name) for name in node.inputs)
     y, epilogue, reads = channel_epilogue(graph, group, node)
     if on_gpu:  # its kernels need dense, aligned arrays

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from fusetune.arrays import EPSILON, GPU_ALIGNMENT_BYTES, Argument, Array, ceil_div
+from fusetune.arrays import EPSILON, GPU_ALIGNMENT_BYTES, Argument, Array
 from fusetune.devices.cpu import Cpu
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, Target
@@ -17,6 +17,7 @@ from fusetune.errors import Problem, install_hint
 from fusetune.operators.conv import reference
 from fusetune.operators.conv.keys import COLUMN_SCALE, DEPTHWISE, KEYS, SAME
 from fusetune.operators.gemm.quantising import LONGEST_SUM
+from fusetune.sizes import least, most, symbols_of
 from fusetune.workloads.cases import sum_error, typical
 from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.nodes import BYTES
@@ -107,7 +108,7 @@ class Conv(Workload):
             axes = zip(
                 *(given[key] for key in ("size", "kernel", "stride", "dilation")), strict=True
             )
-            totals = [max(0, (ceil_div(n, s) - 1) * s + (k - 1) * d + 1 - n) for n, k, s, d in axes]
+            totals = [_not_negative((k - 1) * d - (n - 1) % s) for n, k, s, d in axes]
             given["padding"] = (*(n // 2 for n in totals), *(n - n // 2 for n in totals))
         return cls(**given)
 
@@ -136,7 +137,9 @@ class Conv(Workload):
     @cached_property
     def out_size(self) -> Shape:
         axes = zip(self.padded_size, self.reach, self.stride, strict=True)
-        return tuple(max(0, (padded - reach) // stride + 1) for padded, reach, stride in axes)
+        return tuple(
+            _not_negative((padded - reach) // stride + 1) for padded, reach, stride in axes
+        )
 
     @property
     def pixels(self) -> int:
@@ -211,15 +214,19 @@ class Conv(Workload):
             )
             if count % self.groups
         ]
+        if symbols_of(self.padding):
+            message = "with a stride, `same` depends on a size that varies. Give numbers."
+            return [*found, Problem("padding", message)]
         if max(self.padding) > _MOST_PADDING:
             message = (
                 f"the padding comes to {max(self.padding)}, and can be at most {_MOST_PADDING}."
             )
             found.append(Problem("padding", message))
-        if 0 in self.out_size:
+        if min(map(least, self.out_size)) < 1:
+            smallest = _by([*map(least, self.padded_size)])
             message = (
                 f"the kernel spans {_by(self.reach)}, and x with its padding is only "
-                f"{_by(self.padded_size)}. Make the kernel or its dilation smaller, or add padding."
+                f"{smallest}. Make the kernel or its dilation smaller, or add padding."
             )
             found.append(Problem("kernel", message))
         return found + self._type_problems(target)
@@ -266,6 +273,16 @@ class Conv(Workload):
     def tuned_as(self) -> Conv:
         return self
 
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        """Its batch may vary, and on the CPU its size too, as long as no image is empty."""
+        fixed = replace(self, batch=1, size=self.size if on_gpu else ())
+        has_pixels = min(map(least, (*self.size, *self.out_size))) > 0
+        return has_pixels and not symbols_of(fixed)
+
+    @property
+    def deciding_size(self) -> int:
+        return self.pixels
+
     @property
     def has_constant_b(self) -> bool:
         return True
@@ -297,6 +314,11 @@ class Conv(Workload):
 
     def is_packed_as_source(self, target: Target) -> bool:
         return target.kind == "cuda"
+
+
+def _not_negative(size: int) -> int:
+    """Raise a fixed size to zero. One that varies is left for `problems` to judge."""
+    return size if most(size) > 0 else 0
 
 
 def _by(sizes: Sequence[int]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,13 @@ from fusetune.devices.target import CpuTarget
 from fusetune.operators.conv.cpu.output import BARE, Output
 from fusetune.operators.conv.cpu.staging import strides_of, unravel
 from fusetune.operators.pooling.kernel import Pool
+from fusetune.sizes import most, symbols_of
 from fusetune.spaces.codegen.functions import Functions
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
+    below,
+    branch,
     each_run,
     each_thread,
     function,
@@ -23,11 +27,12 @@ from fusetune.spaces.codegen.vector import (
     larger,
     let,
     loop,
+    opaque,
     share,
     smaller,
     splat,
 )
-from fusetune.workloads.graph.layout import Layout
+from fusetune.workloads.graph.layout import Layout, Shape
 from fusetune.workloads.graph.nodes import BYTES
 
 _VECTORS = 4
@@ -36,17 +41,39 @@ _ELEMENTS_PER_THREAD = 16384  # with fewer, waking a thread costs more than it s
 
 def pool_module(pool: Pool, target: CpuTarget) -> Any:
     lanes, pixels, channels = target.unit.lanes, math.prod(pool.y[:-1]), pool.y[-1]
-    threads = max(1, min(target.threads, pixels, math.prod(pool.x) // _ELEMENTS_PER_THREAD))
+    shares = pixels, math.prod(pool.x) // _ELEMENTS_PER_THREAD  # each bounds the threads
+    threads = max(1, min(target.threads, *map(most, shares)))
     dtype, on_x86 = "float32", target.unit.machine == "x86_64"
     if pool.dtype in BYTES and pool.epilogue == BARE and not pool.averages:
         dtype, lanes = pool.dtype, 4 * lanes  # bytes are compared as they are
     with function(pool.function) as builder:
         x, *operands, y = Memory.parameters(pool.arguments, dtype, lanes)
         output = Output(y, channels, pool.epilogue, operands, on_x86=on_x86)
-        with each_thread(threads) as thread, loop(*share(pixels, threads, thread)) as pixel:
-            places = unravel(let(pixel), pool.y[:-1])
+
+        def on(count: int) -> None:
+            with each_thread(count) as thread:
+                _each_pixel(pool.y[:-1], share(opaque(pixels), count, thread), all_channels)
+
+        def all_channels(pixel: Expr, places: list[Expr]) -> None:
             each_run(channels, _VECTORS * lanes, partial(_window, pool, x, output, pixel, places))
+
+        branch(threads == 1 or below(smaller(*shares), 2), partial(on, 1), partial(on, threads))
     return tvm.IRModule({pool.function: builder.get()})
+
+
+def _each_pixel(
+    shape: Shape, span: tuple[Expr, Expr], body: Callable[[Expr, list[Expr]], None]
+) -> None:
+    """Emit `body(number, indices)` for a span of pixels. If they vary, it divides once a line."""
+    if not symbols_of(shape[1:]):
+        with loop(*span) as pixel:
+            body(pixel, unravel(let(pixel), shape))
+        return
+    first, end, width = (opaque(index(each)) for each in (*span, shape[-1]))
+    with loop(opaque(first // width), opaque((end + width - 1) // width)) as line:
+        places, start = unravel(let(line), shape[:-1]), let(line * width)
+        with loop(larger(first - start, 0), smaller(end - start, width)) as column:
+            body(let(start + column), [*places, column])
 
 
 def _window(

@@ -12,6 +12,7 @@ import numpy as np
 
 from fusetune.arrays import Argument, Array, Bounds, widen
 from fusetune.devices.target import CpuTarget
+from fusetune.sizes import symbols_of
 from fusetune.spaces.family import Family, Program, no_knobs
 from fusetune.spaces.space import Config
 from fusetune.workloads.graph.bounds import formula_bounds, product_error
@@ -47,6 +48,9 @@ class Pool(Kernel):
         x = Operand(self.dtype, Layout.dense(self.x))
         y = Operand(self.out_dtype or self.dtype, Layout.dense(self.y))
         return flat_arguments(x, *self.epilogue.operands, y)
+
+    def takes_its_ranges(self, on_gpu: bool) -> bool:
+        return not symbols_of(self.x[-1])
 
     def bounds(self, inputs: Sequence[Array]) -> Bounds:
         x, error = widen(inputs[0], "float64").reshape(self.x), np.zeros(())

@@ -1,5 +1,7 @@
 """TVM's own definitions of operators, built once and run at many sizes against numpy's."""
 
+import os
+
 import numpy as np
 import pytest
 import tvm
@@ -8,15 +10,18 @@ from tvm.relax import op as R
 
 from fusetune.arrays import Argument
 from fusetune.devices import host
+from fusetune.devices.cuda.compiler import compile_cubin
 from fusetune.operators.tir.space import LOOPS
 from fusetune.passes.fallback import as_workload
 from fusetune.passes.flattening import definition_of
 from fusetune.passes.indices import clip_indices
 from fusetune.passes.rewriting import Writer, bindings
-from fusetune.sizes import Symbol, at, symbols_of, variable_of
+from fusetune.sizes import Symbol, at, symbols_of
 from fusetune.spaces.codegen.vector import index
 from fusetune.spaces.family import lower
 from fusetune.workloads.graph.kernels import Fallback, named_sizes
+from tests.support.gpus import H100
+from tests.support.symbolic import taking_sizes
 
 PAST, LENGTH = Symbol("past", 0, 200).size, Symbol("length", 1, 100).size
 TOTAL = PAST + LENGTH
@@ -133,10 +138,7 @@ def fallback(name, folder):
 
 def built(kernel, target):
     program = lower([LOOPS], as_workload(kernel, target), target, {})
-    function = program.module["kernel"]
-    parameters = [*function.params, *map(variable_of, symbols_of(kernel))]
-    function = tvm.tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
-    return tvm.tirx.build(function, program.tvm_target(target))
+    return taking_sizes(program, kernel, target, "kernel")
 
 
 def check(name, kernel, function, point, device="cpu"):
@@ -159,9 +161,28 @@ def check_on_the_cpu(name, folder):
         check(name, kernel, function, point)
 
 
-@pytest.mark.parametrize("name", [each for each in CASES if each != "gather"])
+@pytest.mark.parametrize("name", CASES)
 def test_one_build_is_right_at_every_size(name, tmp_path):
     check_on_the_cpu(name, tmp_path)
+
+
+def _check_on_a_gpu(folder, names):
+    def compiled(source, *_):
+        compile_cubin(source, H100.build_arch, folder)
+        return bytearray((folder / "kernel.cubin").read_bytes())
+
+    tvm.register_global_func("tvm_callback_cuda_compile", compiled, override=True)
+    for name in names:
+        kernel = fallback(name, folder)
+        function = built(kernel, H100)
+        for point in POINTS[:-1]:
+            check(name, kernel, function, point, "cuda")
+
+
+@pytest.mark.slow
+def test_on_the_emulated_gpu(on_stand_in, tmp_path):
+    names = os.environ.get("NAMES", "sum running_sum").split()
+    on_stand_in(_check_on_a_gpu, tmp_path, names, STAND_IN_BUILDS=str(tmp_path))
 
 
 def test_at_a_point_it_is_a_workload_of_its_own(tmp_path):

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from operator import methodcaller
+from operator import methodcaller, mul
 
 from fusetune.arrays import round_up
 from fusetune.operators.conv.cpu.output import Output
-from fusetune.operators.conv.cpu.staging import Input, unravel
+from fusetune.operators.conv.cpu.staging import Input, unravel, unravel_run
 from fusetune.operators.conv.cpu.tile import Sums, each_band, each_panel, own_blocks
 from fusetune.operators.conv.cpu.tiling import Tiling
+from fusetune.sizes import symbols_of
 from fusetune.spaces.codegen.vector import Expr, Memory, branch, let, loop
 from fusetune.workloads.graph.layout import Runs, address, merged
 
@@ -72,8 +73,7 @@ def _padded_rows(
 ) -> Callable[[Sums], None]:
     """Return a function that sums a tile, and points a row at `zeros` for a tap in the padding."""
     conv, windows = source.conv, []
-    for row in range(height):
-        image, *places = unravel(let(first + row), (conv.batch, *conv.out_size))
+    for image, *places in unravel_run(first, height, (conv.batch, *conv.out_size)):
         corner = [
             let(n * s - p) for n, s, p in zip(places, conv.stride, conv.padding, strict=False)
         ]
@@ -101,7 +101,11 @@ def _row_starts(tiling: Tiling, pixels: Runs, first: Expr, height: int, offset: 
     If no tile crosses from one line to the next, the rows are a constant apart and share a
     register.
     """
-    if len(pixels) > 1 and pixels[-1][0] % tiling.height:
+    if len(pixels) > 1 and pixels[-1][0] % tiling.height != 0:
+        extents, strides = zip(*pixels, strict=True)
+        if symbols_of(extents[1:]):
+            rows = unravel_run(first, height, extents)
+            return [let(sum(map(mul, places, strides)) + offset) for places in rows]
         return [let(address(pixels, let(first + row)) + offset) for row in range(height)]
     start = let(address(pixels, first) + offset)
     return [start + address(pixels[-1:], row) for row in range(height)]

@@ -19,7 +19,7 @@ from fusetune.operators.conv.cpu.weights import Weights
 from fusetune.operators.conv.cpu.winograd import winograd
 from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
-from fusetune.spaces.codegen.vector import Memory, each_thread, function
+from fusetune.spaces.codegen.vector import Memory, each_thread, function, opaque
 from fusetune.spaces.dots import Dot
 from fusetune.spaces.family import Program
 from fusetune.workloads.graph.formula import Formula, Operand
@@ -60,10 +60,12 @@ def writing(
     on_x86 = target.unit.machine == "x86_64"
     output = Output(y, conv.out_channels, fused.epilogue, operands, aligned, None, on_x86, dot)
     if not fused.y.is_dense:
-        scratch = Memory.scratch(conv.output.size, "float32", lanes)
+        scratch = Memory.scratch(opaque(conv.output.size), "float32", lanes)
         output = Output(scratch, output.pitch) if by_channel else replace(output, y=scratch)
     if output.y.dtype != "float32" and tiling.algorithm == DIRECT and tiling.in_blocks > 1:
-        output = replace(output, unfinished=Memory.scratch(conv.output.size, "float32", lanes))
+        output = replace(
+            output, unfinished=Memory.scratch(opaque(conv.output.size), "float32", lanes)
+        )
     yield output
     if not fused.y.is_dense:
         turned = Output(y, math.prod(conv.out_size), by_channel or BARE, operands, on_x86=on_x86)

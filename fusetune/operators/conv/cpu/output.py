@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fusetune.arrays import ITEM_BYTES, round_up
 from fusetune.spaces.codegen.dots import bfloat16_bits
 from fusetune.spaces.codegen.evaluation import Row
 from fusetune.spaces.codegen.saturating import PACKED_VECTORS, saturated_bytes
-from fusetune.spaces.codegen.vector import Expr, Memory, let, loop
+from fusetune.spaces.codegen.vector import Expr, Memory, below, branch, let, loop
 from fusetune.spaces.dots import Dot
 from fusetune.workloads.graph.formula import Formula, Term
 from fusetune.workloads.graph.layout import address, is_flat, stride_of
@@ -79,9 +80,15 @@ class Output:
         is_repeated = self._packs or last.op == f"round_to_{self.y.dtype}"
         return last.arguments[0] if is_repeated else len(self.epilogue.terms) - 1
 
-    def write_tile(self, sums: Memory, first: Expr, height: int, column: Expr, width: int) -> None:
-        """Finish a tile of `height` rows from row `first`, and `width` columns from `column`."""
+    def write_tile(
+        self, sums: Memory, first: Expr, height: int, column: Expr, width: int, kept: Expr = None
+    ) -> None:
+        """Finish a tile of `height` rows from row `first`, and `width` columns from `column`.
+
+        If only some of its rows lie within y, `kept` counts them.
+        """
         lanes, pitch = sums.lanes, round_up(width, sums.lanes)
+        kept = height if kept is None else kept
 
         def write_row(source: Memory, row: Expr) -> None:
             finish, size = self._vectors_of(let(first + row)), PACKED_VECTORS * lanes
@@ -92,12 +99,12 @@ class Output:
 
         if self._is_cheap:
             for row in range(height):
-                write_row(sums, row)
+                branch(below(row, kept), partial(write_row, sums, row))
             return
         staged = Memory.stack(height * pitch, "float32", lanes)
         for at in range(0, height * pitch, lanes):
             staged.store(at, sums.load(at))
-        with loop(0, height) as row:
+        with loop(0, kept) as row:
             write_row(staged, row)
 
     def prefetch(self, first: Expr, height: int, column: Expr, width: int) -> None:

@@ -16,6 +16,7 @@ from fusetune.operators.conv.fused import FusedConv
 from fusetune.operators.conv.workload import Conv
 from fusetune.operators.gemm.cpu.model import Analysis
 from fusetune.operators.gemm.cpu.shapes import register_tiles, thread_counts, tile_registers, up_to
+from fusetune.sizes import bounds
 from fusetune.spaces.family import FAMILY, Family, Program
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
@@ -176,6 +177,33 @@ def config_problems(conv: Conv, target: CpuTarget, config: Config) -> list[Probl
     return found
 
 
+def pins_for_packing(conv: Conv, target: CpuTarget, config: Config) -> dict[str, Any]:
+    """Return the pins that keep a GEMM's panels, and the blocks that they make, as they are."""
+    fit, unit = partial(Tiling.fit, conv, target.unit.lanes), target.unit
+    own = fit(config)
+    width, vectors = own.columns // unit.lanes, ceil_div(conv.group_outputs, unit.lanes)
+    ends = (max(1, rows) for rows in bounds(own.rows))
+    tiles = (tile for rows in ends for tile in register_tiles(rows, vectors, unit.registers))
+    heights = {config["register_tile"][0], *(rows for rows, wide in tiles if wide == width)}
+    splits = {own.split, *_splits(target.threads)}
+    return {
+        "register_tile": [(rows, width) for rows in sorted(heights)],
+        "thread_split": [
+            each
+            for each in sorted(splits)
+            if fit({**config, "thread_split": each}).block_panels == own.block_panels
+        ],
+        **{name: config[name] for name in ("in_block", "out_block") if name in config},
+    }
+
+
+def _packing_pins(kernel: Conv | FusedConv, target: CpuTarget, config: Config) -> dict[str, Any]:
+    pins = {"algorithm": config["algorithm"]}
+    if config["algorithm"] == DEPTHWISE:
+        return pins
+    return pins | pins_for_packing(kernel.tuned_as, target, config)
+
+
 def _declines(conv: Conv, target: CpuTarget) -> list[Problem]:
     if conv.is_integer and not fills_lanes(conv, target.unit.lanes):
         return [Problem(FAMILY, "family conv takes 8-bit inputs only if they are depthwise.")]
@@ -188,4 +216,14 @@ def _lower(kernel: Conv | FusedConv, target: CpuTarget, config: Config) -> Progr
     return conv_program(kernel, Tiling.fit(kernel.tuned_as, target.unit.lanes, config), target)
 
 
-CONV = Family("conv", 1, Conv.op, ("cpu",), conv_space, _lower, _declines, in_models=True)
+CONV = Family(
+    "conv",
+    1,
+    Conv.op,
+    ("cpu",),
+    conv_space,
+    _lower,
+    _declines,
+    in_models=True,
+    packing_pins=_packing_pins,
+)

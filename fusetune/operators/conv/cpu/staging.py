@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import and_
@@ -13,15 +13,18 @@ from tvm import tirx
 from fusetune.arrays import numpy_dtype
 from fusetune.operators.conv.cpu.output import Output
 from fusetune.operators.conv.workload import Conv
+from fusetune.sizes import symbols_of
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
     branch,
+    divided,
     each_run,
     each_thread,
     index,
     let,
     loop,
+    opaque,
     share,
     splat,
     transpose,
@@ -40,7 +43,7 @@ class Input:
     conv: Conv
     shift: int = 0  # is added to each value of x as it is loaded
 
-    def load(self, at: Expr, valid: int) -> Expr:
+    def load(self, at: Expr, valid: Expr) -> Expr:
         x, vector = self.x, self.x.load(at, valid)
         return vector + splat(self.shift, x.sum_dtype, x.lanes) if self.shift else vector
 
@@ -51,7 +54,7 @@ class Input:
     def holds(self, places: Sequence[Expr]) -> Expr:
         """Return whether a place along the first axes lies within x, and not in its padding."""
         pairs = zip(map(index, places), self.conv.size, strict=False)
-        return reduce(and_, ((at >= 0) & (at < size) for at, size in pairs))
+        return reduce(and_, ((at >= 0) & (at < index(size)) for at, size in pairs))
 
 
 def strides_of(layout: Layout) -> Shape:
@@ -62,9 +65,33 @@ def unravel(number: Expr, shape: Shape) -> list[Expr]:
     """Return the indices of the element that has this number in an array of `shape`."""
     places = []
     for extent in reversed(shape[1:]):
-        places.append(let(number % extent) if extent > 1 else 0)
-        number = let(number // extent) if extent > 1 else number
-    return [number if shape[0] > 1 else 0, *reversed(places)]
+        if symbols_of(shape[1:]) and extent != 1:
+            quotient = opaque(divided(number, opaque(extent)))
+            places.append(opaque(number - quotient * extent))
+            number = quotient
+            continue
+        places.append(let(number % extent) if extent != 1 else 0)
+        number = let(number // extent) if extent != 1 else number
+    return [number if shape[0] != 1 else 0, *reversed(places)]
+
+
+def unravel_run(first: Expr, count: int, shape: Shape) -> Iterator[list[Expr]]:
+    """Yield the indices of `count` elements from number `first` on.
+
+    To divide by a size that varies is slow, so the later ones are then found by counting.
+    """
+    if not symbols_of(shape[1:]):
+        yield from (unravel(let(first + n), shape) for n in range(count))
+        return
+    yield (places := unravel(let(first), shape))
+    for _ in range(count - 1):
+        places, carry = [*places], index(1)
+        for axis in reversed(range(len(shape))):
+            place = places[axis] + carry
+            wraps = tirx.const(False) if axis == 0 else place >= index(shape[axis])
+            places[axis] = opaque(tirx.Select(wraps, index(0), place))
+            carry = wraps.astype("int64")
+        yield places
 
 
 def _filling(memory: Memory) -> Memory:
@@ -81,7 +108,10 @@ def stage(source: Input, threads: int, pads: bool, zero: int = 0, spare: int = 0
     size = conv.padded_size if pads else conv.size
     before = conv.padding[: conv.rank] if pads else (0,) * conv.rank
     shape = (conv.batch, *size, conv.in_channels)
-    copy, line_size = Memory.scratch(math.prod(shape) + spare, dtype, lanes), math.prod(shape[-2:])
+    copy, line_size = (
+        Memory.scratch(opaque(math.prod(shape) + spare), dtype, lanes),
+        math.prod(shape[-2:]),
+    )
 
     def clear(start: Expr, length: int) -> None:
         wide = _filling(copy)
@@ -91,7 +121,7 @@ def stage(source: Input, threads: int, pads: bool, zero: int = 0, spare: int = 0
     clear(math.prod(shape), spare)
     with (
         each_thread(threads) as thread,
-        loop(*share(math.prod(shape[:-2]), threads, thread)) as line,
+        loop(*share(opaque(math.prod(shape[:-2])), threads, thread)) as line,
     ):
         image, *padded = unravel(line, shape[:-2])
         places = [at - zeros for at, zeros in zip(padded, before, strict=False)]
@@ -174,11 +204,16 @@ def _transposed(
     memory = source.x if isinstance(source, Input) else source
     lanes = memory.lanes
 
-    def square(column: Expr, width: int, row: Expr, height: int) -> None:
+    def square(column: Expr, width: Expr, row: Expr, height: Expr) -> None:
+        if not isinstance(height, int):  # the rest of a length that varies
+            with loop(0, height) as n:
+                square(column, width, row + n, 1)
+            return
         corner = let(start + row * pitch + column)
         rows = [let(source.load(corner + n * pitch, width)) for n in range(height)]
         turned = Memory.stack(lanes * lanes, memory.sum_dtype, lanes)
-        for n, vector in enumerate(transpose([*rows, *rows[:1] * (lanes - height)])[:width]):
+        columns = transpose([*rows, *rows[:1] * (lanes - height)])
+        for n, vector in enumerate(columns[:width] if isinstance(width, int) else columns):
             turned.store(n * lanes, vector)
         with loop(0, width) as n:
             store(column + n, row, turned.load(n * lanes), height)

@@ -12,15 +12,18 @@ from tvm import tirx
 from fusetune.arrays import ITEM_BYTES, ceil_div, evenly
 from fusetune.operators.conv.cpu.output import LINE_BYTES
 from fusetune.operators.conv.cpu.tiling import Tiling
+from fusetune.sizes import is_varying
 from fusetune.spaces.codegen.registers import add_outer_product, zeroed
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
+    below,
     branch,
     each_run,
     index,
     let,
     loop,
+    opaque,
     share,
     smaller,
 )
@@ -39,6 +42,8 @@ class Band:
 
     def first_row(self, tile: Expr) -> Expr:
         tiling = self.tiling
+        if is_varying(tiling.rows):
+            return opaque(smaller(tile * tiling.height, tiling.rows))
         if tiling.tall_tiles == tiling.row_tiles:
             return let(tile * tiling.height)
         return let(tile * (tiling.height - 1) + smaller(tile, tiling.tall_tiles))
@@ -46,16 +51,38 @@ class Band:
     def each_row_of_tiles(self, body: Callable[[Expr, Expr, int], None]) -> None:
         """Emit `body(turn, first row, height)` for each, where turns count from 0."""
         tiling = self.tiling
+        if is_varying(tiling.rows):
+            self._each_whole_row_and_the_rest(body)
+            return
         with loop(self.first, self.end) as tile:
             emit = partial(body, tile - self.first, self.first_row(tile))
             is_tall = tiling.tall_tiles == tiling.row_tiles or tile < tiling.tall_tiles
             branch(is_tall, partial(emit, tiling.height), partial(emit, tiling.height - 1))
 
+    def _each_whole_row_and_the_rest(self, body: Callable[[Expr, Expr, int], None]) -> None:
+        """The rest is cut into powers of two, whose code together is about that of one tile."""
+        rows, height = self.tiling.rows, self.tiling.height
+        whole = opaque(smaller(self.end, rows // height))
+        with loop(self.first, whole) as tile:
+            body(tile - self.first, opaque(tile * height), height)
+        if rows % height == 0:
+            return
+        rest = opaque(smaller(self.end * height, rows) - whole * height)
+        for bit in reversed(range((height - 1).bit_length())):
+            first = whole * height + rest // (2 << bit) * (2 << bit)
+            emit = partial(body, whole - self.first, opaque(first), 1 << bit)
+            branch(below(0, opaque(rest // (1 << bit) % 2)), emit)
+
 
 @contextmanager
 def each_band(tiling: Tiling, thread: Expr) -> Iterator[Band]:
     """Emit the loop over one thread's bands."""
-    first, end = share(tiling.row_tiles, tiling.split[0], thread // tiling.split[1])
+    first, end = share(opaque(tiling.row_tiles), tiling.split[0], thread // tiling.split[1])
+    if is_varying(tiling.rows):
+        count = opaque(end - first)
+        with loop(0, bands := opaque((count + tiling.band_tiles - 1) // tiling.band_tiles)) as band:
+            yield Band(tiling, *(opaque(first + each) for each in share(count, bands, band)))
+        return
     with loop(0, (end - first + tiling.band_tiles - 1) // tiling.band_tiles) as band:
         start = let(first + band * tiling.band_tiles)
         yield Band(tiling, start, let(smaller(start + tiling.band_tiles, end)))
@@ -92,7 +119,7 @@ class Sums:
         size = tiling.panel_size
         self._start = let(panel * size)
         self._ahead = let(
-            self._start + tiling.block_size + turn * ceil_div(size, tiling.band_tiles)
+            self._start + tiling.block_size + turn * ceil_div(size, tiling.fetching_tiles)
         )
         self.registers = self._initial(height)
 
@@ -121,9 +148,10 @@ class Sums:
         def unrolled(first: Expr, count: int) -> None:
             a_at, passed = let(offset + first * stride), let((done + first) * size)
             if tiling.lookahead:
-                ahead = let(self._ahead + tirx.truncdiv(index(passed), index(tiling.band_tiles)))
+                parts = tiling.fetching_tiles
+                ahead = let(self._ahead + tirx.truncdiv(index(passed), index(parts)))
                 line = LINE_BYTES // ITEM_BYTES[w.dtype]
-                for at in range(0, ceil_div(count * size, tiling.band_tiles), line):
+                for at in range(0, ceil_div(count * size, parts), line):
                     w.prefetch(ahead + at, locality=2)
             for n in range(count):
                 cursors = [(a, at + a_at + n * stride) for a, at in rows]

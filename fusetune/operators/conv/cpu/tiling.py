@@ -10,6 +10,7 @@ from typing import Any
 
 from fusetune.arrays import ceil_div, evenly
 from fusetune.operators.conv.workload import Conv
+from fusetune.sizes import is_varying, least, most
 from fusetune.workloads.graph.layout import Runs, Shape, merged
 
 DIRECT, DEPTHWISE = "direct", "depthwise"
@@ -28,6 +29,9 @@ class Tiling:
     is the weights under one column of tiles, and a *block* is `block_panels` panels by `chunk`
     input channels. A depthwise kernel's tile is `height` pixels of one line, by one vector of
     channels.
+
+    If the rows vary, every tile has `height` of them but the last, and `band_tiles` is an upper
+    bound that each call lowers.
     """
 
     conv: Conv
@@ -41,15 +45,18 @@ class Tiling:
     band_tiles: int = 1  # the rows of tiles that pass over a block before the next is taken
     unroll: int = 1
     lookahead: bool = False
+    fetching_tiles: int = 1  # those of a band that share out the next block's prefetch
 
     @classmethod
     def fit(cls, conv: Conv, lanes: int, config: Mapping[str, Any]) -> Tiling:
         algorithm, (row_parts, channel_parts) = config["algorithm"], config["thread_split"]
         split = row_parts, channel_parts
         if algorithm == DEPTHWISE:
-            return cls(conv, lanes, algorithm, evenly(conv.out_size[-1], config["pixels"]), split)
+            return cls(
+                conv, lanes, algorithm, _tile_height(conv.out_size[-1], config["pixels"]), split
+            )
         rows, (height, width) = gemm_rows(conv, algorithm), config["register_tile"]
-        height = evenly(rows, height)
+        height = _tile_height(rows, height)
         columns = lanes * min(width, ceil_div(conv.group_outputs, lanes))
         panels = ceil_div(conv.group_outputs, columns)
         parts = channel_parts // math.gcd(channel_parts, conv.groups)
@@ -58,10 +65,15 @@ class Tiling:
         if algorithm == DIRECT and conv.dtype == "float32":
             fitting = (n for n in range(min(chunk, config["in_block"]), 0, -1) if chunk % n == 0)
             chunk = next((n for n in fitting if 4 * n > config["in_block"]), chunk)
-        thread_tiles = ceil_div(ceil_div(rows, height), row_parts)
-        band_tiles = evenly(
-            thread_tiles, ceil_div(config["pixel_block"], height * _area(algorithm))
-        )
+        band_rows = ceil_div(config["pixel_block"], _area(algorithm))
+
+        def band_for(rows: int) -> int:
+            return evenly(ceil_div(ceil_div(rows, height), row_parts), ceil_div(band_rows, height))
+
+        band_tiles = fetching_tiles = band_for(most(rows))
+        if is_varying(rows):  # it is better to fetch too far than to leave some of a block out
+            band_tiles = ceil_div(min(band_rows, most(rows)), height)
+            fetching_tiles = band_for(max(least(rows), min(band_rows // 2 + 1, most(rows))))
         blocking = columns, chunk, ceil_div(panels, blocks), band_tiles
         return cls(
             conv,
@@ -72,6 +84,7 @@ class Tiling:
             *blocking,
             config["sum_unroll"],
             config["lookahead"],
+            fetching_tiles,
         )
 
     @property
@@ -84,7 +97,7 @@ class Tiling:
 
     @property
     def row_tiles(self) -> int:
-        return ceil_div(self.rows, self.height)
+        return (self.rows + self.height - 1) // self.height
 
     @property
     def tall_tiles(self) -> int:
@@ -150,7 +163,8 @@ class Tiling:
 
 def patches(conv: Conv, algorithm: str) -> Shape:
     """Return how many of the algorithm's patches cover each axis of y."""
-    return tuple(ceil_div(size, WINOGRAD.get(algorithm, 1)) for size in conv.out_size)
+    side = WINOGRAD.get(algorithm, 1)
+    return tuple((size + side - 1) // side for size in conv.out_size)
 
 
 def gemm_rows(conv: Conv, algorithm: str) -> int:
@@ -159,3 +173,7 @@ def gemm_rows(conv: Conv, algorithm: str) -> int:
 
 def _area(algorithm: str) -> int:
     return WINOGRAD.get(algorithm, 1) ** 2
+
+
+def _tile_height(count: int, limit: int) -> int:
+    return min(limit, most(count)) if is_varying(count) else evenly(count, limit)

@@ -20,6 +20,7 @@ from fusetune.operators.conv.cpu.transforms import transforms
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
+    below,
     branch,
     each_run,
     hold,
@@ -103,10 +104,14 @@ def _transform_input(
             place, size = let(corner[axis] + n - conv.padding[axis]), conv.size[axis]
             offset = let(smaller(larger(place, 0), size - 1) * source.strides[1 + axis])
             last = (patches(conv, tiling.algorithm)[axis] - 1) * side + n - conv.padding[axis]
-            if n >= conv.padding[axis] and last < size:
+            if n >= conv.padding[axis] and below(last, size) is True:
                 found.append((offset, None))
                 continue
-            inside = (place >= 0) & (place < size)
+            inside = (
+                place >= 0 and below(place, size)
+                if isinstance(place, int)
+                else (place >= 0) & below(place, size)
+            )
             factor = float(inside) if isinstance(inside, bool) else let(inside.astype("float32"))
             found.append((offset, splat(factor, "float32", lanes)))
         return found
@@ -136,7 +141,7 @@ def _transform_output(
     conv, lanes, side = tiling.conv, tiling.lanes, WINOGRAD[tiling.algorithm]
     (height, width), (image, top, left) = conv.out_size, _corner(tiling, patch)
     lines, pixels = (
-        let(smaller(side, size - start)) if size % side else side
+        let(smaller(side, size - start)) if size % side != 0 else side
         for size, start in ((height, top), (width, left))
     )
 

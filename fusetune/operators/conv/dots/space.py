@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache, partial
+from typing import Any
 
 from fusetune.arrays import ceil_div
 from fusetune.devices.target import CpuTarget
@@ -13,6 +14,7 @@ from fusetune.operators.conv.cpu.space import (
     fills_lanes,
     knob_choices,
     largest_within,
+    pins_for_packing,
 )
 from fusetune.operators.conv.cpu.tiling import DIRECT
 from fusetune.operators.conv.dots.tiling import DotTiling
@@ -80,6 +82,10 @@ def _guesses(conv: Conv, target: CpuTarget, blocks: tuple[int, ...]) -> list[Con
     return [*map(guess, tiles[:3]), guess(tiles[0], out_block=blocks[-1], pixel_block=256)]
 
 
+def _packing_pins(kernel: Conv | FusedConv, target: CpuTarget, config: Config) -> dict[str, Any]:
+    return pins_for_packing(kernel.tuned_as, target, {**config, "algorithm": DIRECT})
+
+
 def _declines(conv: Conv, target: CpuTarget) -> list[Problem]:
     if not conv.is_integer and conv.dtype != "bfloat16":
         return [Problem(FAMILY, "family conv_dot takes only bfloat16, int8 and uint8.")]
@@ -94,4 +100,14 @@ def _lower(kernel: Conv | FusedConv, target: CpuTarget, config: Config) -> Progr
     return dot_program(kernel, DotTiling.of(kernel.tuned_as, target, config), target)
 
 
-CONV_DOT = Family("conv_dot", 1, Conv.op, ("cpu",), dot_space, _lower, _declines, in_models=True)
+CONV_DOT = Family(
+    "conv_dot",
+    1,
+    Conv.op,
+    ("cpu",),
+    dot_space,
+    _lower,
+    _declines,
+    in_models=True,
+    packing_pins=_packing_pins,
+)
