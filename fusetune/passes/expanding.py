@@ -10,7 +10,8 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op as R
 
-from fusetune.passes.extents import as_expression, require_at_most
+from fusetune.passes.extents import as_expression
+from fusetune.passes.needs import require_at_most
 from fusetune.passes.rewriting import Expr, Writer, dtype_of, op_of, shape_of
 from fusetune.sizes import symbols_of
 

@@ -1,8 +1,7 @@
-"""Convert between TVM's expressions and sizes, and say what a range must satisfy."""
+"""Convert between TVM's expressions and sizes."""
 
 from __future__ import annotations
 
-import bisect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
@@ -11,21 +10,18 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 from tvm.relax import op as R
+from tvm_ffi.serialization import from_json_graph_str
 
+from fusetune.passes.needs import DATA_DECIDE
 from fusetune.sizes import (
-    Symbol,
     Undecided,
-    at,
     evaluate,
     is_varying,
-    least,
-    most,
     symbol_named,
     symbols_of,
     variable_of,
 )
 
-DATA_DECIDE = "the data decide the size of its result"
 _OPERATORS: Mapping[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
@@ -39,41 +35,6 @@ _OPERATORS: Mapping[type, Callable[[Any, Any], Any]] = {
     tirx.GT: operator.gt,
     tirx.GE: operator.ge,
 }
-
-
-class Unmet(Undecided):
-    """Raised if `small` must be at most `large`, or must equal it, and at some sizes isn't."""
-
-    def __init__(self, small: int, large: int, must_equal: bool = False) -> None:
-        super().__init__(f"it needs {small} to {'equal' if must_equal else 'be at most'} {large}")
-        self.small, self.large, self.must_equal = small, large, must_equal
-
-    def narrower_ranges(self) -> list[Symbol]:
-        """Return each range that would meet the need if it alone were narrowed so."""
-        slack, found = self.large - self.small, []
-        for symbol in () if self.must_equal else symbols_of(slack):
-            values = range(symbol.least, symbol.most + 1)
-
-            def holds(value: int, name: str = symbol.name) -> bool:
-                return least(at(slack, {name: value})) >= 0
-
-            if holds(symbol.least):
-                count = bisect.bisect(values, False, key=lambda value: not holds(value))
-                found.append(Symbol(symbol.name, symbol.least, values[count - 1]))
-            elif holds(symbol.most):
-                first = values[bisect.bisect(values, False, key=holds)]
-                found.append(Symbol(symbol.name, first, symbol.most))
-        return found
-
-
-def require_at_most(small: int, large: int) -> None:
-    if least(large - small) < 0:
-        raise Unmet(small, large)
-
-
-def require_equal(first: int, second: int) -> None:
-    if first != second:
-        raise Unmet(first, second, must_equal=True)
 
 
 def size_of(expression: Any) -> int:
@@ -115,37 +76,11 @@ def as_expression(size: int) -> Any:
 
 def load_module(text: str) -> Any:
     """Load a stored module. Its sizes come back as new variables, so bind those to the usual."""
-    module = tvm.ir.load_json(text)
+    module = from_json_graph_str(text)  # load_json would first spend seconds on old formats
     if variables := relax.analysis.defined_symbolic_vars(module["main"]):
         usual = {each: variable_of(symbol_named(each.name)) for each in variables}
         module["main"] = module["main"].bind_symbolic_vars(usual)
     return module
-
-
-def picked(length: int, start: int, end: int, step: int) -> tuple[int, int]:
-    """Return the first index that a Python slice picks from an axis, and how many it picks."""
-    if not any(map(is_varying, (length, start, end))):
-        indices = range(length)[start:end:step]
-        return indices.start, len(indices)
-    low, high = (0, length) if step > 0 else (-1, length - 1)
-
-    def clamped(index: int) -> int:
-        if most(index) < 0:
-            index += length
-        else:
-            require_at_most(0, index)
-        if most(index - low) <= 0 or least(index - high) >= 0:
-            return low if most(index - low) <= 0 else high
-        require_at_most(low, index)
-        require_at_most(index, high)
-        return index
-
-    start, end = clamped(start), clamped(end)
-    span = end - start if step > 0 else start - end
-    if most(span) <= 0:
-        return 0, 0
-    require_at_most(0, count := (span + abs(step) - 1) // abs(step))
-    return start, count
 
 
 def sliced(x: Any, axes: Sequence[int], *bounds: Sequence[int]) -> Any:

@@ -18,7 +18,8 @@ from tvm.relax import op as R
 from fusetune.arrays import ITEM_BYTES
 from fusetune.operators.gemm.workload import OUT_DTYPES
 from fusetune.passes.convolutions import window_numbers
-from fusetune.passes.extents import picked, size_of, sliced
+from fusetune.passes.extents import size_of, sliced
+from fusetune.passes.needs import picked
 from fusetune.passes.normalising import REDUCTIONS, over_last_axis
 from fusetune.passes.rewriting import (
     Expr,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
 from tvm import relax
 
+from fusetune.passes.extents import load_module
 from fusetune.passes.rewriting import Expr, Writer, bindings, substitute, tensors_in
 from fusetune.workloads.graph.fusion import FusedGraph
 
@@ -20,7 +20,7 @@ def fused_module(program: FusedGraph, files: Sequence[str]) -> Any:
     Constants are parameters of `main`. A view that costs no kernel stays in `main`. `files` has the
     name of each call's source, which its function gets as an attribute.
     """
-    module = tvm.ir.load_json(Path(program.graph.module_file).read_text())
+    module = load_module(Path(program.graph.module_file).read_text())
     main = module["main"]
     del module["main"]
     builder, values = relax.BlockBuilder(module), dict(bindings(main))

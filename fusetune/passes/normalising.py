@@ -16,10 +16,11 @@ from tvm.relax import op as R
 from fusetune.arrays import numpy_dtype
 from fusetune.errors import InputError
 from fusetune.passes.expanding import expand
-from fusetune.passes.extents import DATA_DECIDE, size_of, size_tensor
+from fusetune.passes.extents import size_of, size_tensor
 from fusetune.passes.importing import Imported, Origin
 from fusetune.passes.indices import clip_indices
-from fusetune.passes.ranged.agreement import Refusal, require_agreement
+from fusetune.passes.needs import DATA_DECIDE, Refusal
+from fusetune.passes.ranged.agreement import require_agreement
 from fusetune.passes.rewriting import (
     Constant,
     Expr,

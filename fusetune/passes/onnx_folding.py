@@ -20,7 +20,7 @@ from onnx.reference import ReferenceEvaluator
 from fusetune.arrays import Array
 from fusetune.errors import InputError
 from fusetune.passes.importing import Origin
-from fusetune.passes.ranged.agreement import Refusal
+from fusetune.passes.needs import Refusal
 from fusetune.sizes import Undecided
 from fusetune.workloads.graph.layout import Shape
 

@@ -40,12 +40,12 @@ from fusetune.passes.naming import (
     origins_of,
     readable_labels,
 )
+from fusetune.passes.needs import Refusal
 from fusetune.passes.normalising import normalise
 from fusetune.passes.padding import raise_pads
 from fusetune.passes.precision import narrow_convolutions, narrow_matmuls
 from fusetune.passes.quantised.lowering import lower
 from fusetune.passes.quantised.sinking import sink_dequantisations
-from fusetune.passes.ranged.agreement import Refusal
 from fusetune.passes.recognising import recognise
 from fusetune.passes.rewriting import (
     Expr,

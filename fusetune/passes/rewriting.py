@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from fusetune.errors import InputError
@@ -16,6 +17,8 @@ from fusetune.workloads.graph.layout import Shape
 
 Expr = Any
 Constant = tvm.ir.expr.GenericConst
+
+_USUAL_TYPES: dict[int, tuple[Any, Any]] = {}  # by hash, each type with its usual spelling
 
 
 def op_of(value: Expr) -> str:
@@ -36,10 +39,15 @@ def is_ranged(value: Expr) -> bool:
 
 def usual_type(value: Expr) -> Any:
     """Return a value's type with each size in one spelling, so that TVM sees which are equal."""
-    if is_ranged(value):
+    given = value.ty
+    seen, usual = _USUAL_TYPES.get(key := tvm_ffi.structural_hash(given), (None, given))
+    if seen is None or not tvm_ffi.structural_equal(seen, given):
+        usual = given
         with contextlib.suppress(Undecided):
-            return relax.TensorType([*map(as_expression, shape_of(value))], dtype_of(value))
-    return value.ty
+            if is_ranged(value):
+                usual = relax.TensorType([*map(as_expression, shape_of(value))], dtype_of(value))
+        _USUAL_TYPES[key] = given, usual
+    return usual
 
 
 def symbols_in(value: Expr) -> tuple[Symbol, ...]:

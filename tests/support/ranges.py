@@ -1,9 +1,12 @@
 """Build a kernel whose sizes vary, and check it at one size as a run would."""
 
+from dataclasses import replace
+
 from fusetune.operators.registry import families_for
 from fusetune.runners.harness import Harness
 from fusetune.runners.protocol import Setup
 from fusetune.spaces.union import family_space
+from fusetune.tuning.models.build import build as build_model
 from fusetune.tuning.ranges.build import build
 
 
@@ -23,3 +26,14 @@ def check_at(library, workload, target, point):
     harness = Harness(Setup(workload.at_sizes(point), target, "warm"))
     harness.load(library)
     harness.check(library)
+
+
+def check_model(job, points, folder, choices=None):
+    """Build a ranged model's first config, check it at these points, and return its program."""
+    config = job.with_kernels(job.space.default | (choices or {}))
+    library = build_model(*job.recipe().arguments, config, folder, True)
+    for model in job.decisions.models_at(points):
+        harness = Harness(replace(job.setup, workload=model))
+        harness.load(library)
+        harness.check(library)
+    return job.decisions.program(config)

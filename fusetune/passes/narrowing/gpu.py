@@ -12,6 +12,7 @@ from dataclasses import replace
 from fusetune.operators.attention.pattern import find_attention
 from fusetune.passes.narrowing.weights import Weights
 from fusetune.passes.narrowing.writer import GraphWriter
+from fusetune.sizes import most
 from fusetune.workloads.graph.nodes import Graph, Kind, Node
 from fusetune.workloads.graph.precisions import FLOAT32, HALVES, INT8, SUMS
 
@@ -65,7 +66,7 @@ class GpuMatmuls:
             return made
         if self._passes_on(node, past_factors):
             source = self._graph.nodes[node.inputs[0]]
-            if source.size <= node.size or self._is_only_multiplied(source):
+            if most(source.size - node.size) <= 0 or self._is_only_multiplied(source):
                 inputs = self._half(source.name, dtype, past_factors).name, *node.inputs[1:]
                 return writer.add(replace(node, name=f"{name}#{dtype}", dtype=dtype, inputs=inputs))
         return self._alone(node, dtype) if self._is_residual(node) else self._rounded(name, dtype)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusetune.arrays import Array, numpy_dtype
+from fusetune.passes.needs import broadcast
 from fusetune.passes.stored import Stored, store
 from fusetune.workloads.graph.kernels import digest_of
 from fusetune.workloads.graph.layout import Shape
@@ -72,7 +73,7 @@ class GraphWriter:
         self, name: str, op: str, *inputs: Node, dtype: str = "float32", numbers: Shape = ()
     ) -> Node:
         """Add an elementwise operator."""
-        shape = np.broadcast_shapes(*(each.shape for each in inputs))
+        shape = broadcast(each.shape for each in inputs)
         names = tuple(each.name for each in inputs)
         return self.add(Node(name, op, Kind.MAP, shape, dtype, names, numbers))
 

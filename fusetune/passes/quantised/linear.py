@@ -114,7 +114,7 @@ class LinearWriter(GraphWriter):
         last = max(places[node.name] for node, _ in linear.terms)
         total = self.array(linear.offset) if np.any(linear.offset) else None
         for node, factor in linear.terms:
-            rises = node.size > 1 and bool(np.all(factor > 0))
+            rises = node.size != 1 and bool(np.all(factor > 0))
             term = self.widened(node, is_stored=not (rises and places[node.name] == last))
             term = self.op("multiply", term, self.array(factor))
             total = self.op("add", term, total) if total else term

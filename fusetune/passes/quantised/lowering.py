@@ -12,10 +12,12 @@ from fusetune.passes.quantised import products
 from fusetune.passes.quantised.linear import Levels, Linear, LinearWriter
 from fusetune.passes.quantised.weights import Quantised
 from fusetune.passes.stored import Stored, store
+from fusetune.sizes import bounds, exact_quotient
 from fusetune.workloads.graph.nodes import BYTES, Graph, Kind, Node
 from fusetune.workloads.graph.precisions import SUMS, is_product
 
-_PARTS, _LEAST_PART = 16, 2048  # a large tensor's range is found in parts, which threads share
+# A large tensor's range is found in parts, which threads share.
+_PARTS, _LEAST_DIVIDED = (16, 8, 4, 2, 1), 2**15
 _MOST_TERMS = 4
 
 
@@ -54,7 +56,7 @@ class _Lowering:
         writer, inputs = self.writer, [self.writer.nodes[name] for name in node.inputs]
         writer.current, dtypes = node.name, [each.dtype for each in inputs]
         is_whole = [(n.size, n.dtype in (*BYTES, "float32")) for n in inputs[1:]] == [(1, True)] * 2
-        is_whole &= node.size > 0 and dtypes[1:2] == ["float32"]  # one scale for the whole tensor
+        is_whole &= node.size != 0 and dtypes[1:2] == ["float32"]  # one scale for the whole tensor
         if node.op == "quantize" and is_whole and dtypes[0] == "float32" and node.dtype in BYTES:
             self._quantise(node, Levels(*inputs))
         elif (
@@ -67,7 +69,7 @@ class _Lowering:
             ["float32"],
         ):
             self._extreme(node, inputs[0])
-        elif node.op == "round" and dtypes == ["float32"] and node.size:
+        elif node.op == "round" and dtypes == ["float32"] and node.size != 0:
             writer.apply(node.name, "round_even", *inputs)
         elif not (is_product(node) and node.dtype == "float32" and self._product(node, inputs[1])):
             self._other(node, inputs)
@@ -184,7 +186,8 @@ class _Lowering:
     def _extreme(self, node: Node, value: Node) -> None:
         """Write a whole tensor's maximum or minimum as reductions of rows, in any order."""
         writer, (value, _) = self.writer, self._behind_views(value)
-        parts = math.gcd(value.size, _PARTS) if value.size >= _PARTS * _LEAST_PART else 1
+        dividing = [n for n in _PARTS if exact_quotient(value.size, n) is not None]
+        parts = dividing[0] if bounds(value.size)[1] >= _LEAST_DIVIDED else 1
         found = writer.reduced(node.op, writer.view(value, (parts, value.size // parts)))
         if parts > 1:
             found = writer.reduced(node.op, writer.view(found, (1, parts)))

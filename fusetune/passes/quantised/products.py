@@ -9,6 +9,7 @@ The kernel gives the first term, and the others go into its epilogue.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,8 @@ from fusetune.arrays import Array
 from fusetune.operators.gemm.quantising import GROUP_STEP, LONGEST_SUM
 from fusetune.passes.quantised.linear import Levels, Linear, LinearWriter
 from fusetune.passes.quantised.weights import Quantised
+from fusetune.sizes import bounds, is_varying, symbols_of
+from fusetune.workloads.graph.layout import Shape
 from fusetune.workloads.graph.nodes import BYTES, Kind, Node
 from fusetune.workloads.graph.precisions import SUMS
 
@@ -35,6 +38,8 @@ def with_weights(
     summed = tuple(range(1, len(weights.shape))) if is_conv else (0,)
     if not (is_conv or len(weights.shape) == 2) or any(scales.shape[n] > 1 for n in summed):
         return None
+    if is_conv and not x.fixed and symbols_of(node.shape[1:]):
+        return None  # its zero point's term would be a constant for each pixel
     blocks = weights.blocks().spread([0 if is_conv else 1])
     if blocks.levels.size // node.shape[-1] > LONGEST_SUM or (blocks.zeros % 1).any():
         return None
@@ -65,7 +70,7 @@ def of_activations(
 ) -> Linear | None:
     """Write a matmul of two computed values whose scales are fixed, or return None."""
     depth, right = a.values.shape[-1], b.values
-    if not (a.fixed and b.fixed and node.kind is Kind.MATMUL) or depth > LONGEST_SUM:
+    if not (a.fixed and b.fixed and node.kind is Kind.MATMUL) or bounds(depth)[1] > LONGEST_SUM:
         return None
     if on_gpu and not (_is_symmetric(a) and _is_symmetric(b)):
         return None
@@ -74,14 +79,18 @@ def of_activations(
         shifted = writer.op("add", writer.widened(right), writer.array(-128))
         right, b_zero = writer.cast(writer.fresh(), shifted, "int8"), b_zero - 128
     terms: list[tuple[Node, Any]] = []
-    if b_zero:
+    offset = 0.0 if is_varying(depth) else depth * a_zero * b_zero
+    if b_zero and is_varying(depth):  # that offset then joins these sums
+        centred = writer.op("subtract", writer.widened(a.values), writer.array(a_zero))
+        terms.append((writer.reduced("sum", centred), -b_zero))
+    elif b_zero:
         terms.append((writer.row_sums(a.values), -b_zero))
     if a_zero:
-        ones = writer.array(np.ones((*right.shape[:-2], 1, depth)), a.values.dtype)
+        ones = _ones(writer, (*right.shape[:-2], 1, depth), a.values.dtype)
         columns = replace(node, name=writer.fresh(), shape=(*ones.shape[:-1], node.shape[-1]))
         terms.append((_sums(writer, columns, ones, right), -a_zero))
     terms.append((_sums(writer, node, a.values, right), 1.0))
-    return Linear(tuple(terms), depth * a_zero * b_zero).times(a_scale * b_scale)
+    return Linear(tuple(terms), offset).times(a_scale * b_scale)
 
 
 def in_groups(writer: LinearWriter, node: Node, weights: Quantised) -> Node | None:
@@ -99,6 +108,14 @@ def in_groups(writer: LinearWriter, node: Node, weights: Quantised) -> Node | No
     return writer.add(
         replace(node, inputs=names, numbers=(weights.bits, size), compute=weights.compute)
     )
+
+
+def _ones(writer: LinearWriter, shape: Shape, dtype: str) -> Node:
+    """Add a constant of ones. If its shape varies, it is the start of the largest."""
+    if not is_varying(size := math.prod(shape)):
+        return writer.array(np.ones(shape), dtype)
+    largest = writer.array(np.ones(bounds(size)[1]), dtype)
+    return writer.view(largest, shape, ("slice", 0, 0, size, 1), ("reshape", shape))
 
 
 def _is_symmetric(x: Levels) -> bool:

@@ -2,44 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
-from collections.abc import Iterable
 
-from fusetune.errors import InputError
-from fusetune.passes.extents import DATA_DECIDE, Unmet, require_at_most, require_equal
+from fusetune.passes.needs import DATA_DECIDE, broadcast, require_at_most, require_equal
 from fusetune.passes.rewriting import Expr, is_tensor, op_of, shape_of, tensors_in
 from fusetune.sizes import Undecided, is_varying
-from fusetune.workloads.graph.layout import Shape
 
 _WINDOWS = re.compile(r"conv\dd\w*|(max|avg)_pool\dd")
-
-
-class Refusal(InputError):
-    """Raised if an operator doesn't do the same throughout the ranges."""
-
-    def __init__(self, where: object, cause: Undecided, remedy: str = "") -> None:
-        self.where, self.cause = where, cause
-        if not remedy and isinstance(cause, Unmet) and (ranges := cause.narrower_ranges()):
-            listed = (f"{each} is from {each.least} to {each.most}" for each in ranges)
-            remedy = f"That holds if {', or if '.join(listed)}."
-        remedy = remedy or "Fix that size, or tune the part of the model before it."
-        super().__init__(f"The ranges in workload.sizes don't suit {where}: {cause}. {remedy}")
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return InputError, (str(self),)
-
-
-def broadcast(shapes: Iterable[Shape]) -> Shape:
-    """Return the shape that these broadcast to. A size that varies is never taken for 1."""
-    result = []
-    for sizes in itertools.zip_longest(*(each[::-1] for each in shapes), fillvalue=1):
-        first, *others = [each for each in sizes if each != 1] or [1]
-        for each in others:
-            require_equal(first, each)
-        result.append(first)
-    return tuple(result[::-1])
 
 
 def require_agreement(call: Expr) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from onnx import helper
 
 from fusetune.arrays import Array
-from fusetune.passes.extents import require_at_most
+from fusetune.passes.needs import require_at_most
 from fusetune.passes.onnx_folding import evaluate
 from fusetune.sizes import Undecided, bounds, is_varying
 

@@ -19,12 +19,13 @@ from tvm.relax import op as R
 from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 
 from fusetune.arrays import Array, numpy_dtype
-from fusetune.passes.extents import DATA_DECIDE, size_tensor
+from fusetune.passes.extents import size_tensor
 from fusetune.passes.importing import Origin
+from fusetune.passes.needs import DATA_DECIDE, Refusal
 from fusetune.passes.onnx_conversion import Importer
 from fusetune.passes.onnx_folding import Folding
 from fusetune.passes.onnx_operators import Node
-from fusetune.passes.ranged.agreement import Refusal, require_agreement
+from fusetune.passes.ranged.agreement import require_agreement
 from fusetune.passes.ranged.arithmetic import Known, compute
 from fusetune.passes.ranged.indices import Reach
 from fusetune.passes.ranged.operators import RANGED, element

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusetune.arrays import Array
-from fusetune.passes.extents import require_at_most
+from fusetune.passes.needs import require_at_most
 from fusetune.passes.ranged.arithmetic import Known
 from fusetune.sizes import is_varying, least
 from fusetune.workloads.graph.layout import Shape

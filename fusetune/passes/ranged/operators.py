@@ -12,16 +12,9 @@ from onnx import numpy_helper
 from tvm import relax
 from tvm.relax import op as R
 
-from fusetune.passes.extents import (
-    as_expression,
-    picked,
-    require_at_most,
-    require_equal,
-    size_tensor,
-    sliced,
-)
+from fusetune.passes.extents import as_expression, size_tensor, sliced
+from fusetune.passes.needs import broadcast, picked, require_at_most, require_equal
 from fusetune.passes.onnx_operators import Node
-from fusetune.passes.ranged.agreement import broadcast
 from fusetune.passes.rewriting import Constant, Expr, dtype_of, shape_of
 from fusetune.sizes import Undecided, exact_quotient, is_varying, least, most
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from fusetune.passes.extents import Unmet
-from fusetune.passes.ranged.agreement import Refusal
+from fusetune.passes.needs import Refusal, Unmet
 from fusetune.sizes import Size, Symbol, evaluate, exact_quotient, least, most, symbols_of
 from fusetune.workloads.graph.outline import Source
 

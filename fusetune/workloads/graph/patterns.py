@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fusetune.sizes import Undecided, is_varying
+from fusetune.sizes import Undecided, is_varying, most
 from fusetune.workloads.graph.formula import MAPS, ROWS, Formula, Operand, Term, Value, constant
 from fusetune.workloads.graph.kernels import Fallback, Place, Step, named_sizes
 from fusetune.workloads.graph.layout import Inexpressible, Layout, Move, Shape
@@ -178,7 +178,7 @@ def inverse_moves(group: Sequence[Node], anchor: Node) -> tuple[Moves, Node]:
             after[node.name] = node
     node, moves = group[-1], list[Move]()
     while node is not anchor:
-        source = max((after[n] for n in node.inputs if n in after), key=lambda each: each.size)
+        source = max((after[n] for n in node.inputs if n in after), key=lambda x: most(x.size))
         if source.size != node.size:
             break
         for name, *details in reversed(node.moves):
