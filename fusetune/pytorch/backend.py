@@ -39,7 +39,7 @@ class _Compiled:
     """A graph of dynamo's. PyTorch runs its first call, whose values are the samples to tune on."""
 
     def __init__(self, whole: Any, options: Options) -> None:
-        cutting.hoist_constants(whole.graph)  # while dynamo's notes on the inputs still exist
+        self._constants = cutting.hoist_constants(whole.graph)
         self._whole, self._options, self._notices = whole, options, Notices()
         self._function: Callable[..., Any] | None = None
         self._lock = threading.Lock()
@@ -60,6 +60,8 @@ class _Compiled:
             why = f"{_name(observer.reshaper)} changes a tensor's shape in place."
             self._notices.leave("a whole graph", why)
             return self._whole
+        for node in self._constants:
+            notes[node].refusal = ""
         cuts = [*cutting.find_cuts(notes, lambda node, why: left.setdefault(why, []).append(node))]
         for why, nodes in left.items():
             self._notices.leave(_listed(nodes), f"{why}.")

@@ -31,17 +31,23 @@ class Cut:
     products: int
 
 
-def hoist_constants(graph: Any) -> None:
-    """Move the nodes that read a constant or a Python float to the start, so they end no run."""
+def hoist_constants(graph: Any) -> set[Node]:
+    """Move the nodes that read a constant or a Python float to the start, and return them.
+
+    They then end no run.
+    """
 
     def is_constant(node: Node) -> bool:
         if node.op == "call_method" and node.target == "item":
             return getattr(node.args[0].meta.get("grapharg"), "pass_arg_as_tensor", False)
         return bool(node.op == "get_attr")
 
-    first = next(node for node in graph.nodes if node.op != "placeholder" and not is_constant(node))
-    for node in [node for node in graph.nodes if node.op == "placeholder" or is_constant(node)]:
+    constants = [*filter(is_constant, graph.nodes)]
+    early = [*graph.find_nodes(op="placeholder"), *constants]
+    first = next(node for node in graph.nodes if node not in early)
+    for node in early:
         first.prepend(node)
+    return {*constants}
 
 
 def owner(node: Node, notes: Mapping[Node, Note]) -> Node:

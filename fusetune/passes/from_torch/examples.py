@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fusetune.arrays import ITEM_BYTES, Array, numpy_dtype
-from fusetune.errors import InputError, with_origin
+from fusetune.errors import InputError, summary_of
 
 Tensors = dict[str, Any]
 
@@ -30,9 +30,17 @@ class Example:
         return {name: each.detach() for name, each in given.items() if each is not None}
 
     def call(self, inputs: Mapping[str, Any]) -> Tensors:
-        """Call the module on these tensors in place of the example's, and name its outputs."""
+        """Call the module, and name its outputs.
+
+        Each tensor takes the place of the example's input, or the parameter, of its name.
+        """
+        positional = tuple(map(inputs.get, self.positional))
         keywords = {name: inputs.get(name) for name in self.keywords}
-        return _named_outputs(self.module(*map(inputs.get, self.positional), **keywords), inputs)
+        if weights := {n: t for n, t in inputs.items() if n not in self.positional | keywords}:
+            result = torch.func.functional_call(self.module, weights, positional, keywords)
+        else:
+            result = self.module(*positional, **keywords)
+        return _named_outputs(result, inputs)
 
     def answers(self, inputs: Mapping[str, Any]) -> Tensors:
         """Return the module's own outputs. Raise if it fails, or changes an input or a buffer."""
@@ -46,8 +54,7 @@ class Example:
             raise
         except Exception as error:
             shapes = ", ".join(f"{name} {[*each.shape]}" for name, each in inputs.items())
-            cause = with_origin(error).removesuffix(")").rpartition(" (at ")[0]
-            raise InputError(f"on {shapes}, the module raises {cause}") from None
+            raise InputError(f"on {shapes}, the module raises {summary_of(error)}") from error
         for name in (name for name in versions if watched[name]._version != versions[name]):
             raise InputError(
                 f"the module changes {name} in place, and an export changes neither its inputs nor "

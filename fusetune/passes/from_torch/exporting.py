@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import logging
 import pickle
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnxscript import ir
 
 from fusetune import sizes
 from fusetune.errors import InputError, summary_of
@@ -43,45 +45,64 @@ def export_module(example: Example, source: Source, path: Path, fork_server: For
 
     Raise if the file's outputs differ from the module's, on a sample or at the ends of a range.
     """
+    example = _with_params(example, source.params) if source.params else example
     files = [*filter(None, [source.sample]), *source.more_samples]
-    samples = [_read_sample(file, example) for file in files[:1] + files[1:][-1:]]
-    first = samples[0] if samples else example.inputs
-    shapes = _shapes(first, source)
+    given = [_read(file, "sample", example.inputs) for file in files[:1] + files[1:][-1:]]
+    samples = [example.inputs | each for each in given or [{}]]
+    shapes = _shapes(samples[0], source)
     symbols = sizes.symbols_of([*shapes.values()])
 
-    def at(point: sizes.Point) -> Tensors:
-        return {name: resized(each, sizes.at(shapes[name], point)) for name, each in first.items()}
+    def at(point: sizes.Point, sample: Tensors = samples[0]) -> Tensors:
+        return {name: resized(t, sizes.at(shapes[name], point)) for name, t in sample.items()}
 
-    # torch.export takes a size of 0 or 1 to be fixed.
-    traced = at(
-        {each.name: min(max(each.least, 2 + n), each.most) for n, each in enumerate(symbols)}
-    )
-    if not samples:
-        ends = sizes.defining_axes([*shapes.values()]).items()
-        lengths = [tuple(each.shape) for each in first.values()]
-        own = {s.name: min(max(lengths[n][axis], s.least, 1), s.most) for s, (n, axis) in ends}
-        samples = [at({s.name: s.most for s in symbols} | own)]
+    samples = [at(_point_of(each, shapes), each) for each in samples]
+    if not files:
         files = [path.with_suffix(".npz")]
         arrays: dict[str, Any] = {name: as_array(each) for name, each in samples[0].items()}
         np.savez(files[0], **arrays)
     if symbols:
         samples += [at({s.name: s.least for s in symbols}), at({s.name: s.most for s in symbols})]
-
     cases = [(inputs, example.answers(inputs)) for inputs in samples]
+
+    # torch.export takes a size of 0 or 1 to be fixed.
+    traced = at({s.name: min(max(s.least, 2 + n), s.most) for n, s in enumerate(symbols)})
     _write_onnx(example, traced, shapes, [*cases[0][1]], source, path)
     _require_agreement(example, cases, source.tolerance, path, fork_server)
     varying = {name: size for name, size in source.sizes.items() if sizes.is_varying(size)}
-    return replace(source, onnx=path, sample=files[0], sizes=varying)
+    unbound = tuple(n for n, each in _unbound(example, source).items() if each.numel() > 1)
+    changes: dict[str, Any] = {"params": None, "unbound": unbound, "sizes": varying}
+    return replace(source, onnx=path, sample=files[0], **changes)
 
 
-def _read_sample(file: Path, example: Example) -> Tensors:
-    """Return a sample's arrays as tensors, with the example's for any input that it lacks."""
-    inputs, arrays = example.inputs, read_npz(file, "sample")
-    require_known("sample", arrays, inputs, "an input of the module")
-    return inputs | {
-        name: tensor_like(inputs[name], typed("sample", name, array, dtype_name(inputs[name])))
+def _read(file: Path, key: str, known: Tensors) -> Tensors:
+    """Return the arrays of an .npz as tensors, each of the type of the known one of its name."""
+    arrays = read_npz(file, key)
+    require_known(key, arrays, known, "an input" if key == "sample" else "a weight")
+    for name, array in arrays.items():
+        if array.shape != known[name].shape and (key == "params" or array.ndim != known[name].ndim):
+            raise InputError(
+                f"workload.{key} has {name} as {[*array.shape]}, and the module's is "
+                f"{[*known[name].shape]}."
+            )
+    return {
+        name: tensor_like(known[name], typed(key, name, array, dtype_name(known[name])))
         for name, array in arrays.items()
     }
+
+
+def _with_params(example: Example, file: Path) -> Example:
+    """Return the example with a copy of its module, which holds the file's weights."""
+    module = copy.deepcopy(example.module)
+    module.load_state_dict(_read(file, "params", module.state_dict()), strict=False)
+    return replace(example, module=module)
+
+
+def _point_of(sample: Tensors, shapes: Mapping[str, Shape]) -> sizes.Point:
+    """Return the sizes within the ranges that are nearest to a sample's own, and not 0."""
+    lengths = [sample[name].shape for name in shapes]
+    own = {s: lengths[n][axis] for s, (n, axis) in sizes.defining_axes([*shapes.values()]).items()}
+    symbols = sizes.symbols_of([*shapes.values()])
+    return {s.name: min(max(own.get(s, 1), s.least, 1), s.most) for s in symbols}
 
 
 def _shapes(inputs: Tensors, source: Source) -> dict[str, Shape]:
@@ -105,15 +126,24 @@ def _shapes(inputs: Tensors, source: Source) -> dict[str, Shape]:
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """The example's module, with a tuple of tensors for its inputs and one for its outputs."""
+    """The example's module, as a function from its inputs and unbound weights to a tuple."""
 
-    def __init__(self, example: Example) -> None:
+    def __init__(self, example: Example, names: list[str]) -> None:
         super().__init__()
-        self.model, self._call, self._names = example.module, example.call, [*example.inputs]
-        self.training = False
+        self.training, self.model = False, example.module
+        self._call, self._names = example.call, names
 
-    def forward(self, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(self._call(dict(zip(self._names, inputs, strict=True))).values())
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(self._call(dict(zip(self._names, tensors, strict=True))).values())
+
+
+def _unbound(example: Example, source: Source) -> Tensors:
+    """Return the weights that the spec leaves as inputs."""
+    weights = {name: each.detach() for name, each in example.module.named_parameters()}
+    if source.unbound == ("all",) and "all" not in weights:
+        return weights
+    require_known("unbound", source.unbound, weights, "a parameter of the module")
+    return {name: weights[name] for name in source.unbound}
 
 
 def _write_onnx(
@@ -124,6 +154,9 @@ def _write_onnx(
     source: Source,
     path: Path,
 ) -> None:
+    # They are traced as inputs, so that the exporter neither folds nor renames them.
+    unbound = _unbound(example, source)
+    names = [*inputs, *unbound]
     dims = {
         each.size: torch.export.Dim(f"size_{each.name}", min=each.least, max=each.most)
         for each in sizes.symbols_of([*shapes.values()])
@@ -139,23 +172,26 @@ def _write_onnx(
     try:
         with _quietly(), torch.no_grad():
             # Copies, since one tensor that is given twice would become one input.
-            tensors = tuple(each.clone() for each in inputs.values())
-            dynamic = (axes,) if dims else None
-            traced = torch.export.export(_Flat(example), tensors, dynamic_shapes=dynamic)
+            tensors = (*(each.clone() for each in inputs.values()), *unbound.values())
+            dynamic = ((*axes, *[None] * len(unbound)),) if dims else None
+            traced = torch.export.export(_Flat(example, names), tensors, dynamic_shapes=dynamic)
             program = torch.onnx.export(
                 traced,
-                input_names=[*inputs],
+                input_names=names,
                 output_names=outputs,
                 opset_version=_OPSET,
                 verbose=False,
             )
     except Exception as error:
         raise InputError(f"PyTorch can't export the module: {_cause(error)}") from error
-    names = {size: name for name, size in source.sizes.items()}
-    for value, shape in zip(program.model.graph.inputs, shapes.values(), strict=True):
-        value.shape = type(value.shape)(
-            [names.get(size, str(size)) if sizes.is_varying(size) else size for size in shape]
-        )
+    graph, size_names = program.model.graph, {size: name for name, size in source.sizes.items()}
+    for value, shape in zip(graph.inputs, shapes.values(), strict=False):
+        axis_names = [size_names.get(s, str(s)) if sizes.is_varying(s) else s for s in shape]
+        value.shape = ir.Shape(axis_names)
+    for weight in reversed(unbound.values()):
+        value = graph.inputs.pop()
+        value.const_value = ir.tensor(as_array(weight), name=value.name)
+        graph.register_initializer(value)
     program.save(path, external_data=True)
 
 
