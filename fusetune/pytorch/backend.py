@@ -11,11 +11,12 @@ from fusetune.errors import InputError
 from fusetune.formatting import counted
 from fusetune.pytorch import cutting
 from fusetune.pytorch.frozen import Signature, order_of
+from fusetune.pytorch.naming import scopes_of, weight_names
 from fusetune.pytorch.observing import Node, Note, Observer
 from fusetune.pytorch.options import Notices, Options, read_options
 from fusetune.pytorch.part import Part
 from fusetune.pytorch.ranges import bounded_symbols, find_ranges, varies
-from fusetune.pytorch.weights import is_weight, weight_names
+from fusetune.pytorch.weights import is_weight
 
 _NAMES_SHOWN = 4
 
@@ -109,6 +110,7 @@ class _Compiled:
             {n: order_of(v) for n, v in enumerate(values) if n not in weights and n not in numbers},
             numbers,
             tuple(order_of(notes[each].value) for each in cut.outputs),
+            scopes_of(cut.nodes),
         )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class Signature:
     tensors: Mapping[int, Order]
     numbers: tuple[int, ...]
     outputs: tuple[Order, ...]
+    scopes: tuple[str, ...]  # the module of each node
 
     def stored(self, inputs: Sequence[Any]) -> list[Any]:
         return [as_stored(inputs[place], order) for place, order in self.tensors.items()]
@@ -54,6 +56,17 @@ class Signature:
         }
 
 
+class _Scope(torch.nn.Module):  # type: ignore[misc]
+    """Stands for one of the model's modules. The exporter gives its name to what it runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.training = False
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
 class Frozen(torch.nn.Module):  # type: ignore[misc]
     """A run with its weights and numbers fixed, except for those that are an axis's length."""
 
@@ -61,33 +74,54 @@ class Frozen(torch.nn.Module):  # type: ignore[misc]
         self, run: Any, signature: Signature, inputs: Sequence[Any], ranges: Ranges | None
     ) -> None:
         super().__init__()
-        self.training, self._run, self._signature = False, run, signature
+        self.training, self._signature = False, signature
         self._numbers = {place: inputs[place] for place in signature.numbers}
         self._lengths = ranges.numbers if ranges else {}
-        self._paths = {
-            place: self._hold(n, inputs[place]) for place, n in signature.weights.items()
+        computing = (node for node in run.graph.nodes if node.op.startswith("call"))
+        paths = dict(zip(computing, signature.scopes, strict=True))
+        self._scopes = {
+            node.name: self._nested(path.split(".")) for node, path in paths.items() if path
         }
+        self._weights = {n: self._hold(name, inputs[n]) for n, name in signature.weights.items()}
+        self._interpreter = partial(_InScopes, run)
 
-    def _hold(self, name: str, weight: Any) -> str:
-        """Keep a weight in nested modules, so that the exporter gives it this dotted name."""
-        *parents, last = name.split(".")
+    def _nested(self, words: Sequence[str]) -> list[str]:
+        """Add the modules along a path, and return the path with the names that were free."""
         holder, path = self, []
-        for word in parents:
+        for word in words:
             while hasattr(holder, word) and word not in holder._modules:
                 word += "_"
             if word not in holder._modules:
-                holder.add_module(word, torch.nn.Module().eval())
+                holder.add_module(word, _Scope())
             holder = holder._modules[word]
             path.append(word)
+        return path
+
+    def _hold(self, name: str, weight: Any) -> str:
+        *parents, last = name.split(".")
+        holder = self.get_submodule(".".join(path := self._nested(parents)))
         while hasattr(holder, last):
             last += "_"
         holder.register_buffer(last, weight.detach())
         return ".".join([*path, last])
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        given = self._numbers | {place: self.get_buffer(p) for place, p in self._paths.items()}
+        given = self._numbers | {place: self.get_buffer(p) for place, p in self._weights.items()}
         for (place, order), tensor in zip(self._signature.tensors.items(), tensors, strict=True):
             given[place] = as_written(tensor, order)
         given |= {place: given[n].shape[axis] for place, (n, axis) in self._lengths.items()}
-        outputs = self._run(*(given[place] for place in sorted(given)))
+        scopes = {name: self.get_submodule(".".join(path)) for name, path in self._scopes.items()}
+        outputs = self._interpreter(scopes).run(*(given[place] for place in sorted(given)))
         return tuple(map(as_stored, outputs, self._signature.outputs))
+
+
+class _InScopes(torch.fx.Interpreter):  # type: ignore[misc]
+    """Runs each of a graph's nodes within its module."""
+
+    def __init__(self, run: Any, scopes: Mapping[str, _Scope]) -> None:
+        super().__init__(run)
+        self._scopes, self.extra_traceback = scopes, False
+
+    def run_node(self, node: Any) -> Any:
+        compute = partial(super().run_node, node)
+        return self._scopes[node.name](compute) if node.name in self._scopes else compute()

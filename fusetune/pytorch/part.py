@@ -15,7 +15,7 @@ from fusetune.pytorch.frozen import Frozen, Signature, as_written
 from fusetune.pytorch.options import Notices, Options
 from fusetune.pytorch.ranges import Ranges
 from fusetune.pytorch.stored import StoredGraph
-from fusetune.pytorch.weights import Watch, digest_of, identity_of
+from fusetune.pytorch.weights import Watch, digest_of
 
 _MOST_SIZES = 8  # that are tuned one by one, for want of a range
 _MOST_EXPORTS = 64  # for all weights and sizes
@@ -68,8 +68,10 @@ class Part:
         tensors = [t.detach() if t.requires_grad else t for t in self._signature.stored(inputs)]
         try:
             results = choice.kernel(*tensors)
-        except InputError:  # such as an index beyond its table, for which PyTorch has its own error
-            return self._run.forward(*inputs)
+        except InputError as error:
+            results = self._run.forward(*inputs)  # which has its own error for a bad index
+            self._notices.leave(f"a call of {self._name}", str(error))
+            return results
         outputs = [
             as_written(each if isinstance(each, torch.Tensor) else torch.from_dlpack(each), order)
             for each, order in zip(results, self._signature.outputs, strict=True)
@@ -87,12 +89,13 @@ class Part:
             *(() if ranges else (inputs[n].shape for n in signature.tensors)),
         )
         weights = [inputs[place] for place in signature.weights]
-        key = identity_of(weights), sizes
+        key = (*map(id, weights),), sizes
         choice = self._choices.get(key)
-        if choice is None or not choice.watch.is_unchanged():
+        if choice is None or not choice.watch.is_unchanged(weights):
             if len(self._choices) > _MOST_WAITING:
                 self._choices = {k: c for k, c in [*self._choices.items()] if c.kernel is not None}
-            choice = self._choices[key] = _Choice(Watch(weights))
+            watch = Watch(weights, lambda _: self._choices.pop(key, None))
+            choice = self._choices[key] = _Choice(watch)
         elif not choice.is_settled:
             with _building:
                 if not choice.is_settled:
@@ -141,7 +144,7 @@ class Part:
 
         def build(out: Path, is_tuned: bool) -> None:
             with torch.inference_mode(False):
-                module = Frozen(self._run.forward, signature, inputs, ranges)
+                module = Frozen(self._run, signature, inputs, ranges)
                 examples, results = [each.clone() for each in tensors], self._options.results
                 building.build(module, examples, keys, self._share, results, out, is_tuned)
 

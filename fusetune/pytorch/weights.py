@@ -1,10 +1,10 @@
-"""Find the inputs of dynamo's graph that are weights, name them, and notice when they change."""
+"""Find the inputs of dynamo's graph that are weights, and notice when they change."""
 
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -25,39 +25,11 @@ def is_weight(node: Node, value: Any) -> bool:
     return node.op == "get_attr" and isinstance(value, torch.Tensor)
 
 
-def weight_names(nodes: Sequence[Node]) -> list[str]:
-    """Name weights by their paths in the model, after which its decisions are named.
-
-    Layers are numbered from 0 in each run of nodes, so that runs which are alike are tuned once.
-    """
-    ranks: dict[tuple[str, ...], dict[str, int]] = {}
-    names: list[str] = []
-    for node in nodes:
-        path = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target))
-        words: list[str] = []
-        for word in re.sub(r"^[LG]_", "", path).split("."):
-            word = re.sub(r"\W", "_", word).strip("_") or "value"
-            if word.isdigit():
-                seen = ranks.setdefault(tuple(words), {})
-                word = str(seen.setdefault(word, len(seen)))
-            words.append(word)
-        name = ".".join(words)
-        while name in names:
-            name += "_"
-        names.append(name)
-    return names
-
-
 def digest_of(weights: Sequence[Any]) -> str:
     digest = hashlib.sha256()
     for each in weights:
         digest.update(as_array(each).reshape(-1).view("uint8").data)
     return digest.hexdigest()[:16]
-
-
-def identity_of(weights: Sequence[Any]) -> Hashable:
-    """Return what tells these tensors from others, for as long as they are kept alive."""
-    return (*map(id, weights), *map(_address, weights))
 
 
 class Watch:
@@ -67,17 +39,19 @@ class Watch:
     change a whole tensor, so a few bytes at its start, middle and end are compared as well.
     """
 
-    def __init__(self, weights: Sequence[Any]) -> None:
-        self._weights = weights
+    def __init__(self, weights: Sequence[Any], forget: Callable[[Any], object]) -> None:
+        """`forget` is called once any of the weights is gone, before its `id` is used again."""
+        self._references = [weakref.ref(each, forget) for each in weights]
         self._memory = [each.detach() for each in weights]  # so that no address is used again
         self._probes = [probe for each in self._memory for probe in _probes(each)]
-        self._state = self._read()
+        self._marks, self._bytes = _marks(weights), b"".join(self._probes)
 
-    def _read(self) -> tuple[list[int], bytes]:
-        return [*map(_version, self._weights)], b"".join(self._probes)
+    def is_unchanged(self, weights: Sequence[Any]) -> bool:
+        return _marks(weights) == self._marks and b"".join(self._probes) == self._bytes
 
-    def is_unchanged(self) -> bool:
-        return self._read() == self._state
+
+def _marks(weights: Sequence[Any]) -> list[int]:
+    return [*map(_address, weights), *map(_version, weights)]
 
 
 def _probes(tensor: Any) -> list[memoryview]:

@@ -1,0 +1,18 @@
+"""What holds without PyTorch. tests/pytorch has the rest."""
+
+import sys
+
+import pytest
+
+import fusetune as ft
+
+
+def test_a_module_without_pytorch_gets_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ValueError, match=r"needs torch.*pip install 'fusetune\[torch\]'"):
+        ft.run({"workload": {"op": "graph", "torch": "model.py:build"}, "target": "cpu"})
+
+
+def test_a_spec_takes_none_of_a_modules_keywords():
+    with pytest.raises(TypeError, match="no threads with a spec"):
+        ft.run({"workload": {"op": "gemm", "m": 8, "n": 8, "k": 8}}, threads=1)
