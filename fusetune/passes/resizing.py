@@ -7,7 +7,7 @@ the aspect ratio. It stays in use where none of that matters.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -16,7 +16,9 @@ from tvm import relax
 from tvm.relax import op as R
 
 from fusetune.arrays import Array
+from fusetune.passes.extents import sliced
 from fusetune.passes.rewriting import Expr, dtype_of, shape_of
+from fusetune.sizes import is_varying, most
 
 _ROUNDINGS: dict[bytes, Callable[[Array], Array]] = {
     b"round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -35,7 +37,7 @@ def resize(
     sizes: Array | None,
 ) -> Expr | None:
     """Write out a Resize, or return None where TVM's own operator should be used."""
-    shape, dtype = shape_of(x), dtype_of(x)
+    shape = shape_of(x)
     axes = [axis % len(shape) for axis in attributes.get("axes", range(len(shape)))]
     old = np.array([shape[axis] for axis in axes])
     if scales is not None and scales.size:
@@ -47,40 +49,69 @@ def resize(
         new, factors = np.asarray(sizes), sizes / old
     mode = attributes.get("coordinate_transformation_mode", b"half_pixel")
     only_spatial = 3 <= len(shape) <= 5 and "axes" not in attributes and (factors[:2] == 1).all()
-    smooths = attributes.get("antialias") or mode == b"half_pixel_symmetric"
     if mode == b"tf_crop_and_resize" or (
-        only_spatial and not smooths and np.allclose(old * factors, new, rtol=1e-9, atol=0)
+        only_spatial
+        and not smooths(attributes)
+        and np.allclose(old * factors, new, rtol=1e-9, atol=0)
     ):
         return None
+    return written_out(emit, x, attributes, zip(axes, new.tolist(), factors.tolist(), strict=True))
 
+
+def smooths(attributes: Mapping[str, Any]) -> bool:
+    """Return whether it takes a setting that TVM's operator lacks."""
+    mode = attributes.get("coordinate_transformation_mode")
+    return bool(attributes.get("antialias")) or mode == b"half_pixel_symmetric"
+
+
+def written_out(
+    emit: Callable[[Expr], Expr],
+    x: Expr,
+    attributes: Mapping[str, Any],
+    changes: Iterable[tuple[int, int, float]],
+) -> Expr:
+    """Resize by each (axis, new length, scale).
+
+    Where a length varies, the indices and weights are the first of those for its largest value.
+    The caller makes sure that they don't depend on the length.
+    """
+    shape, dtype = shape_of(x), dtype_of(x)
+    mode = attributes.get("coordinate_transformation_mode", b"half_pixel")
     nearest = attributes.get("mode", b"nearest") == b"nearest"
     x = x if nearest or dtype == "float64" else emit(R.astype(x, "float32"))
-    for axis, count, factor in zip(axes, new.tolist(), factors.tolist(), strict=True):
+    for axis, count, factor in changes:
         if factor == 1:
             continue
-        centres = _centres(mode, shape[axis], count, factor)
+        centres = _centres(mode, most(shape[axis]), most(count), factor)
         if nearest:
             places = _ROUNDINGS[attributes.get("nearest_mode", b"round_prefer_floor")](centres)
-            x = emit(_take(x, places, axis))
+            x = _take(emit, x, places, axis, count)
             continue
-        column = (count, *[1] * (len(shape) - axis - 1))
+        column = (-1, *[1] * (len(shape) - axis - 1))
         terms = (
             emit(
                 R.multiply(
-                    emit(_take(x, places, axis)), relax.const(weights.reshape(column), dtype_of(x))
+                    _take(emit, x, places, axis, count),
+                    _table(emit, weights.reshape(column), dtype_of(x), count),
                 )
             )
             for places, weights in zip(
-                *_taps(attributes, centres, shape[axis], factor), strict=True
+                *_taps(attributes, centres, most(shape[axis]), factor), strict=True
             )
         )
         x = reduce(lambda total, term: emit(R.add(total, term)), terms)
     return R.astype(x, dtype)
 
 
-def _take(x: Expr, places: Array, axis: int) -> Expr:
-    inside = places.clip(0, shape_of(x)[axis] - 1).astype("int64")
-    return R.take(x, relax.const(inside, "int64"), axis)
+def _table(emit: Callable[[Expr], Expr], values: Array, dtype: str, count: int) -> Expr:
+    whole = relax.const(values, dtype)
+    return emit(sliced(whole, [0], [0], [count])) if is_varying(count) else whole
+
+
+def _take(emit: Callable[[Expr], Expr], x: Expr, places: Array, axis: int, count: int) -> Expr:
+    """Pick lines of x. If their axis varies, `clip_indices` keeps them within it on each call."""
+    inside = places.clip(0, most(shape_of(x)[axis]) - 1).astype("int64")
+    return emit(R.take(x, _table(emit, inside, "int64", count), axis))
 
 
 def _centres(mode: bytes, old: int, new: int, scale: float) -> Array:

@@ -2,5 +2,6 @@
 
 `importer` converts an ONNX graph node by node, since each shape is needed to fold the next nodes.
 `arithmetic` computes with sizes, and `operators` converts the nodes that take sizes as settings.
-`agreement` checks what TVM takes on trust, and `ties` finds the names that follow from others.
+`windows` does so for convolutions, pooling and resizing. `agreement` checks what TVM takes on
+trust, and `ties` finds the names that follow from others.
 """

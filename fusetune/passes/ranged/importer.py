@@ -29,9 +29,12 @@ from fusetune.passes.ranged.agreement import require_agreement
 from fusetune.passes.ranged.arithmetic import Known, compute
 from fusetune.passes.ranged.indices import Reach
 from fusetune.passes.ranged.operators import RANGED, element
+from fusetune.passes.ranged.windows import WINDOWS
 from fusetune.passes.rewriting import Expr, dtype_of, is_ranged, is_tensor, shape_of, usual_type
 from fusetune.sizes import Undecided, is_varying
 from fusetune.workloads.graph.layout import Shape
+
+_CONVERTERS = {**RANGED, **WINDOWS}
 
 
 def tensor_type(shape: Shape, dtype: str) -> Any:
@@ -149,7 +152,11 @@ class RangedImporter(Importer):
             name in self.known or (name in self._nodes and is_ranged(self._nodes[name]))
             for name in names
         )
-        if node.op_type in RANGED and not node.domain and (varies or self.doubts.keys() & names):
+        if (
+            node.op_type in _CONVERTERS
+            and not node.domain
+            and (varies or self.doubts.keys() & names)
+        ):
             result = self.bb.normalize(self._by_our_converter(node))
             self.note_source(result)
             results = result.fields if isinstance(result, relax.Tuple) else [result]
@@ -169,7 +176,7 @@ class RangedImporter(Importer):
                     self.bb.emit_normalized(relax.VarBinding(self._nodes[name], value))
 
     def _by_our_converter(self, node: Any) -> Expr:
-        converter, attributes = RANGED[node.op_type], self._parse_attr(node.attribute)
+        converter, attributes = _CONVERTERS[node.op_type], self._parse_attr(node.attribute)
         attributes["tvm_custom"] = {"name": node.name, "num_outputs": len(node.output)}
         first, *others = (self._value(name) for name in node.input)
         if node.op_type == "Range" and first is not None:
