@@ -32,6 +32,7 @@ from fusetune.passes.rewriting import (
     scalar_of,
     shape_of,
     substitute,
+    tensors_in,
 )
 from fusetune.passes.stored import store
 from fusetune.sizes import Undecided, symbols_of
@@ -86,6 +87,8 @@ def _make_static(origins: Mapping[str, Origin], writer: Writer, variable: Any, v
         return relax.ShapeExpr(value.args[0].value.numpy().tolist())
     if op == "stop_lift_params":
         return value.args[0]
+    if op == "concat" and writer.is_ranged and len(parts := tensors_in(value)) == 1:
+        return parts[0] if is_tensor(parts[0]) and value.attrs.axis is not None else value
     if op == "dropout":
         return relax.Tuple([value.args[0], writer.emit(R.ones_like(value.args[0]))])
     result, where = writer.emit(value, variable.name), origins.get(variable.name, op)

@@ -65,10 +65,10 @@ def _measure(model: Model, outline: Outline, target: Target, own: Path) -> dict[
 
     if not (isinstance(target, CpuTarget) and _runs_here(target)):
         target, cache = host.host_cpu(1), own  # the cache holds the target's objects
-    configs = {
-        kernel.name: family_space(families_for(kernel.op, "cpu"), kernel, target, {})[0].default
-        for kernel in cast(list[Workload], [*dict.fromkeys(program.main_kernels())])
-    }
+    point, configs = dict(model.point), {}
+    for kernel in cast(list[Workload], [*dict.fromkeys(program.main_kernels())]):
+        space, _ = family_space(families_for(kernel.op, "cpu"), kernel.at_sizes(point), target, {})
+        configs[kernel.name] = space.default
     compiled = compile_steps(program, configs, model_families("cpu"), outline, target, cache)
     library, calls = link_model(program, compiled, model, target, cache, own, Constants(graph))
     watched = {
