@@ -27,7 +27,7 @@ from fusetune.export.manifest import read_manifest
 
 _CALLS, _ROUNDS, _MANY = 100, 60, 60
 _GEMM = {"op": "gemm", "m": 4, "n": 16, "k": 16}
-_RANGE = {"sizes": {"length": {"max": 64}}}
+_RANGE = {"sizes": {"length": {"max": 64, "typical": 4}}}
 
 # Runs in a process of its own, which has loaded nothing else.
 _MEMORY = """
@@ -141,7 +141,7 @@ def print_calls(work: Path, threads: list[int]) -> None:
     (model, tokens), (wide, rows) = encoder(work / "encoder"), cache(work / "cache")
     cases = {
         "gemm": (_GEMM, operands),
-        "gemm, ranged": (_GEMM | {"m": {"max": 64}}, operands),
+        "gemm, ranged": (_GEMM | {"m": {"max": 64, "typical": 4}}, operands),
         "model": (model, tokens),
         "model, ranged": (model | _RANGE, tokens),
         f"{2 * _MANY} arrays, ranged": (wide | _RANGE, rows),

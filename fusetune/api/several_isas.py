@@ -31,6 +31,10 @@ def parse_isas(given: str | Sequence[str], option: str) -> list[InstructionSet]:
     return sorted(found, key=lambda each: each.rank)
 
 
+def _timed_count(winners: Winners) -> int:
+    return sum(row.time_ms is not None for _, row in winners)
+
+
 class Chooser:
     """Finds winners for other targets than a plan's own. `read` gives the plan for a target."""
 
@@ -54,25 +58,22 @@ class Chooser:
         )
 
     def choose(self, isas: Sequence[InstructionSet], remedy: str) -> dict[str, Winners]:
-        """Return the winners for each instruction set, less any set that would never be loaded."""
+        """Return the winners by the instruction set that they turn out to need, best first."""
         for isa in isas:
             self._require_possible(isa)
         stored = {isa: self._stored_winners(isa) for isa in isas}
         for number, job in enumerate(() if self._predicted else self._plan.jobs):
             if not any(each[number] for each in stored.values()):
                 stored_winner(job, self._plan, remedy)
-        chosen: dict[str, Winners] = {}
-        earlier: list[InstructionSet] = []
+        chosen: dict[InstructionSet, Winners] = {}
         for isa, found in stored.items():
             winners = [each or self._prediction(isa, n) for n, each in enumerate(found)]
             used = {name for each in winners for name in self._extensions_in(*each)}
             needed = InstructionSet(isa.level, tuple(sorted(used)))
-            if any(map(needed.includes, earlier)):
-                say(f"{isa}: left out, since the kernels before it run on all of its processors")
-                continue
-            earlier.append(needed)
-            chosen[str(isa)] = winners
-        return chosen
+            if unused := [name for name in isa.extensions if name not in used]:
+                say(f"{isa}: no kernel uses {' or '.join(unused)}, so this is {needed}")
+            chosen[needed] = max(chosen.get(needed, winners), winners, key=_timed_count)
+        return {str(isa): chosen[isa] for isa in sorted(chosen, key=lambda each: each.rank)}
 
     def _require_possible(self, isa: InstructionSet) -> None:
         device = self._device
@@ -101,8 +102,8 @@ class Chooser:
                 if found[number] or not (row := winner_if_any(job, plan)):
                     continue
                 if more := sorted({*self._extensions_in(job, row)} - {*isa.extensions}):
-                    richer = InstructionSet(isa.level, (*isa.extensions, *more))
-                    say(f"{isa}: the winner for {job.exported_name} needs {richer}")
+                    uses = " and ".join(more)
+                    say(f"{isa}: the winner for {job.exported_name} won't do, since it uses {uses}")
                 else:
                     found[number] = job, row
         return found

@@ -69,7 +69,6 @@ def _has_fast_path(variant: Variant) -> bool:
     entry = variant.entry
     packs = entry.packed_b and entry.packed_input not in variant.bound
     updates = len(entry.arguments) < len(entry.inputs) + len(entry.outputs)
-    needs_views = any(each.dtype == "bfloat16" for each in (*variant.unbound, *entry.outputs))
     limited = {limit.name for limit in entry.input_limits}
     # Only a model's driver looks at values, and only at whole numbers.
     has_unchecked_values = any(
@@ -77,7 +76,7 @@ def _has_fast_path(variant: Variant) -> bool:
         for each in variant.unbound
     )
     is_unusual = not entry.checks_arrays and (entry.sizes or len(entry.outputs) > 1)
-    obstacles = packs, updates, needs_views, has_unchecked_values, is_unusual
+    obstacles = packs, updates, has_unchecked_values, is_unusual
     return entry.alignment_bytes == 1 and not any(obstacles)
 
 

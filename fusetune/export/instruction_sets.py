@@ -26,11 +26,12 @@ _PROCESSORS = {
     "AMD Zen 5 or later",
     "dotprod": "Neoverse N1 or later, such as AWS Graviton2 or Ampere Altra, and Raspberry Pi 5",
 }
+_ORIN = 87  # NVIDIA doesn't promise that it runs the cubins of earlier GPUs
 _GPUS = {
     75: "Turing, such as the T4 and RTX 20",
     80: "Ampere, such as the A100 and A30",
     86: "Ampere, such as the A10, A40 and RTX 30",
-    87: "Jetson Orin",
+    _ORIN: "Jetson Orin",
     89: "Ada, such as the L4, L40S and RTX 40",
     90: "Hopper, such as the H100 and H200",
     100: "Blackwell, such as the B200",
@@ -94,7 +95,8 @@ def runs_on(built: str, device: str) -> bool:
 
 def gpus_for(arch: str) -> str:
     """Say which GPUs run a cubin of this architecture."""
-    own, later = compute_capability(arch), [n for n in _GPUS if runs_on(arch, f"sm_{n}")]
+    own = compute_capability(arch)
+    later = [n for n in _GPUS if runs_on(arch, f"sm_{n}") and n != _ORIN]
     first, *others = (
         f"sm_{number}" + (f" ({_GPUS[number]})" if number in _GPUS else "")
         for number in sorted({own, *later})

@@ -151,8 +151,8 @@ def _earlier_kernels(out: Path, new_folders: Sequence[str]) -> set[Path]:
 def _why_unchecked(job: Job, library: Library) -> str:
     """Return why the winner can't be run now, or ""."""
     if isinstance(target := job.setup.target, CpuTarget) and not job.remote:
-        missing = InstructionSet(target.isa, library.extensions).missing_here()
-        return f"This processor lacks {', '.join(missing)}." if missing else ""
+        needed = InstructionSet(target.isa, library.extensions)
+        return f"This processor can't run {needed}." if needed.missing_here() else ""
     if not isinstance(target, CudaTarget):
         return ""
     if not target.present:

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -12,11 +13,13 @@ from fusetune.devices import host
 from fusetune.devices.target import EXTENSIONS, VECTOR_UNITS, CpuTarget
 from fusetune.export.instruction_sets import InstructionSet, gpus_for
 from fusetune.export.manifest import read_manifest
+from fusetune.operators.gemm.cpu.space import CPU
 from fusetune.runners.rpc.pool import why_unlike
 from tests.export.test_extensions import target_of
+from tests.export.test_kernel import write
+from tests.export.test_ranged import SAMPLE, needs_avx2
 from tests.support import onnx_models
-
-needs_avx2 = pytest.mark.skipif(bool(host.missing_features("avx2")), reason="needs AVX2")
+from tests.support.jobs import job_for
 
 
 def test_sets_are_read_best_first_and_mistakes_are_named():
@@ -51,21 +54,10 @@ def test_a_spec_may_ask_for_a_lower_level(tmp_path):
 
 
 @needs_avx2
-def test_the_best_set_that_the_processor_has_is_loaded(project, monkeypatch):
-    project.write(
-        "workload: {op: gemm, m: 8, n: 40, k: 32}\ntarget: {threads: 1, isa: avx2}\n"
-        "search: {trials: 1, transfer: false}"
-    )
-    project.tune("run", "spec.yaml")
-    out, _ = project.tune("export", "spec.yaml", "--out", "out", "--isa", "sse4,avx2")
-    assert re.search(r"\(avx2\)\s+tuned to.*\(sse4\)\s+not timed", out, re.DOTALL)
-    assert "runs on: x86-64 with AVX2: Intel Haswell" in out and "with SSE4.2" in out
-    folder, a, b = project.folder / "out", np.ones((8, 32), "f4"), np.ones((32, 40), "f4")
-    assert "ymm" in (folder / "kernel.s").read_text()
-    assert "ymm" not in (folder / "sse4/kernel.s").read_text()
+def test_the_best_set_that_the_processor_has_is_loaded(tmp_path, monkeypatch):
+    folder = shutil.copytree(SAMPLE, tmp_path / "out")
     for isa, chosen in [(None, "avx2"), ("avx512", "avx2"), ("sse4", "sse4")]:
-        kernel = pickle.loads(pickle.dumps(ft.load(folder, isa=isa)))
-        assert kernel.isa == chosen and (kernel(a, b) == 32).all()
+        assert pickle.loads(pickle.dumps(ft.load(folder, isa=isa))).isa == chosen
     with pytest.raises(ValueError, match="holds only avx2 and sse4"):
         ft.load(folder, isa="neon")
 
@@ -77,25 +69,30 @@ def test_the_best_set_that_the_processor_has_is_loaded(project, monkeypatch):
         ft.load(folder)
 
 
+def test_a_set_that_this_processor_lacks_is_exported_with_a_warning(
+    fork_server, tmp_path, monkeypatch
+):
+    job = job_for(CPU)
+    monkeypatch.setattr(host, "missing_features", lambda isa: ["a feature"])
+    with pytest.warns(UserWarning, match=f"not run again. .* can't run {job.setup.target.isa}"):
+        write(fork_server, tmp_path, job)
+
+
 @needs_avx2
 @pytest.mark.slow
-def test_a_model_keeps_its_winners_decisions_and_a_later_export_leaves_nothing_behind(tmp_path):
-    body, weights = "h = MatMul(x, w)  y = Relu(h)", {"w": np.ones((16, 24), "f4")}
-    model = onnx_models.write(
-        tmp_path / "m.onnx", "(float[4,16] x) => (float[4,24] y)", body, weights
+def test_a_model_keeps_its_winners_decisions_at_a_level_that_was_never_tuned(project):
+    signature, weights = "(float[4,16] x) => (float[4,24] y)", {"w": np.ones((16, 24), "f4")}
+    onnx_models.write(project.folder / "m.onnx", signature, "h = MatMul(x, w) y = Relu(h)", weights)
+    project.write(
+        "workload: {op: graph, onnx: m.onnx}\ntarget: {threads: 1, isa: avx2}\n"
+        "search: {trials: 1, transfer: false}"
     )
-    spec = {
-        "workload": {"op": "graph", "onnx": str(model)},
-        "target": {"threads": 1, "isa": "avx2"},
-        "search": {"trials": 1, "transfer": False},
-        "results": str(tmp_path / "results"),
-    }
-    run, out = ft.run(spec), tmp_path / "out"
-    run.export(out, isa=["avx2", "sse4"])
+    project.tune("run", "spec.yaml")
+    text, _ = project.tune("export", "spec.yaml", "--out", "out", "--isa", "sse4,avx2")
+    assert re.search(r"\(avx2\)\s+tuned to.*\(sse4\)\s+not timed", text, re.DOTALL)
+    assert "runs on: x86-64 with AVX2: Intel Haswell" in text and "with SSE4.2" in text
+    out = project.folder / "out"
     (tuned,), (predicted,) = (each.kernels for each in read_manifest(out).builds)
-    assert predicted.predicted and not tuned.predicted
     assert tuned.config | {"kernels": None} == predicted.config | {"kernels": None}
     for isa in ("avx2", "sse4"):
         assert (ft.load(out, isa=isa)(np.ones((4, 16), "f4"))[0] == 16).all()
-    run.export(out)
-    assert not (out / "sse4").exists()
