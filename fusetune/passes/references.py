@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,9 @@ from fusetune.passes.rewriting import (
     rewrite,
     shape_of,
     substitute,
+    with_main,
 )
+from fusetune.sizes import defining_axes, variable_of
 from fusetune.workloads.onnx_baseline import onnx_session
 
 Arrays = dict[str, Array]
@@ -140,6 +142,24 @@ def in_float64(imported: Imported) -> Run:
 
     Return a function that runs it on a case.
     """
+    params = [*imported.module["main"].params]
+    axes = defining_axes([*map(shape_of, params)])
+    try:
+        return _built_in_float64(imported)
+    except Exception:  # some of TVM's definitions need fixed sizes, such as attention's
+        if not axes:
+            raise
+
+    @cache
+    def built_at(*sizes: int) -> Run:
+        values = dict(zip(map(variable_of, axes), sizes, strict=True))
+        function = imported.module["main"].bind_symbolic_vars(values)
+        return _built_in_float64(replace(imported, module=with_main(imported.module, function)))
+
+    return lambda case: built_at(*(case[params[n].name].shape[a] for n, a in axes.values()))(case)
+
+
+def _built_in_float64(imported: Imported) -> Run:
     written = rewrite(imported.module, clip_indices)
     function = written["main"]
 

@@ -44,8 +44,8 @@ CASES = {
     "reshape": "_s = Concat<axis = 0>(v0, v_1, v2)  y = Reshape(both, _s)",
     "merge": "_s = Mul(bs, ts)  _t = Concat<axis = 0>(_s, v_1)  y = Reshape(both, _t)",
     "flatten": "y = Flatten<axis = 2>(both)",
-    "expand": """_s = Concat<axis = 0>(bs, v_1, ns, v_1)  _e = Equal(_s, s_1)  _w = Where(_e, s1, _s)
-        _u = Unsqueeze(x, v2)  y = Expand(_u, _w)""",
+    "expand": """_s = Concat<axis = 0>(bs, v_1, ns, v_1)  _e = Equal(_s, s_1)
+        _w = Where(_e, s1, _s)  _u = Unsqueeze(x, v2)  y = Expand(_u, _w)""",
     "fill": "_s = Concat<axis = 0>(ns, ts)  y = ConstantOfShape<value = float[1] {2}>(_s)",
     "positions": "_r = Range(p, t, s1)  y = Gather(table, _r)",
     "countdown": "_r = Range(t, s0, s_1)  y = Cast<to = 1>(_r)",
@@ -223,7 +223,7 @@ def build():
     builder = relax.BlockBuilder()
     with builder.function("main", params):
         keys = builder.emit(R.add(builder.emit(R.concat([cache, x], 1)), bias))
-        seen = R.nn.attention(x, keys, keys, causal_mask="BottomRight")
+        seen = builder.emit(R.nn.attention(x, keys, keys, causal_mask="BottomRight"))
         rows = builder.emit(R.reshape(seen, (batch, -1, 8)))
         last = R.strided_slice(rows, [1], [-1], [2**31])
         builder.emit_func_output(builder.emit(last))

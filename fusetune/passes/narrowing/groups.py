@@ -10,6 +10,7 @@ from fusetune.errors import Problem, suggest
 from fusetune.formatting import show
 from fusetune.operators.gemm.quantising import LONGEST_SUM
 from fusetune.passes.narrowing.rules import has_weights
+from fusetune.sizes import symbols_of
 from fusetune.workloads.graph.fusion import Fuser
 from fusetune.workloads.graph.nodes import Graph, Kind, Node
 from fusetune.workloads.graph.outline import Outline
@@ -39,6 +40,8 @@ def find_groups(fuser: Fuser, outline: Outline, allowed: Collection[str], on_gpu
     knobs, choices = dict[str, str](), dict[str, set[str]]()
     for name, node in graph.nodes.items():
         suited = _suited(graph, node, name in clustered and not on_gpu)
+        if not (on_gpu or name in clustered) and suited and _varies(graph, node):
+            continue  # the CPU's narrow GEMMs need a fixed n and k
         if suited and fuser.has_own_kernel(name):
             own = (clustered.get(name) or sets.get(name) or "").partition(".")[2]
             knobs[name] = PRECISION + (own or outline.shared_name(name))
@@ -50,6 +53,10 @@ def find_groups(fuser: Fuser, outline: Outline, allowed: Collection[str], on_gpu
     }
     by_input = {graph.nodes[name].inputs[0]: name for name in knobs if name in sets}
     return Groups(knobs, by_input, offered)
+
+
+def _varies(graph: Graph, product: Node) -> bool:
+    return bool(symbols_of(graph.nodes[product.inputs[1]].shape[-2:]))
 
 
 def _suited(graph: Graph, node: Node, in_cpu_attention: bool) -> set[str]:

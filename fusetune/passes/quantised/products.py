@@ -38,8 +38,9 @@ def with_weights(
     summed = tuple(range(1, len(weights.shape))) if is_conv else (0,)
     if not (is_conv or len(weights.shape) == 2) or any(scales.shape[n] > 1 for n in summed):
         return None
-    if is_conv and not x.fixed and symbols_of(node.shape[1:]):
-        return None  # its zero point's term would be a constant for each pixel
+    # A GPU's convolution needs a fixed image. So does the term of a zero point that is computed.
+    if is_conv and (on_gpu or not x.fixed) and symbols_of(x.values.shape[1:]):
+        return None
     blocks = weights.blocks().spread([0 if is_conv else 1])
     if blocks.levels.size // node.shape[-1] > LONGEST_SUM or (blocks.zeros % 1).any():
         return None
@@ -74,23 +75,21 @@ def of_activations(
         return None
     if on_gpu and not (_is_symmetric(a) and _is_symmetric(b)):
         return None
+    if not on_gpu and symbols_of(right.shape[-2:]):  # only float32 GEMMs take any n and k there
+        return None
     (a_scale, a_zero), (b_scale, b_zero) = a.fixed, b.fixed
     if right.dtype == "uint8":
         shifted = writer.op("add", writer.widened(right), writer.array(-128))
         right, b_zero = writer.cast(writer.fresh(), shifted, "int8"), b_zero - 128
     terms: list[tuple[Node, Any]] = []
-    offset = 0.0 if is_varying(depth) else depth * a_zero * b_zero
-    if b_zero and is_varying(depth):  # that offset then joins these sums
-        centred = writer.op("subtract", writer.widened(a.values), writer.array(a_zero))
-        terms.append((writer.reduced("sum", centred), -b_zero))
-    elif b_zero:
+    if b_zero:
         terms.append((writer.row_sums(a.values), -b_zero))
     if a_zero:
         ones = _ones(writer, (*right.shape[:-2], 1, depth), a.values.dtype)
         columns = replace(node, name=writer.fresh(), shape=(*ones.shape[:-1], node.shape[-1]))
         terms.append((_sums(writer, columns, ones, right), -a_zero))
     terms.append((_sums(writer, node, a.values, right), 1.0))
-    return Linear(tuple(terms), offset).times(a_scale * b_scale)
+    return Linear(tuple(terms), depth * a_zero * b_zero).times(a_scale * b_scale)
 
 
 def in_groups(writer: LinearWriter, node: Node, weights: Quantised) -> Node | None:
