@@ -141,6 +141,12 @@ def built(kernel, target):
     return taking_sizes(program, kernel, target, "kernel")
 
 
+def _tensor(array, device):
+    """A GPU allocates nothing that is empty, so this views a larger array."""
+    longer = tvm.runtime.tensor(np.append(array, array.dtype.type(0)), device)
+    return longer._create_view(array.shape)
+
+
 def check(name, kernel, function, point, device="cpu"):
     rng, (*inputs, result) = np.random.default_rng(0), at(kernel.arguments, point)
     arrays = [
@@ -148,10 +154,11 @@ def check(name, kernel, function, point, device="cpu"):
         for e in inputs
     ]
     unwritten = np.full(result.shape, 77, result.dtype)
-    tensors = [tvm.runtime.tensor(each, tvm.device(device)) for each in (*arrays, unwritten)]
+    tensors = [_tensor(each, tvm.device(device)) for each in (*arrays, unwritten)]
     function(*tensors, *(point[each.name] for each in symbols_of(kernel)))
     expected = CASES[name][-1](point["past"], point["length"], *arrays)
-    np.testing.assert_allclose(tensors[-1].numpy(), expected, 1e-4, 1e-4, err_msg=str(point))
+    found = tensors[-1].numpy() if unwritten.size else unwritten
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-4, err_msg=str(point))
 
 
 def check_on_the_cpu(name, folder):
@@ -174,7 +181,8 @@ def _check_on_a_gpu(folder, names):
     tvm.register_global_func("tvm_callback_cuda_compile", compiled, override=True)
     for name in names:
         kernel = fallback(name, folder)
-        function = built(kernel, H100)
+        built(kernel, H100).export_library(str(folder / f"{name}.so"))
+        function = tvm.runtime.load_module(str(folder / f"{name}.so"))["kernel"]
         for point in POINTS[:-1]:
             check(name, kernel, function, point, "cuda")
 

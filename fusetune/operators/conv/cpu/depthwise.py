@@ -33,6 +33,7 @@ from fusetune.spaces.codegen.vector import (
 )
 
 MOST_PADDING = 8  # the tiles that touch the padding each have their own code
+_MOST_UNROLLED_TAPS = 9  # LLVM unrolls so small a window itself, but only if the sizes are fixed
 
 
 def depthwise(tiling: Tiling, source: Input, w: Memory, output: Output, thread: Expr) -> None:
@@ -147,9 +148,17 @@ def _tile(
         if any(conv.padding[axis :: conv.rank]):
             first = let(larger(0, (step - 1 - start) // step))
             end = let(larger(first, smaller(end, (conv.size[axis] - start + step - 1) // step)))
-        with loop(first, end) as tap:
+
+        def take(tap: Expr) -> None:
             offset = (start + tap * step) * source.strides[1 + axis]
             along(axis + 1, x_at + offset, number * conv.kernel[axis] + tap)
+
+        if is_varying(conv.pixels) and conv.taps <= _MOST_UNROLLED_TAPS:
+            for tap in range(conv.kernel[axis]):
+                branch(below(first, tap + 1), partial(branch, below(tap, end), partial(take, tap)))
+            return
+        with loop(first, end) as tap:
+            take(tap)
 
     origin = places[0] * source.strides[0] + leftmost * source.strides[-2]
     along(0, origin + vector * (lanes // outputs * inputs), vector)

@@ -14,8 +14,8 @@ from fusetune.operators.conv.cpu.output import Output
 from fusetune.operators.conv.cpu.staging import Input, unravel, unravel_run
 from fusetune.operators.conv.cpu.tile import Sums, each_band, each_panel, own_blocks
 from fusetune.operators.conv.cpu.tiling import Tiling
-from fusetune.sizes import symbols_of
-from fusetune.spaces.codegen.vector import Expr, Memory, branch, let, loop
+from fusetune.sizes import least, symbols_of
+from fusetune.spaces.codegen.vector import Expr, Memory, below, branch, choose, let, loop, opaque
 from fusetune.workloads.graph.layout import Runs, address, merged
 
 _PREFETCH_DEPTH = 32  # in a shallower block, the tile is done before a prefetch of y would arrive
@@ -103,12 +103,24 @@ def _row_starts(tiling: Tiling, pixels: Runs, first: Expr, height: int, offset: 
     """
     if len(pixels) > 1 and pixels[-1][0] % tiling.height != 0:
         extents, strides = zip(*pixels, strict=True)
+        if symbols_of(extents) and least(extents[-1]) >= height > 2:
+            return _across_one_end(pixels, first, height, offset)
         if symbols_of(extents[1:]):
             rows = unravel_run(first, height, extents)
             return [let(sum(map(mul, places, strides)) + offset) for places in rows]
         return [let(address(pixels, let(first + row)) + offset) for row in range(height)]
     start = let(address(pixels, first) + offset)
     return [start + address(pixels[-1:], row) for row in range(height)]
+
+
+def _across_one_end(pixels: Runs, first: Expr, height: int, offset: Expr) -> list[Expr]:
+    """Do as `_row_starts` does, for a tile on two lines at most. Only its end rows are divided."""
+    (extents, strides), last = zip(*pixels, strict=True), height - 1
+    ends = [unravel(let(first + row), extents) for row in (0, last)]
+    head, tail = (opaque(sum(map(mul, places, strides)) + offset) for places in ends)
+    on_first_line, step = opaque(extents[-1] - ends[0][-1]), strides[-1]
+    bases = (choose(below(row, on_first_line), head, tail - last * step) for row in range(height))
+    return [opaque(base + row * step) for row, base in enumerate(bases)]
 
 
 def _write_back(
