@@ -10,6 +10,7 @@ import tvm_ffi
 
 from fusetune.arrays import mismatch
 from fusetune.devices import host
+from fusetune.devices.target import CpuTarget
 from fusetune.export import tensors
 from fusetune.operators.gemm import reference
 from fusetune.operators.gemm.cpu.space import CPU
@@ -66,13 +67,11 @@ def as_tensor(array):
     return tensors.view(flat, array.shape, array.dtype.name)
 
 
-def check_everywhere(name, seed, varying, points=8):
-    rng, family, gemm, target, config = ranged_case(name, seed, varying)
+def check_at(points, family, gemm, target, config, seed=0):
     program, symbols = family.lower(gemm, target, config), symbols_of(gemm)
     function = tvm.IRModule({"gemm": _taking(program.module["gemm"], symbols)})
     module = tvm.tirx.build(function, HOST.tvm_target(program.extensions), pipeline="tirx")
-    for _ in range(points):
-        point = any_point(rng, gemm)
+    for point in points:
         fixed, (*arguments, output) = gemm.at_sizes(point), at(gemm.arguments, point)
         drawn = replace(fixed, k=max(1, fixed.k))  # an empty sum has no typical size
         inputs = [
@@ -81,12 +80,17 @@ def check_everywhere(name, seed, varying, points=8):
         ]
         arrays, c = [*map(fenced, arguments, inputs)], fenced(output)
         if program.packed_b:
-            arrays[1] = fenced(program.packed_b, program.pack(inputs[1].ravel()))
+            arrays[1] = fenced(program.packed_b, program.pack(arrays[1].ravel()))
         module["gemm"](*map(as_tensor, (*arrays, c)), *(point[s.name] for s in symbols))
         if output.size:
             expected = reference.compute(fixed, inputs, "float64")
             allowed = drawn.allowed_error(drawn.output, expected, target, False)
             assert mismatch(c, expected, *allowed) is None, (gemm.name, target, config, point)
+
+
+def check_everywhere(name, seed, varying, points=8):
+    rng, family, gemm, target, config = ranged_case(name, seed, varying)
+    check_at([any_point(rng, gemm) for _ in range(points)], family, gemm, target, config, seed)
 
 
 def case(name, seed, varying, slow=True):
@@ -109,6 +113,19 @@ def case(name, seed, varying, slow=True):
 )
 def test_a_config_from_any_point_is_right_at_every_size(name, seed, varying):
     check_everywhere(name, seed, varying)
+
+
+@pytest.mark.parametrize("m", [M, 1, 9])
+def test_a_streamed_weight_is_right_in_streams_in_slices_and_whole(m):
+    gemm = Gemm(m, 128, 303, b_constant=True, epilogue=("bias", "relu"))
+    target = CpuTarget("any", "avx512", 2)
+    config = {
+        **CPU.space(gemm.at_sizes({"m": 9}), target).default,
+        "tile": (3, 4), "k_block": 256, "split": (1, 1, 2),
+    }
+    assert config["prefetch"] == "stream"
+    assert 0 < Tiling.fit(gemm, target.unit.lanes, config).slice_depth < 128
+    check_at([{"m": each} for each in (0, 1, 2, 4, 12, 13)], CPU, gemm, target, config)
 
 
 def check_pins(name, seed):

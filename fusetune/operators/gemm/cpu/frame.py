@@ -5,8 +5,9 @@ Where a size is known only at run time, the kernel works out here what a fixed o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import tvm
@@ -34,6 +35,7 @@ Span = tuple[Expr, Expr]
 AnyTiles = TypeVar("AnyTiles", bound=Tiles)
 
 _FRACTION_BITS = 16
+_TURNS = (8, 4, 2, 1)
 
 
 def program_of(
@@ -75,6 +77,26 @@ class Turns:
         if self.inverse is None:
             return ceil_div(amount, self.count)
         return (amount * self.inverse + ((1 << _FRACTION_BITS) - 1)) >> index(_FRACTION_BITS)
+
+    def each_in_part(self, count: int, body: Callable[[int], None], fewest: int = 1) -> None:
+        """Emit `body(number)` for one turn's part of `count` items, given `fewest` turns or more.
+
+        If the turns vary, the part is rounded up to one of a few sizes. Each is a branch that is
+        always predicted, where a loop within the tile's own would slow it down.
+        """
+        if self.inverse is None:
+            for number in range(ceil_div(count, self.count)):
+                body(number)
+            return
+
+        def rung(done: int, bounds: Sequence[int]) -> None:
+            least_turns, *fewer = bounds
+            for number in range(done, part := ceil_div(count, least_turns)):
+                body(number)
+            if fewer and part < ceil_div(count, fewer[-1]):
+                branch(self.count < least_turns, partial(rung, part, fewer))
+
+        rung(0, [each for each in _TURNS if each >= fewest])
 
 
 @dataclass(frozen=True)

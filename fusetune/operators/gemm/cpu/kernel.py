@@ -7,35 +7,35 @@ copied one tile's rows at a time. If A is stored transposed, each thread first c
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-from tvm import tirx
 
 from fusetune.arrays import Argument
 from fusetune.operators.gemm.cpu.frame import (
     Share,
     Span,
     Turns,
-    divided_up,
     each_share,
     program_of,
-    repeat,
 )
 from fusetune.operators.gemm.cpu.packing import Block, first_copied_row, pack_block, transpose_a
+from fusetune.operators.gemm.cpu.prefetching import is_sliced, lookahead
 from fusetune.operators.gemm.cpu.tile import Lookahead, Operands, Rows, tile
-from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiling
+from fusetune.operators.gemm.cpu.tiling import Tiling
 from fusetune.sizes import most
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
+    choose,
     each_block,
     function,
-    index,
     larger,
     let,
     loop,
+    opaque,
     smaller,
 )
 from fusetune.spaces.family import Program
@@ -79,10 +79,11 @@ def _thread(tiling: Tiling, arrays: Operands, share: Share) -> None:
         tile_arrays = replace(tile_arrays, a=Memory.scratch(size, gemm.sum_dtype, lanes))
 
     (start, stop), turns = share.row_tiles, Turns.of(share.most_row_tiles)
+    sliced = is_sliced(tiling, turns)
 
     def rows_of_tiles(block: Block, used: Operands, top: Expr, span: Span) -> None:
         with loop(*span) as row_tile:
-            ahead = _lookahead(block, arrays.b, row_tile - start, turns)
+            ahead = lookahead(block, arrays.b, share, row_tile - start, turns)
             share.at_its_height(row_tile, partial(_row_of_tiles, block, arrays.a, used, ahead, top))
 
     with loop(*share.batches) as batch:
@@ -90,7 +91,7 @@ def _thread(tiling: Tiling, arrays: Operands, share: Share) -> None:
         if gemm.a_transposed:
             transpose_a(tiling, arrays.a, tile_arrays.a, batch, top, let(share.first_row(stop)))
         with (
-            each_block(share.panels, tiling.block_panels) as (_, panels),
+            each_block(share.panels, let(choose(sliced, 1, tiling.block_panels))) as (_, panels),
             loop(0, larger(tiling.k_blocks, 1)) as k_block,  # an empty sum is still written
         ):
             block = Block(tiling, batch, k_block, *panels)
@@ -99,7 +100,19 @@ def _thread(tiling: Tiling, arrays: Operands, share: Share) -> None:
                 rows_of_tiles(block, packing, top, (start, smaller(start + 1, stop)))
             elif packs:
                 pack_block(block, arrays.b, tile_arrays.b)
-            rows_of_tiles(block, tile_arrays, top, (start + tiling.packs_in_tile, stop))
+            with _each_slice(block, sliced) as part:
+                rows_of_tiles(part, tile_arrays, top, (start + tiling.packs_in_tile, stop))
+
+
+@contextmanager
+def _each_slice(block: Block, sliced: Expr) -> Iterator[Block]:
+    """Emit a loop over a block's slices if it is `sliced`, and else yield all of it."""
+    if sliced is False:
+        yield block
+        return
+    size = let(choose(sliced, block.tiling.slice_depth, block.tiling.depth))
+    with each_block((0, let(block.depth)), size) as (_, steps):
+        yield replace(block, steps=(opaque(steps[0]), opaque(steps[1])))
 
 
 def _row_of_tiles(
@@ -137,45 +150,3 @@ def _copy_rows(block: Block, rows: Rows, a: Memory, copy: Memory) -> Rows:
         with loop(depth // lanes * lanes, depth) as k:
             copy.store_scalar(row * stride + k, a.scalar(source + k))
     return replace(rows, a_start=0, a_stride=stride)
-
-
-def _lookahead(block: Block, b: Memory, turn: Expr, turns: Turns) -> Lookahead | None:
-    """Return a function that emits prefetches of the next block of B, or None if they are off.
-
-    Each row of tiles fetches a share of that block while it multiplies the current one.
-    """
-    tiling, gemm = block.tiling, block.tiling.gemm
-    if not tiling.prefetch:
-        return None
-    b_stride = tiling.matmul.b.row_stride
-    following, shift = replace(block, k_block=0), tiling.block_panels
-    if most(tiling.k_blocks) > 1:
-        last = block.k_block >= tiling.k_blocks - 1
-        following = replace(block, k_block=let(tirx.Select(last, index(0), block.k_block + 1)))
-        shift = let(tirx.Select(last, index(shift), index(0)))
-    first_step = let(turns.part(turn * tiling.depth))
-    line = CACHE_LINE_BYTES // (4 if tiling.packed_b else tiling.item_bytes)
-
-    def prefetch(panel: Expr, k: Expr, steps: int) -> None:
-        step = first_step + turns.part(k)
-        if tiling.packed_b:
-            start = following.packed_offset(panel + shift) + step * tiling.columns
-            count = turns.whole_part(divided_up(steps * tiling.columns, line))
-            stride, offsets = line, [0]
-        else:
-            start = following.b_offset(step, (panel + shift) * tiling.columns)
-            if gemm.b_transposed or gemm.n == 1:
-                count, stride = turns.whole_part(divided_up(steps, line)), line
-                offsets = [column * b_stride for column in range(tiling.columns)]
-            else:
-                count, stride = turns.whole_part(steps), b_stride * tiling.k_stride
-                offsets = [*range(0, tiling.columns, line)]
-        start = let(start)
-
-        def fetch(number: Expr) -> None:
-            for offset in offsets:
-                b.prefetch(start + (number * stride + offset), locality=2)
-
-        repeat(count, fetch)
-
-    return prefetch

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from fusetune.operators.gemm.cpu.frame import Share, each_panel
+from fusetune.operators.gemm.cpu.frame import Share, Span, each_panel
 from fusetune.operators.gemm.cpu.tiling import Tiling
 from fusetune.sizes import most
 from fusetune.spaces.codegen.vector import (
@@ -31,7 +31,7 @@ from fusetune.spaces.codegen.vector import (
 class Block:
     """A block of B: the panels from `first_panel` up to `end_panel`, over one block of K.
 
-    It lies within one entry of the batch.
+    It lies within one entry of the batch. With `steps`, it is a slice of those steps of the block.
     """
 
     tiling: Tiling
@@ -39,14 +39,31 @@ class Block:
     k_block: Expr
     first_panel: Expr
     end_panel: Expr
+    steps: Span | None = None
+
+    @property
+    def skipped(self) -> Expr:
+        return self.steps[0] if self.steps else 0
 
     @property
     def first_k(self) -> Expr:
-        return self.k_block * (self.tiling.depth if self.tiling.k_stride == 1 else 1)
+        return self.k_block * (self.tiling.depth if self.tiling.k_stride == 1 else 1) + self.skipped
+
+    @property
+    def adds_to_earlier(self) -> Expr:
+        return self.k_block + self.skipped > 0
+
+    @property
+    def ends_k(self) -> Expr:
+        if self.steps:
+            return below(self.tiling.gemm.k - 1, self.first_k + self.depth)
+        return self.k_block >= self.tiling.k_blocks - 1
 
     @property
     def depth(self) -> Expr:
         """The number of steps of K in this block, which is fewer if the blocks don't divide K."""
+        if self.steps:
+            return self.steps[1] - self.steps[0]
         tiling = self.tiling
         if tiling.gemm.k % tiling.depth == 0:
             return tiling.depth
@@ -68,7 +85,7 @@ class Block:
             place = (self.batch * tiling.k_blocks + self.k_block) * tiling.panels + panel
         else:
             place = panel - self.first_panel
-        return place * tiling.panel_size
+        return place * tiling.panel_size + self.skipped * tiling.columns
 
     def each_panel(self, body: Callable[[Expr, int], None]) -> None:
         each_panel(self.tiling, (self.first_panel, self.end_panel), body)

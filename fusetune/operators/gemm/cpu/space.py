@@ -51,7 +51,7 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
         "n_block": up_to(N_BLOCKS, gemm.n),
         "unroll": UNROLLS,
         "copy_a": (False,) if gemm.a_transposed else (False, True),
-        "prefetch": (False, True),
+        "prefetch": (False, True, "stream") if _may_stream(gemm) else (False, True),
         "split": thread_splits(gemm, target),
     }
     guesses = _guesses(gemm, target, methods)
@@ -76,6 +76,10 @@ def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
         signature=partial(Tiling.fit, gemm, target.unit.lanes),
         guesses=tuple(map(Space(knobs).snap, guesses[1:])),
     )
+
+
+def _may_stream(gemm: Gemm) -> bool:
+    return gemm.b_constant and gemm.m <= _SOME_ROWS
 
 
 def _tiles(gemm: Gemm, target: CpuTarget, method: str) -> list[tuple[int, int]]:
@@ -122,8 +126,13 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
         deep = [*shallow, guess("fused", 64, 1), *deep]
     elif "fused" in methods and gemm.m <= _SOME_ROWS:
         deep += [guess("fused", 1024), guess("fused", 384, 1), guess("direct", 384, 1)]
-    reuses_b = gemm.m > 4 and gemm.n > 1 and 4 * gemm.k * gemm.n > target.l1_bytes
-    return deep + in_place if reuses_b else in_place + deep
+    is_large = gemm.n > 1 and 4 * gemm.k * gemm.n > target.l1_bytes
+    guesses = deep + in_place if is_large and gemm.m > 4 else in_place + deep
+    if is_large and _may_stream(gemm):
+        # With blocks of one panel, the tiles wait for memory only in the first.
+        by_panel = guess("packed", 1024, n_block=1, prefetch="stream")
+        guesses.insert(0 if gemm.m <= _FEW_ROWS and gemm.dtype == "float32" else 1, by_panel)
+    return guesses
 
 
 def tile_problems(target: CpuTarget, config: Config) -> list[Problem]:

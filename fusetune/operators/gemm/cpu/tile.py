@@ -62,9 +62,9 @@ def tile(
     tiling, lanes = block.tiling, block.tiling.lanes
     start, c_stride = let(c_offset(block, rows, panel)), tiling.matmul.c.row_stride
     columns, is_dot = range(0, most(width), lanes), tiling.method == "dot"
-    finishes = len(tiling.matmul.epilogue.terms) > 1 and block.k_block >= tiling.k_blocks - 1
+    finishes = len(tiling.matmul.epilogue.terms) > 1 and block.ends_k
     if tiling.depth >= _PREFETCH_C_DEPTH and not is_dot:
-        prefetch_c(tiling, arrays.c, start, rows.count, width)
+        branch(block.skipped < 1, partial(prefetch_c, tiling, arrays.c, start, rows.count, width))
     staged = Staged.allocate(tiling, rows.count, width, tiling.gemm.sum_dtype)
 
     def finish_all() -> None:
@@ -89,7 +89,7 @@ def tile(
             for at, c_at, valid in places:
                 arrays.c.store(c_at, sums.load(at), valid)
 
-        branch(block.k_block > 0, add_earlier)
+        branch(block.adds_to_earlier, add_earlier)
         branch(finishes, partial(staged.fill, sums, height), store)
 
     at_each_height(tiling, rows.count, at_height)
@@ -133,7 +133,7 @@ def _outer_sums(
     tiling, lanes = block.tiling, block.tiling.lanes
     starts = range(0, most(width), lanes)
     sums = _zeroed(tiling, rows.count * len(starts))
-    packed = tiling.method == "packed"
+    packed, is_lone_row = tiling.method == "packed", tiling.streams_b and rows.count == 1
     b_stride = tiling.columns if packed else tiling.matmul.b.row_stride * tiling.k_stride
     b_start = let(
         block.packed_offset(panel) if packed else block.b_offset(0, panel * tiling.columns)
@@ -149,7 +149,7 @@ def _outer_sums(
 
     def steps(k: Expr, count: int) -> None:
         a_at, b_at = let(rows.a_start + k * tiling.k_stride), let(b_start + k * b_stride)
-        if ahead:
+        if ahead and not is_lone_row:
             ahead(panel, k, count)
         for step in range(count):
             b_row = [b_vector_at(k + step, b_at + step * b_stride, at) for at in starts]
@@ -157,6 +157,14 @@ def _outer_sums(
             add_outer_product(sums, (arrays.a.scalar(a_at + at) for at in offsets), b_row)
 
     depth, unroll = let(block.depth), tiling.unroll_at(rows.count)
+    if is_lone_row:
+        length = let(depth // _STREAMS)
+        with loop(0, length) as k:
+            for stream in range(_STREAMS):
+                steps(let(stream * length + k), 1)
+        with loop(length * _STREAMS, depth) as k:
+            steps(k, 1)
+        return sums
     if tiling.depth >= unroll:
         with loop(0, depth // unroll) as group:
             steps(let(group * unroll), unroll)
@@ -200,6 +208,9 @@ def _dot_sums(
     return sums
 
 
+# One row reads a streamed panel in this many places at once, with no prefetches. The hardware's
+# prefetcher stops at the end of each page, and the other streams then keep the memory busy.
+_STREAMS = 4
 # In a shallower block, the tile is done before a prefetch of C would arrive.
 _PREFETCH_C_DEPTH = 32
 

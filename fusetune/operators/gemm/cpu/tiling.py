@@ -19,6 +19,7 @@ CACHE_LINE_BYTES = 64
 PACKING = ("packed", "fused")  # the methods that copy B into panels
 # Fewer items than this for each thread may be too few to share out evenly.
 FEW_SHARES = 4
+_SLICE_BYTES = 16384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +123,7 @@ class Tiling(Tiles):
     method: str
     copy_a: bool
     prefetch: bool
+    streams_b: bool  # whether the prefetches suit a packed B that few rows use
     packs_in_tile: bool
 
     @classmethod
@@ -149,7 +151,8 @@ class Tiling(Tiles):
             unroll=config["unroll"],
             copy_a=config["copy_a"] and packs and not gemm.a_transposed,
             packs_in_tile=method == "fused",
-            prefetch=config["prefetch"],
+            prefetch=bool(config["prefetch"]),
+            streams_b=config["prefetch"] == "stream" and method == "packed" and gemm.b_constant,
             split=tuple(config["split"]),
         )
 
@@ -161,6 +164,13 @@ class Tiling(Tiles):
     @property
     def k_blocks(self) -> int:
         return ceil_div(self.gemm.k, self.depth)
+
+    @property
+    def slice_depth(self) -> int:
+        """The steps of K in a slice of a streamed panel, which stays in L1, or 0 if it has none."""
+        depth = round_up(ceil_div(_SLICE_BYTES, 4 * self.columns), self.unroll)
+        holds_sums = self.gemm.out_dtype == self.gemm.sum_dtype
+        return depth if self.streams_b and holds_sums and depth < self.depth else 0
 
     @property
     def k_stride(self) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fusetune.arrays import ITEM_BYTES
-from fusetune.operators.gemm.cpu.frame import Turns, divided_up, repeat
+from fusetune.arrays import ITEM_BYTES, ceil_div
+from fusetune.operators.gemm.cpu.frame import Turns
 from fusetune.operators.gemm.cpu.packing import Block
 from fusetune.operators.gemm.cpu.tile import (
     Operands,
@@ -28,7 +28,6 @@ from fusetune.spaces.codegen.vector import (
     Memory,
     below,
     branch,
-    choose,
     each_run,
     let,
     loop,
@@ -126,14 +125,20 @@ class RowOfTiles:
         """
         tiling, item_bytes = self.tiling, ITEM_BYTES[self.tiling.dot.b_dtype]
         turns, line = self.turns, CACHE_LINE_BYTES // item_bytes
-        share = self.turn * turns.whole_part(tiling.panel_size)
-        near = _AHEAD_BYTES // item_bytes, tiling.word_size
-        far = tiling.block_panels * tiling.panel_size + share, turns.whole_part(tiling.word_size)
-        streams = below(turns.count, 3)
-        ahead, per_word = map(partial(choose, streams), near, far)
-        start, locality = let(b_start + ahead + word * per_word), 3 if streams is True else 2
-        lines = divided_up(count * per_word, line)
-        repeat(lines, lambda number: self.arrays.b.prefetch(start + number * line, locality))
+        b, lines = self.arrays.b, ceil_div(count * tiling.word_size, line)
+
+        def near() -> None:
+            start = let(b_start + _AHEAD_BYTES // item_bytes + word * tiling.word_size)
+            for number in range(lines):
+                b.prefetch(start + number * line)
+
+        def far() -> None:
+            share = self.turn * turns.whole_part(tiling.panel_size)
+            ahead = tiling.block_panels * tiling.panel_size + share
+            start = let(b_start + ahead + word * turns.whole_part(tiling.word_size))
+            turns.each_in_part(lines, lambda n: b.prefetch(start + n * line, 2), fewest=2)
+
+        branch(below(turns.count, 3), near, far)
 
     def _finish(self, start: Expr, panel: Expr, width: int, sums: Staged, row: Expr) -> None:
         tiling, lanes = self.tiling, self.tiling.lanes
