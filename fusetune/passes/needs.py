@@ -7,7 +7,18 @@ import itertools
 from collections.abc import Iterable
 
 from fusetune.errors import InputError
-from fusetune.sizes import Symbol, Undecided, at, is_varying, least, most, symbols_of
+from fusetune.sizes import (
+    Size,
+    Symbol,
+    Undecided,
+    at,
+    evaluate,
+    exact_quotient,
+    is_varying,
+    least,
+    most,
+    symbols_of,
+)
 from fusetune.workloads.graph.layout import Shape
 
 DATA_DECIDE = "the data decide the size of its result"
@@ -20,7 +31,27 @@ class Unmet(Undecided):
         super().__init__(f"it needs {small} to {'equal' if must_equal else 'be at most'} {large}")
         self.small, self.large, self.must_equal = small, large, must_equal
 
-    def narrower_ranges(self) -> list[Symbol]:
+    def solved_for(self, symbol: Symbol) -> int | None:
+        """Return the value that makes the two sides equal, as a sum or product of other sizes."""
+        difference = self.large - self.small
+        rest = evaluate(difference, lambda each: 0 if each == symbol else each.size)
+        factor = exact_quotient(difference - rest, symbol.size)
+        if factor is None or symbol in symbols_of(factor):
+            return None
+        value = exact_quotient(-rest, factor)
+        if not isinstance(value, Size) or least(value) < 0:
+            return None
+        return value if all(count > 0 for factors, count in value.terms if factors) else None
+
+    def remedy(self) -> str:
+        """Return what to change in the spec, or "" if nothing simple will do."""
+        for symbol in symbols_of((self.small, self.large)) if self.must_equal else ():
+            if (value := self.solved_for(symbol)) is not None:
+                return f"Write sizes: {{{symbol}: {value}}}."
+        listed = [f"{each} is from {each.least} to {each.most}" for each in self._narrower_ranges()]
+        return f"That holds if {', or if '.join(listed)}." if listed else ""
+
+    def _narrower_ranges(self) -> list[Symbol]:
         """Return each range that would meet the need if it alone were narrowed so."""
         slack, found = self.large - self.small, []
         for symbol in () if self.must_equal else symbols_of(slack):
@@ -53,9 +84,7 @@ class Refusal(InputError):
 
     def __init__(self, where: object, cause: Undecided, remedy: str = "") -> None:
         self.where, self.cause = where, cause
-        if not remedy and isinstance(cause, Unmet) and (ranges := cause.narrower_ranges()):
-            listed = (f"{each} is from {each.least} to {each.most}" for each in ranges)
-            remedy = f"That holds if {', or if '.join(listed)}."
+        remedy = remedy or (cause.remedy() if isinstance(cause, Unmet) else "")
         remedy = remedy or "Fix that size, or tune the part of the model before it."
         super().__init__(f"The ranges in workload.sizes don't suit {where}: {cause}. {remedy}")
 

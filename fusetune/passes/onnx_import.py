@@ -44,7 +44,7 @@ def import_onnx(source: Source, folder: Path) -> Imported:
     declared = {each.name: _declared(each) for each in graph.input if each.name not in given}
     declared |= {name: Declared(array.shape, array.dtype.name) for name, array in unbound.items()}
     sample = read_npz(source.sample, "sample")
-    fix_sizes(declared, source, sample=sample)
+    _, named = fix_sizes(declared, source, sample=sample)
     sample = {name: typed("sample", name, a, declared[name].dtype) for name, a in sample.items()}
     dtypes = {name: each.dtype for name, each in (declared | weights).items()}
     for output in graph.output:  # sizes that were named or guessed at export
@@ -70,7 +70,7 @@ def import_onnx(source: Source, folder: Path) -> Imported:
         found = (module, own_weights, unbound | sample, outputs, for_onnxruntime, origins)
         return Imported(slug, *found, rewriter.has_met_any)
 
-    return with_ties(source, lambda each: fix_sizes(declared, each, sample=sample)[1], imported)
+    return with_ties(source, named, imported)
 
 
 def _set_inputs(graph: Any, shapes: Mapping[str, Shape], dtypes: Mapping[str, str]) -> None:

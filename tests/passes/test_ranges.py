@@ -159,10 +159,23 @@ MASKINGS = {
 )
 def test_a_mask_is_tied_to_the_cache_and_the_new_tokens(use, name, more, tmp_path):
     path = write(tmp_path, MASKINGS[use], inputs=f'{INPUTS}, float[batch, "{name}"] mask')
-    np.savez(sample := tmp_path / "s.npz", mask=np.ones((1, 4), "f"))
+    np.savez(sample := tmp_path / "s.npz", mask=np.ones((1, 1 if use == "added" else 4), "f"))
     model, _ = prepare(source_of(tmp_path, path, SIZES | more, sample=sample), tmp_path)
     assert model.ranged[2].shape == (BATCH, LENGTH + PAST)
     assert model.inputs[2].shape == (2, 8) and dict(model.point) == POINT
+
+
+def test_a_size_that_the_spec_fixes_is_not_tied_and_the_error_has_the_formula(tmp_path):
+    path = write(tmp_path, MASKINGS["added"], inputs=f"{INPUTS}, float[batch, total] mask")
+    with pytest.raises(InputError, match=r"Write sizes: \{total: length\+past\}"):
+        prepare(source_of(tmp_path, path, SIZES | {"total": 8}), tmp_path)
+
+
+def test_a_size_that_the_spec_leaves_out_stays_as_the_sample_has_it(tmp_path):
+    np.savez(sample := tmp_path / "s.npz", cache=np.zeros((1, 0, 6), "f"))
+    path, sizes = write(tmp_path, "y = Squeeze(both, v0)"), {"length": LENGTH, "past": PAST}
+    model, _ = prepare(source_of(tmp_path, path, sizes, sample=sample), tmp_path)
+    assert model.ranged[1].shape == (1, PAST, 6) and model.case(0)[0][1].all()
 
 
 def test_a_size_that_no_axis_has_alone_is_refused(tmp_path):

@@ -87,6 +87,13 @@ class RangedImporter(Importer):
                 self._convert(node)
         except Undecided as error:
             raise Refusal(origin, error) from None
+        except Exception as error:
+            tensors = (self._nodes[name] for name in node.input if name in self._nodes)
+            if not (ranged := [each for each in tensors if is_ranged(each)]):
+                raise
+            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            failure = f"the importer can't take it for the shape {[*shape_of(ranged[0])]} ({cause})"
+            raise Refusal(origin, Undecided(failure)) from None
         for name, value in zip(outputs, values or (), strict=False):
             if (constant := value.as_constant()) is None:
                 self.known[name] = value

@@ -66,7 +66,9 @@ def step_of(
 
     def is_ranged(nodes: Sequence[Node]) -> bool:
         touched = (*nodes, *(graph.nodes[name] for node in nodes for name in node.inputs))
-        return any(is_varying(size) for node in touched for size in node.shape)
+        sizes = (size for node in touched for size in node.shape)
+        details = (each for node in nodes for move in node.moves for each in move)
+        return any(map(is_varying, (*sizes, *details)))  # a slice's start may vary alone
 
     def matched(nodes: Sequence[Node]) -> Step | None:
         for match in patterns:
