@@ -40,6 +40,7 @@ class _Compiled:
     """A graph of dynamo's. PyTorch runs its first call, whose values are the samples to tune on."""
 
     def __init__(self, whole: Any, options: Options) -> None:
+        cutting.drop_idle_nodes(whole.graph)
         self._constants = cutting.hoist_constants(whole.graph)
         self._whole, self._options, self._notices = whole, options, Notices()
         self._function: Callable[..., Any] | None = None

@@ -31,6 +31,21 @@ class Cut:
     products: int
 
 
+def drop_idle_nodes(graph: Any) -> None:
+    """Remove PyTorch's logging, and any switching off of an autocast that is not on."""
+    idle = [*graph.find_nodes(op="call_function", target=torch._C._log_api_usage_once)]
+    entries = graph.find_nodes(op="call_function", target=torch.amp.autocast_mode._enter_autocast)
+    exits = [user for each in entries for user in each.users]
+    if (
+        not torch._C._is_any_autocast_enabled()
+        and all(each.args[2:3] == (False,) for each in entries)
+        and all(each.target is torch.amp.autocast_mode._exit_autocast for each in exits)
+    ):
+        idle += [*exits, *entries]
+    for node in idle:
+        graph.erase_node(node)
+
+
 def hoist_constants(graph: Any) -> set[Node]:
     """Move the nodes that read a constant or a Python float to the start, and return them.
 
@@ -74,8 +89,11 @@ def find_cuts(notes: Mapping[Node, Note], leave: Callable[[Node, str], None]) ->
         if is_worth and (cut := _cut(run, notes)):
             yield cut
         else:
+            why = "there is too little work there to gain from a call"
             for each in computing:
-                leave(each, "there is too little work there to gain from a call")
+                leave(
+                    each, "its inputs or results aren't tensors on one device" if is_worth else why
+                )
         run = {}
 
 

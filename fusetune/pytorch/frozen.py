@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusetune.pytorch.fused_layers import SPELLED_OUT
 from fusetune.pytorch.ranges import Ranges
 
 Order = tuple[int, ...] | None
@@ -125,3 +126,9 @@ class _InScopes(torch.fx.Interpreter):  # type: ignore[misc]
     def run_node(self, node: Any) -> Any:
         compute = partial(super().run_node, node)
         return self._scopes[node.name](compute) if node.name in self._scopes else compute()
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        # The export is still held to the answers of PyTorch's own operators.
+        if torch.compiler.is_exporting():
+            target = SPELLED_OUT.get(target, target)
+        return target(*args, **kwargs)

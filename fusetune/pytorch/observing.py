@@ -59,12 +59,14 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self:  # in inference mode, such operators as `linear` arrive whole
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        self.names.append(name.removesuffix("_") if op.namespace == "aten" else str(op))
+        if torch.Tag.inplace_view in op.tags:  # as some operators do to a tensor of their own
+            self.reshapes_in_place = True
+        else:
+            self.names.append(name.removesuffix("_") if op.namespace == "aten" else str(op))
         given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
         for each in op._schema.arguments:
             if each.alias_info and each.alias_info.is_write:
                 self.written += _tensors(given.get(each.name))
-        self.reshapes_in_place |= torch.Tag.inplace_view in op.tags and name != "detach_"
         self.is_random |= bool(given.get("dropout_p") or given.get("training"))
         indices = _tensors(given.get("indices")) if name == "index" else ()
         self.picks_by_mask |= any(each.dtype in (torch.bool, torch.uint8) for each in indices)

@@ -5,7 +5,7 @@ from __future__ import annotations
 # Those whose kernels gain the most from tuning.
 PRODUCTS = frozenset(
     """
-    addmm baddbmm bmm convolution dot mm mv _native_multi_head_attention
+    addmm baddbmm bmm convolution dot mm mv _native_multi_head_attention _transformer_encoder_layer_fwd
     _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     """.split()  # noqa: SIM905
@@ -24,7 +24,7 @@ TAKEN = PRODUCTS | frozenset(
     var var_mean _log_softmax _safe_softmax _softmax
 
     cudnn_batch_norm native_batch_norm _native_batch_norm_legit_no_training native_group_norm
-    native_layer_norm _fused_rms_norm
+    native_layer_norm _fused_rms_norm _weight_norm_interface
 
     _adaptive_avg_pool2d avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices
     upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d

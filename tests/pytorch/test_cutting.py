@@ -10,6 +10,7 @@ import torch
 
 from fusetune.pytorch.backend import backend
 from fusetune.pytorch.frozen import Frozen
+from fusetune.pytorch.fused_layers import SPELLED_OUT
 from fusetune.pytorch.part import Part
 
 STEPS = (
@@ -63,3 +64,24 @@ def test_values_strides_and_aliasing_are_pytorchs(monkeypatch):
             torch.testing.assert_close(ours, theirs, check_stride=True, msg=f"seed {seed}")
             assert our_aliases == their_aliases, seed
     assert len(served) > 20
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:Converting mask")
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("masks", [(), ("src_mask",), ("src_key_padding_mask",)])
+def test_an_encoder_layer_is_spelled_out_as_pytorch_computes_it(norm_first, masks, monkeypatch):
+    settings = {"activation": "gelu" if norm_first else "relu", "norm_first": norm_first}
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **settings).eval()
+    for each in layer.parameters():
+        each.normal_(0, 0.5)
+    x, given = torch.randn(3, 3, 8), dict.fromkeys(masks, torch.ones(3, 3).triu(1).bool())
+
+    def outputs():
+        return layer(x, **given), layer.self_attn(x, x, x, attn_mask=given.get("src_mask"))
+
+    expected, used = outputs(), []
+    for fused, spelled in SPELLED_OUT.items():
+        monkeypatch.setattr(torch, fused.__name__, lambda *a, f=spelled: used.append(f) or f(*a))
+    torch.testing.assert_close(outputs(), expected)
+    assert len(used) == 2

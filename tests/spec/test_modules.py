@@ -7,9 +7,9 @@ import pytest
 import fusetune as ft
 
 
-def test_a_module_without_pytorch_gets_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ValueError, match=r"needs torch.*pip install 'fusetune\[torch\]'"):
+def test_a_module_without_the_extra_gets_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)  # where the extra is installed
+    with pytest.raises(ValueError, match=r"needs .*onnxscript.*pip install 'fusetune\[torch\]'"):
         ft.run({"workload": {"op": "graph", "torch": "model.py:build"}, "target": "cpu"})
 
 
