@@ -45,6 +45,18 @@ class Signature:
     def stored(self, inputs: Sequence[Any]) -> list[Any]:
         return [as_stored(inputs[place], order) for place, order in self.tensors.items()]
 
+    def fixed(self, inputs: Sequence[Any], ranges: Ranges | None) -> tuple[Any, ...]:
+        """Return the numbers and the sizes that an export for these inputs would hold fixed."""
+        if not ranges:
+            return *(repr(inputs[n]) for n in self.numbers), *(
+                inputs[n].shape for n in self.tensors
+            )
+        lengths = (((n, a), size) for n in self.tensors for a, size in enumerate(inputs[n].shape))
+        return (
+            *(repr(inputs[n]) for n in self.numbers if n not in ranges.numbers),
+            *(None if axis in ranges.axes else size for axis, size in lengths),
+        )
+
     def named_shapes(self, inputs: Sequence[Any], ranges: Ranges) -> dict[str, list[int | str]]:
         """Return a spec's `inputs`, with a name for each axis that varies."""
         return {

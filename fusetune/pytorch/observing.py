@@ -51,7 +51,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.names: list[str] = []
         self.written: list[Any] = []
-        self.reshapes_in_place = self.is_random = self.picks_by_mask = False
+        self.reshapes_in_place = self.is_training = self.picks_by_mask = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
@@ -67,7 +67,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         for each in op._schema.arguments:
             if each.alias_info and each.alias_info.is_write:
                 self.written += _tensors(given.get(each.name))
-        self.is_random |= bool(given.get("dropout_p") or given.get("training"))
+        learns = given.get("training") and given.get("running_mean") is not None
+        self.is_training |= bool(given.get("dropout_p") or learns)
         indices = _tensors(given.get("indices")) if name == "index" else ()
         self.picks_by_mask |= any(each.dtype in (torch.bool, torch.uint8) for each in indices)
         return op(*args, **kwargs)
@@ -141,7 +142,7 @@ def _refusal(note: Note, calls: _Recorder, operands: list[Any]) -> str | None:
             return "tensors move between devices there"
         if torch.is_autocast_enabled(each.device.type):
             return "autocast is on. Use the options dtype or max_error in its place"
-    if calls.is_random:
+    if calls.is_training:
         return "it runs as in training. Call .eval() on the model"
     if calls.picks_by_mask or "_local_scalar_dense" in calls.names:
         return "its result's size or value must be known to Python"

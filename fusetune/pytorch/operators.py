@@ -5,7 +5,8 @@ from __future__ import annotations
 # Those whose kernels gain the most from tuning.
 PRODUCTS = frozenset(
     """
-    addmm baddbmm bmm convolution dot mm mv _native_multi_head_attention _transformer_encoder_layer_fwd
+    addmm baddbmm bmm convolution dot mm mv _native_multi_head_attention
+    _transformer_encoder_layer_fwd
     _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     """.split()  # noqa: SIM905

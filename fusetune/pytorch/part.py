@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from fusetune.arrays import numpy_dtype
 from fusetune.errors import FusetuneError, InputError
 from fusetune.pytorch.frozen import Frozen, Signature, as_written
 from fusetune.pytorch.options import Notices, Options
@@ -17,6 +19,7 @@ from fusetune.pytorch.ranges import Ranges
 from fusetune.pytorch.stored import StoredGraph
 from fusetune.pytorch.weights import Watch, digest_of
 
+_BFLOAT16 = numpy_dtype("bfloat16")
 _MOST_SIZES = 8  # that are tuned one by one, for want of a range
 _MOST_EXPORTS = 64  # for all weights and sizes
 _MOST_WAITING = 256
@@ -72,10 +75,7 @@ class Part:
             results = self._run.forward(*inputs)  # which has its own error for a bad index
             self._notices.leave(f"a call of {self._name}", str(error))
             return results
-        outputs = [
-            as_written(each if isinstance(each, torch.Tensor) else torch.from_dlpack(each), order)
-            for each, order in zip(results, self._signature.outputs, strict=True)
-        ]
+        outputs = [*map(as_written, map(_as_tensor, results), self._signature.outputs)]
         for place, strides in enumerate(choice.strides):
             if (output := outputs[place]).stride() != strides:
                 outputs[place] = _with_strides(output, strides)
@@ -84,10 +84,7 @@ class Part:
     def _choose(self, inputs: Sequence[Any]) -> _Choice:
         signature, ranges = self._signature, self._ranges
         ranges = ranges if ranges and ranges.hold(inputs) else None
-        sizes = (
-            *(repr(inputs[n]) for n in signature.numbers if not (ranges and n in ranges.numbers)),
-            *(() if ranges else (inputs[n].shape for n in signature.tensors)),
-        )
+        sizes = signature.fixed(inputs, ranges)
         weights = [inputs[place] for place in signature.weights]
         key = (*map(id, weights),), sizes
         choice = self._choices.get(key)
@@ -133,8 +130,8 @@ class Part:
             keys = options | {"inputs": signature.named_shapes(inputs, ranges), "sizes": named}
         described = (
             *(self._run.code, signature, keys, torch.get_default_dtype()),
-            [inputs[n] for n in signature.numbers if not (ranges and n in ranges.numbers)],
-            [(each.dtype, () if ranges else each.shape) for each in tensors],
+            signature.fixed(inputs, ranges),
+            [each.dtype for each in tensors],
             [(each.dtype, each.shape) for each in weights],
         )
         stored, digest = StoredGraph(self._options.results, device, described), digest_of(weights)
@@ -152,8 +149,20 @@ class Part:
         try:
             return stored.make(digest, build)
         except FusetuneError as error:
-            self._notices.leave(self._name, str(error).removeprefix("workload.torch: "))
+            what = f"a range of sizes of {self._name}" if ranges else self._name
+            self._notices.leave(what, str(error).removeprefix("workload.torch: "))
+            if ranges:
+                self._ranges = None  # so that each size is tuned alone
             return None
+
+
+def _as_tensor(result: Any) -> Any:
+    """Return an export's result as a tensor, with no copy."""
+    if not isinstance(result, np.ndarray):
+        return torch.from_dlpack(result)
+    if result.dtype == _BFLOAT16:  # which PyTorch doesn't know as one of numpy's types
+        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(result)
 
 
 def _with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:

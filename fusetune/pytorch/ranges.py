@@ -46,17 +46,16 @@ def varies(inputs: Sequence[Node]) -> bool:
 
 
 def find_ranges(inputs: Sequence[Node], bounds: dict[Any, tuple[int, int]]) -> Ranges | None:
-    """Return the ranges, or None unless each size that varies is one bounded symbol."""
+    """Return the ranges of the bounded sizes, or None if one is part of a larger expression."""
     values = [node.meta.get("example_value") for node in inputs]
     axes, firsts = dict[tuple[int, int], Symbol](), dict[Any, tuple[int, int]]()
     for place, value in enumerate(values):
         for axis, size in enumerate(getattr(value, "shape", ())):
-            if (symbol := _symbolic(size)) is None:
-                continue
-            if symbol not in bounds:
+            if (symbol := _symbolic(size)) in bounds:
+                first = firsts.setdefault(symbol, (place, axis))
+                axes[place, axis] = Symbol(f"input{first[0]}_axis{first[1]}", *bounds[symbol])
+            elif symbol is not None and symbol.free_symbols & bounds.keys():
                 return None
-            first = firsts.setdefault(symbol, (place, axis))
-            axes[place, axis] = Symbol(f"input{first[0]}_axis{first[1]}", *bounds[symbol])
     numbers = {}
     for place, symbol in enumerate(map(_symbolic, values)):
         if symbol in firsts:

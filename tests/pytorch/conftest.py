@@ -1,9 +1,11 @@
 """These tests need PyTorch, so only `.ci/torch` and `pytest tests/pytorch` run them."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from fusetune.runners import workers
 from tests.support import tune, warm
@@ -17,6 +19,10 @@ def quick():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             workers, "subprocess", SimpleNamespace(Popen=warm._forked_popen, DEVNULL=None)
+        )
+        # The exporter would list its operators again for each module, which takes a second.
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))
         )
         yield
 
