@@ -164,6 +164,7 @@ def test_names():
             library_name(name, Path())
 
 
+@pytest.mark.slow
 def test_another_export_replaces_the_library_and_leaves_the_users_files(fork_server, tmp_path):
     job = job_for(CPU)
     rows = [(job, Measurement(config_json(job.space.default), time_ms=1.0))]
