@@ -14,8 +14,10 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
+from fusetune.devices.linker import find_toolchain
 from fusetune.runners import fork_server, workers
 from fusetune.search.learned.predictor import shipped_trees
+from fusetune.tuning.standalone.objects import runtime_object
 from tests.support import preloaded, tune  # noqa: F401
 
 for _name in (
@@ -29,6 +31,7 @@ for _name in (
     importlib.import_module(f"fusetune.{_name}")
 for _target in ("cpu", "cuda"):
     shipped_trees(f"gemm on {_target}")
+    runtime_object(find_toolchain(None), _target)  # of an export's C library
 
 
 def _become(environment, out, err):
