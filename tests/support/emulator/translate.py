@@ -159,7 +159,7 @@ def _source_of(image):
 
 def _compile(source, library):
     # A misaligned load or store is a fault on a GPU, so it is a trap here.
-    flags = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-gnu-unique"]
+    flags = ["-std=c++17", "-shared", "-fPIC", "-w", "-Wno-psabi", "-fno-gnu-unique"]
     flags += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
     flags += ["-include", Path(__file__).with_name("device.h")]
     inputs = ["-xc++", "-", "-xnone", library.with_name("libemulator.so")]
