@@ -34,7 +34,11 @@ def accept(name: str, value: Any) -> Any:
     try:
         array = np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError):  # on a GPU, or bfloat16
-        return tvm_ffi.from_dlpack(value)
+        try:
+            return tvm_ffi.from_dlpack(value)
+        except (BufferError, RuntimeError) as error:  # such as a sparse tensor
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"{name} can't be passed through DLPack: {cause}") from None
     return array if array.flags.writeable or _has_read_only_flag(value) else _writable(array)
 
 

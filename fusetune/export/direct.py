@@ -94,7 +94,7 @@ def direct_call(variant: Variant, threads: int) -> Direct:
     axes, allocators = _output_allocators(variant)
     fixed = None if axes else allocators()
     is_single = output_count == 1 and not entry.model
-    apart = None if entry.checks_arrays else _overlap_check(variant, bound)
+    overlaps = None if entry.checks_arrays else _overlap_test(variant)
     function = variant.function if threads == 1 else partial(on_threads, threads, variant.function)
 
     def call(inputs: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
@@ -104,18 +104,16 @@ def direct_call(variant: Variant, threads: int) -> Direct:
             if named:
                 inputs = (*inputs, *keywords[len(inputs)](named))
             if out is None:
-                each = fixed or allocators(*[inputs[n].shape[axis] for n, axis in axes])
-                outputs = passed = (*map(called, each),)
+                allocate = fixed or allocators(*[inputs[n].shape[axis] for n, axis in axes])
+                outputs = (allocate[0](),) if output_count == 1 else (*map(called, allocate),)
             else:
-                outputs = passed = out if type(out) is tuple else (out,)
-                if len(outputs) != output_count or not _are_writable(outputs):
+                outputs = out if type(out) is tuple else (out,)
+                for each in outputs:
+                    if type(each) is not np.ndarray and not _is_of_torch(each):
+                        return None  # TVM wouldn't see that it is read-only
+                if len(outputs) != output_count or (overlaps and overlaps(inputs, outputs[0])):
                     return None
-                if apart:
-                    *inputs, output = tensors = [*map(tvm_ffi.from_dlpack, (*inputs, *outputs))]
-                    if not apart(tensors):
-                        return None
-                    passed = (output,)
-            function(*(in_order((*inputs, *bound)) if bound else inputs), *passed, *last())
+            function(*(in_order((*inputs, *bound)) if bound else inputs), *outputs, *last())
         except _REFUSALS:
             return None
         return (outputs[0] if out is None else out) if is_single else outputs
@@ -162,26 +160,27 @@ def _allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
     return partial(native.aligned_empty if is_large else np.empty, shape, numpy_dtype(dtype))
 
 
-def _are_writable(arrays: Sequence[Any]) -> bool:
-    """Return whether all are numpy's, which won't pass if read-only, or else PyTorch's."""
-    kinds = {*map(type, arrays)}
-    kinds.discard(np.ndarray)
-    return not kinds or kinds == {getattr(sys.modules.get("torch"), "Tensor", None)}
+def _is_of_torch(array: Any) -> bool:
+    return "torch" in sys.modules and type(array) is sys.modules["torch"].Tensor
 
 
-def _overlap_check(variant: Variant, bound: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
-    """Return a test that the one output, which comes last, overlaps none of the inputs."""
-    (output,), sizes = variant.entry.outputs, [each.nbytes for each in variant.unbound]
-    output_bytes, fixed = output.nbytes, [bounds_of(each) for each in bound]
+def _overlap_test(variant: Variant) -> Callable[[Sequence[Any], Any], bool]:
+    """Return a test of whether the one output overlaps the caller's inputs or the bound ones."""
+    bound, output_bytes = tuple(variant.bound.values()), variant.entry.outputs[0].nbytes
+    sizes = [each.nbytes for each in variant.unbound]
+    sizes += (end - start for start, end in map(bounds_of, bound))
 
-    def apart(tensors: Sequence[Any]) -> bool:
-        start = tensors[-1].data_ptr()
-        for tensor, nbytes in zip(tensors, sizes, strict=False):
-            if -nbytes < tensor.data_ptr() - start < output_bytes:
-                return False
-        for first, end in fixed:  # noqa: SIM110 (a generator would take longer)
-            if first - output_bytes < start < end:
-                return False
-        return True
+    def overlaps(inputs: Sequence[Any], output: Any) -> bool:
+        for number, each in enumerate((*inputs, *bound)):
+            if type(each) is type(output) is np.ndarray:
+                if np.may_share_memory(each, output):
+                    return True
+            elif -sizes[number] < _address(each) - _address(output) < output_bytes:
+                return True
+        return False
 
-    return apart
+    return overlaps
+
+
+def _address(array: Any) -> int:
+    return (tvm_ffi.from_dlpack(array) if isinstance(array, np.ndarray) else array).data_ptr()
