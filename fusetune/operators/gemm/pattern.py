@@ -10,6 +10,7 @@ from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu.source import is_scaled
 from fusetune.operators.gemm.quantising import SCALE_STEPS
 from fusetune.operators.gemm.workload import Gemm
+from fusetune.sizes import symbols_of
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, stride_of
 from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
@@ -48,7 +49,7 @@ def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
     builder = FormulaBuilder(graph, group, (batch * m, n))
     value = builder.value(result.name, (*back, ("reshape", (batch * m, n))))
     epilogue, reads = builder.finish(value, _MOST_EPILOGUE_TERMS)
-    packs = b_source.kind is Kind.CONSTANT and b.is_dense and not on_gpu
+    packs = b_source.kind is Kind.CONSTANT and b.is_dense and not (on_gpu or symbols_of(b))
     if n == 1:
         transposed, b = False, b.permute((0, 2, 1))
     gemm = Gemm(

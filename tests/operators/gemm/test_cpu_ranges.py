@@ -21,13 +21,14 @@ from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.grouped.blocking import Blocking
 from fusetune.operators.gemm.grouped.space import CPU_GROUPED
 from fusetune.operators.gemm.workload import Gemm
-from fusetune.sizes import Symbol, at, symbols_of
+from fusetune.sizes import Symbol, at, is_varying, symbols_of
 from fusetune.spaces.family import FAMILY
 from fusetune.spaces.pins import narrow
 from fusetune.tuning.models.objects import _taking
 from tests.operators.gemm import test_cpu, test_dots, test_grouped
 from tests.operators.gemm.test_cpu import fenced
-from tests.support import ranges
+from tests.passes import test_ranges
+from tests.support import onnx_models, ranges
 from tests.support.cases import random_config
 
 HOST = host.host_cpu(1)
@@ -103,12 +104,12 @@ def case(name, seed, varying, slow=True):
         case("cpu", 0, "m", slow=False),
         case("cpu", 1, "m n k", slow=False),
         case("cpu_dot", 4, "m", slow=False),
-        case("cpu_grouped", 1, "m", slow=False),
+        case("cpu_grouped", 2, "m", slow=False),
         *(case("cpu", seed, "m batch") for seed in (2, 3)),
         *(case("cpu", seed, "n k") for seed in (4, 5, 6)),
         case("cpu_dot", 0, "m n k"),
         case("cpu_dot", 2, "m batch"),
-        case("cpu_grouped", 2, "m"),
+        case("cpu_grouped", 1, "m"),
     ],
 )
 def test_a_config_from_any_point_is_right_at_every_size(name, seed, varying):
@@ -121,7 +122,9 @@ def test_a_streamed_weight_is_right_in_streams_in_slices_and_whole(m):
     target = CpuTarget("any", "avx512", 2)
     config = {
         **CPU.space(gemm.at_sizes({"m": 9}), target).default,
-        "tile": (3, 4), "k_block": 256, "split": (1, 1, 2),
+        "tile": (3, 4),
+        "k_block": 256,
+        "split": (1, 1, 2),
     }
     assert config["prefetch"] == "stream"
     assert 0 < Tiling.fit(gemm, target.unit.lanes, config).slice_depth < 128
@@ -180,3 +183,25 @@ def test_a_library_packs_its_weight_once_for_every_size(tmp_path):
     assert library.packed_b
     for m in (1, 7, 200):
         ranges.check_at(library, gemm, target, {"m": m})
+
+
+@pytest.mark.slow
+def test_a_models_products_of_strided_activations_stay_gemms(tmp_path, fork_server):
+    body = """
+        heads = Constant<value = int64[4] {0, 0, 2, 8}>()
+        keys = Concat<axis = 1>(cache, x)  q0 = Reshape(x, heads)  k0 = Reshape(keys, heads)
+        q = Transpose<perm = [0, 2, 1, 3]>(q0)  k = Transpose<perm = [0, 2, 3, 1]>(k0)
+        v = Transpose<perm = [0, 2, 1, 3]>(k0)  scores = MatMul(q, k)  kept = Relu(scores)
+        mixed = MatMul(kept, v)  y = Transpose<perm = [0, 2, 1, 3]>(mixed)"""
+    signature = "(float[batch, length, 16] x, float[batch, past, 16] cache) => (float[] y)"
+    onnx_models.write(tmp_path / "m.onnx", signature, body)
+    job = test_ranges.job_of(tmp_path, fork_server, f"onnx: m.onnx, {test_ranges.RANGES}")
+    program = ranges.check_model(job, test_ranges.POINTS, tmp_path)
+    gemms = [step.kernel.gemm for step in program.steps if isinstance(step.kernel, FusedGemm)]
+    assert [(is_varying(each.n), is_varying(each.k)) for each in gemms] == [(1, 0), (0, 1)]
+
+
+def test_an_empty_sum_is_zero():
+    gemm = Gemm(2, 5, 16 * Symbol("k", 0, 3).size, epilogue=("bias",))
+    config = {**CPU.space(gemm.at_sizes({"k": 1}), HOST).default, "k_block": 16}
+    check_at([{"k": 0}, {"k": 2}], CPU, gemm, HOST, config)

@@ -35,7 +35,7 @@ Span = tuple[Expr, Expr]
 AnyTiles = TypeVar("AnyTiles", bound=Tiles)
 
 _FRACTION_BITS = 16
-_TURNS = (8, 4, 2, 1)
+_TURNS = (8, 4, 2, 1)  # the counts that a varying one is rounded down to, to unroll its prefetches
 
 
 def program_of(
@@ -170,15 +170,10 @@ def _share_of(tiles: Tiles, thread: Expr) -> Share:
     ]
     if symbols_of(gemm):
         spans = [(opaque(start), opaque(stop)) for start, stop in spans]
-    return Share(
-        tiles,
-        spans[0],
-        spans[1],
-        spans[2],
-        height,
-        opaque(gemm.m - row_tiles * (height - 1)),
-        opaque(divided_up(row_tiles, row_parts)),
-    )
+    batches, own_tiles, panels = spans
+    tall_tiles = opaque(gemm.m - row_tiles * (height - 1))
+    most_tiles = opaque(divided_up(row_tiles, row_parts))
+    return Share(tiles, batches, own_tiles, panels, height, tall_tiles, most_tiles)
 
 
 def _parts(count: Expr, parts: int, panels: Expr, column_parts: Expr) -> tuple[Expr, Expr]:
@@ -209,13 +204,3 @@ def each_panel(tiles: Tiles, span: Span, body: Callable[[Expr, int], None]) -> N
             body(panel, columns)
     if rest != 0:
         branch(below(whole, end), lambda: body(whole, rest))
-
-
-def repeat(count: Expr, body: Callable[[Expr], None]) -> None:
-    """Emit `body(number)` `count` times: unrolled if that is a constant, and else as a loop."""
-    if isinstance(count, int):
-        for number in range(count):
-            body(number)
-        return
-    with loop(0, count) as number:
-        body(number)

@@ -14,13 +14,7 @@ from functools import partial
 from typing import Any
 
 from fusetune.arrays import Argument
-from fusetune.operators.gemm.cpu.frame import (
-    Share,
-    Span,
-    Turns,
-    each_share,
-    program_of,
-)
+from fusetune.operators.gemm.cpu.frame import Share, Span, Turns, each_share, program_of
 from fusetune.operators.gemm.cpu.packing import Block, first_copied_row, pack_block, transpose_a
 from fusetune.operators.gemm.cpu.prefetching import is_sliced, lookahead
 from fusetune.operators.gemm.cpu.tile import Lookahead, Operands, Rows, tile

@@ -11,7 +11,7 @@ from functools import partial
 
 from fusetune.operators.gemm.cpu.frame import Share, Span, each_panel
 from fusetune.operators.gemm.cpu.tiling import Tiling
-from fusetune.sizes import most
+from fusetune.sizes import least, most
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
@@ -65,7 +65,7 @@ class Block:
         if self.steps:
             return self.steps[1] - self.steps[0]
         tiling = self.tiling
-        if tiling.gemm.k % tiling.depth == 0:
+        if tiling.gemm.k % tiling.depth == 0 and least(tiling.gemm.k):
             return tiling.depth
         if tiling.k_stride > 1:
             return (tiling.gemm.k + tiling.k_stride - 1 - self.k_block) // tiling.k_stride

@@ -106,7 +106,7 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
             "n_block": max(1, target.l2_bytes * 3 // 8 // (4 * depth)),
             "unroll": 2 if method == "dot" else 4,
             "copy_a": gemm.dtype != "float32" and method in PACKING,
-            "prefetch": method in PACKING,
+            "prefetch": "stream" if method == "packed" and _may_stream(gemm) else method in PACKING,
             "split": min(splits, key=partial(split_cost, gemm, lanes, tile)),
             **changes,
         }
@@ -130,7 +130,7 @@ def _guesses(gemm: Gemm, target: CpuTarget, methods: list[str]) -> list[Config]:
     guesses = deep + in_place if is_large and gemm.m > 4 else in_place + deep
     if is_large and _may_stream(gemm):
         # With blocks of one panel, the tiles wait for memory only in the first.
-        by_panel = guess("packed", 1024, n_block=1, prefetch="stream")
+        by_panel = guess("packed", 1024, n_block=1)
         guesses.insert(0 if gemm.m <= _FEW_ROWS and gemm.dtype == "float32" else 1, by_panel)
     return guesses
 

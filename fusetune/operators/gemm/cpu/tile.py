@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fusetune.arrays import round_up
-from fusetune.operators.gemm.cpu.frame import repeat
 from fusetune.operators.gemm.cpu.packing import Block
 from fusetune.operators.gemm.cpu.tiling import CACHE_LINE_BYTES, Tiles, Tiling
 from fusetune.sizes import most
@@ -228,7 +227,12 @@ def prefetch_c(tiling: Tiling, c: Memory, start: Expr, height: Expr, width: int)
         for column in (*range(0, most(width) - 1, CACHE_LINE_BYTES // 4), width - 1):
             c.prefetch(start + (row * tiling.matmul.c.row_stride + column))
 
-    repeat(height, fetch)
+    if isinstance(height, int):
+        for row in range(height):
+            fetch(row)
+        return
+    with loop(0, height) as row:
+        fetch(row)
 
 
 def finish_row(
