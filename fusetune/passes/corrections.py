@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.relax import op as R
 
 from fusetune.passes.precision import widen_sums
-from fusetune.passes.rewriting import Expr, Writer, dtype_of, op_of, shape_of
+from fusetune.passes.rewriting import Expr, Writer, dtype_of, is_ranged, op_of, shape_of
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
@@ -27,6 +27,8 @@ def correct(writer: Writer, variable: Any, value: Expr) -> Expr:
     if op == "mean" and "int" in dtype_of(variable):  # TVM's is int64, whatever it declares
         wide = relax.Call(value.op, [emit(R.astype(value.args[0], "int64"))], value.attrs)
         return R.astype(emit(wide), dtype_of(variable))
+    if op == "group_norm" and is_ranged(variable):
+        return _group_norm(writer, value)
     if op in ("group_norm", "layer_norm") and dtype_of(variable) == "float32":
         value = relax.Call(value.op, [_centred(writer, value), *value.args[1:]], value.attrs)
     return widen_sums(writer, variable, value)
@@ -37,10 +39,34 @@ def _centred(writer: Writer, norm: Expr) -> Expr:
 
     TVM's variance is E[x²] − E[x]², which a large mean ruins.
     """
-    emit, shape = writer.emit, shape_of(x := norm.args[0])
+    emit, (x, axes) = writer.emit, _in_groups(writer, norm, norm.args[0])
+    centred = emit(R.subtract(x, emit(R.mean(x, axes, True))))
+    return emit(R.reshape(centred, shape_of(norm.args[0])))
+
+
+def _in_groups(writer: Writer, norm: Expr, x: Expr) -> tuple[Expr, list[int]]:
+    """Return x with an axis for a group norm's groups, and the axes that a norm sums over."""
+    shape = shape_of(x)
     axes = [int(axis) % len(shape) for axis in norm.attrs.axes]
     if op_of(norm) == "group_norm":
         at, groups = norm.attrs.channel_axis % len(shape), norm.attrs.num_groups
-        x = emit(R.reshape(x, (*shape[:at], groups, shape[at] // groups, *shape[at + 1 :])))
+        x = writer.emit(R.reshape(x, (*shape[:at], groups, shape[at] // groups, *shape[at + 1 :])))
         axes = sorted([at + 1, *(axis + 1 if axis > at else axis for axis in axes)])
-    return emit(R.reshape(emit(R.subtract(x, emit(R.mean(x, axes, True)))), shape))
+    return x, axes
+
+
+def _group_norm(writer: Writer, norm: Expr) -> Expr:
+    """Write it out in float32. TVM's own has reshapes that are slow if its sizes vary."""
+    emit, attrs, shape = writer.emit, norm.attrs, shape_of(norm.args[0])
+    dtype = "float64" if dtype_of(norm.args[0]) == "float64" else "float32"
+    x, scale, shift = (emit(R.astype(each, dtype)) for each in norm.args)
+    x, axes = _in_groups(writer, norm, x)
+    x = emit(R.subtract(x, emit(R.mean(x, axes, True))))
+    variance = emit(R.mean(emit(R.multiply(x, x)), axes, True))
+    factor = emit(R.rsqrt(emit(R.add(variance, relax.const(attrs.epsilon, dtype)))))
+    y = emit(R.reshape(emit(R.multiply(x, factor)), shape))
+    at = attrs.channel_axis % len(shape)
+    for is_used, join, operand in ((attrs.scale, R.multiply, scale), (attrs.center, R.add, shift)):
+        column = emit(R.reshape(operand, (shape[at], *[1] * (len(shape) - at - 1))))
+        y = emit(join(y, column)) if is_used else y
+    return R.astype(y, dtype_of(norm.args[0]))

@@ -69,7 +69,7 @@ def _fused(kernel: Fallback) -> Any:
         builder.emit_func_output(result)
     whole = builder.get()
     del whole["main"]
-    function = relax.transform.FuseTIR()(legalise(whole))["group"]
+    function = relax.transform.FuseTIR()(legalise(whole, bool(sizes)))["group"]
     return _at_point(sizes_last(function), dict(kernel.named)) if sizes else function
 
 

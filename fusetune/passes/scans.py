@@ -9,14 +9,17 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 from tvm.script import tirx as T
 
+from fusetune.passes.reshaping import reshape
 from fusetune.passes.rewriting import Expr, dtype_of
 
 _OPAQUE = 8  # the `op_pattern` of a function that FuseOps leaves alone
 
 
-def legalise(module: Any) -> Any:
+def legalise(module: Any, is_ranged: bool = False) -> Any:
     """Run LegalizeOps, with definitions of the operators that it lacks."""
     own = {"relax.cumsum": _running, "relax.cumprod": _running, "relax.topk": _top_k}
+    if is_ranged:
+        own["relax.reshape"] = reshape
     return relax.transform.LegalizeOps(own)(module)
 
 

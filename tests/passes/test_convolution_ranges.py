@@ -31,7 +31,7 @@ class AnySize(Network):
         rng, x, shape = self.rng, self.last, self.shape
         settings = f'mode = "{rng.choice(["nearest", "linear"])}"'
         if rng.random() < 0.5:
-            scales = self.each(2.0, 1.5)
+            scales = self.each(2.0, 1.5, 3.0)
             self.add(f"Constant<value = float[{self.rank + 2}] {{1, 1, {str(scales)[1:-1]}}}>()")
             new = [int(n * scale) for n, scale in zip(shape[2:], scales, strict=True)]
             self.add(f'Resize<{settings}>({x}, "", {self.last})', [*shape[:2], *new])

@@ -81,8 +81,12 @@ def _resize(node: Node) -> Expr:
     for each in new:
         require_at_most(1, each)
     changes = [each for each in zip(axes, new, factors, strict=True) if each[2] != 1]
-    # TVM's operator takes each scale from the two lengths.
+    is_even = mode in (b"asymmetric", b"half_pixel", b"pytorch_half_pixel")
+    # TVM's operator takes each scale from the two lengths, and in float32. So it may pick the wrong
+    # neighbour on a long axis, unless the scale is a power of two.
     is_exact = sizes or all(_ratio(n, shape[axis]) == scale for axis, n, scale in changes)
+    if attributes.get("mode", b"nearest") == b"nearest" and is_even and None not in factors:
+        is_exact = is_exact and all(math.log2(each).is_integer() for each in factors)
     suits_tvm = 3 <= len(shape) <= 5 and all(axis > 1 for axis, _, _ in changes)
     if suits_tvm and (is_exact or mode == b"align_corners") and not resizing.smooths(attributes):
         lengths = dict(enumerate(shape)) | dict(zip(axes, new, strict=True))
@@ -90,7 +94,6 @@ def _resize(node: Node) -> Expr:
     for axis, count, factor in changes:
         if not symbols_of((count, shape[axis])):
             continue
-        is_even = mode in (b"asymmetric", b"half_pixel", b"pytorch_half_pixel")
         if factor is None or not is_even or attributes.get("exclude_outside"):
             raise Undecided(f"its weights depend on {count if is_varying(count) else shape[axis]}")
         require_at_most(2 if mode == b"pytorch_half_pixel" else 1, count)

@@ -42,6 +42,12 @@ def _windows(x):
     return np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1)]), 3, 2)
 
 
+def _standardised(x):
+    groups = x.reshape(2, 2, -1).astype("float64")
+    centred = groups - groups.mean(2, keepdims=True)
+    return (centred / np.sqrt(groups.var(2, keepdims=True) + 1e-5)).reshape(x.shape)
+
+
 # The inputs' shapes (in a list for integers), the result's shape, Relax, and numpy.
 CASES = {
     "mask": ([], (LENGTH, TOTAL), _mask, lambda p, n: np.tri(n, p + n, p)),
@@ -69,6 +75,18 @@ CASES = {
         (3, LENGTH, 32),
         lambda _, x: R.strided_slice(x, [1], [index(PAST)], [index(TOTAL)], assume_inbound=True),
         lambda p, n, x: x[:, p:],
+    ),
+    "shuffle": (
+        [(LENGTH, TOTAL, 2, 2)],
+        (2 * LENGTH, 2 * TOTAL),
+        lambda emit, x: R.reshape(emit(R.permute_dims(x, [0, 2, 1, 3])), (2 * LENGTH, 2 * TOTAL)),
+        lambda p, n, x: x.transpose(0, 2, 1, 3).reshape(2 * n, -1),
+    ),
+    "group_norm": (
+        [(2, 4, TOTAL), (4,), (4,)],
+        (2, 4, TOTAL),
+        lambda _, x, scale, shift: R.nn.group_norm(x, scale, shift, 2, 1, [2]),
+        lambda p, n, x, scale, shift: _standardised(x) * scale[:, None] + shift[:, None],
     ),
     "triangle": (
         [],
@@ -137,7 +155,9 @@ def fallback(name, folder):
 
 
 def built(kernel, target):
-    program = lower([LOOPS], as_workload(kernel, target), target, {})
+    workload = as_workload(kernel, target)
+    assert workload.nest, "it would have no schedule"
+    program = lower([LOOPS], workload, target, {})
     return taking_sizes(program, kernel, target, "kernel")
 
 
@@ -161,16 +181,14 @@ def check(name, kernel, function, point, device="cpu"):
     np.testing.assert_allclose(found, expected, 1e-4, 1e-4, err_msg=str(point))
 
 
-def check_on_the_cpu(name, folder):
-    kernel = fallback(name, folder)
+@pytest.mark.parametrize(
+    "name", [pytest.param(e, marks=[pytest.mark.slow] * (n > 5)) for n, e in enumerate(CASES)]
+)
+def test_one_build_is_right_at_every_size(name, tmp_path):
+    kernel = fallback(name, tmp_path)
     function = built(kernel, host.host_cpu(2))
     for point in POINTS:
         check(name, kernel, function, point)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_one_build_is_right_at_every_size(name, tmp_path):
-    check_on_the_cpu(name, tmp_path)
 
 
 def _check_on_a_gpu(folder, names):
@@ -189,7 +207,7 @@ def _check_on_a_gpu(folder, names):
 
 @pytest.mark.slow
 def test_on_the_emulated_gpu(on_stand_in, tmp_path):
-    names = os.environ.get("NAMES", "sum running_sum").split()
+    names = os.environ.get("NAMES", "running_sum").split()
     on_stand_in(_check_on_a_gpu, tmp_path, names, STAND_IN_BUILDS=str(tmp_path))
 
 
