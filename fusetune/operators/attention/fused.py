@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, Literal
 
@@ -23,6 +23,7 @@ which no GPU gets, the scores are where(flag, -inf, ...), and the rows are those
 TAME = 1e24
 """Keys that a formula hides are skipped only if the squares of a head's q, of its k and of its v
 each add up to less than this. No product of q and k is then larger."""
+NO_WEIGHT = 200  # exp(-200) is zero in float32
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class FusedAttention(Kernel):
 
     The keys past `attention.diagonal` have no weight. If `scores_are_causal`, the formula itself
     hides them, and a kernel may skip them only if q, k and v are within `TAME`. The flag is never
-    set for a GPU.
+    set for a GPU. If it also `checks_diagonal`, that is only a guess, which each call must test
+    against its operands. The scores then never fall as the product rises.
     """
 
     op: ClassVar[str] = "attention"
@@ -52,6 +54,7 @@ class FusedAttention(Kernel):
     scores: Formula
     guard: Guard = "masked"
     scores_are_causal: bool = False
+    checks_diagonal: bool = field(default=False, metadata={"added_later": True})
 
     @classmethod
     def of(cls, kernel: Attention | FusedAttention) -> FusedAttention:

@@ -9,11 +9,12 @@ from dataclasses import replace
 from fusetune.devices.target import ARCHS, CudaTarget
 from fusetune.operators.attention.cuda.families import ATTENTION_CUDA_FAMILIES
 from fusetune.operators.attention.fused import FusedAttention, Guard
-from fusetune.operators.attention.keys import AXES, COMPUTE_DTYPES
+from fusetune.operators.attention.keys import AXES, BOTTOM_RIGHT, COMPUTE_DTYPES
 from fusetune.operators.attention.scores import (
     ScoresBuilder,
     hiding_alignment,
     is_ordinary,
+    may_be_causal,
     only_value,
 )
 from fusetune.operators.attention.workload import Attention
@@ -130,14 +131,14 @@ def match_attention(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step |
         raise Inexpressible
 
     attention = Attention(batch, heads, k.shape[1], length, kv_length, size, dtype)
+    attention = replace(attention, mask=_mask_axes(attention, scores), compute_dtype=compute)
     causal = "" if on_gpu else hiding_alignment(attention, graph, scores, reads)
-    attention = replace(
-        attention, causal=causal, mask=_mask_axes(attention, scores), compute_dtype=compute
-    )
+    is_guess = not (on_gpu or causal) and may_be_causal(attention, scores)
+    attention = replace(attention, causal=BOTTOM_RIGHT if is_guess else causal).normalised()
     declines = (family.declines(attention, _ANY_GPU) for family in ATTENTION_CUDA_FAMILIES)
     if attention.problems() or (on_gpu and all(declines)):
         raise Inexpressible
-    fused = FusedAttention(attention, q, k, v, y, scores, guard, scores_are_causal=bool(causal))
+    fused = FusedAttention(attention, q, k, v, y, scores, guard, bool(attention.causal), is_guess)
     return Step(fused, (q_place, k_place, v_place, *reads), tuple(members))
 
 

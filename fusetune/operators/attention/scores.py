@@ -10,17 +10,16 @@ from functools import lru_cache
 import numpy as np
 
 from fusetune.arrays import Array, numpy_dtype
-from fusetune.operators.attention.fused import TAME
+from fusetune.operators.attention.fused import NO_WEIGHT, TAME
 from fusetune.operators.attention.keys import BOTTOM_RIGHT, TOP_LEFT
 from fusetune.operators.attention.workload import Attention
-from fusetune.sizes import Point, at, is_varying, most, symbols_of
+from fusetune.sizes import Point, at, is_varying, least, most, symbols_of
 from fusetune.workloads.graph.formula import Formula, Term, Value, constant
 from fusetune.workloads.graph.kernels import Place
 from fusetune.workloads.graph.layout import address
 from fusetune.workloads.graph.nodes import Graph, Kind, Node
 from fusetune.workloads.graph.patterns import FormulaBuilder, Moves
 
-_NO_WEIGHT = 200  # exp(-200) is zero in float32
 _BLOCK_SCORES = 2**18  # examined at a time
 _Bounds = tuple[Array, Array]
 _Constant = tuple[str, str, int]  # a file, its type, and an offset in it
@@ -117,6 +116,35 @@ def hiding_alignment(
     return _alignment(at(scores, largest), constants, most(attention.length))
 
 
+def may_be_causal(attention: Attention, scores: Formula) -> bool:
+    """Return whether it is worth testing, on each call, for a mask that hides the later keys.
+
+    A model whose length varies computes its causal mask as it runs.
+    """
+    is_decoder = is_varying(attention.length) and least(attention.kv_length - attention.length) >= 0
+    return is_decoder and "query" in attention.mask and _rises_with_product(scores)
+
+
+def _rises_with_product(scores: Formula) -> bool:
+    """Return whether no score falls as its product rises, whatever the operands hold."""
+    rising = set[int]()
+    for place, (op, arguments, _) in enumerate(scores.terms):
+        depends = [each in rising for each in arguments]
+        if op != "product" and not any(depends):
+            continue
+        others = [scores.terms[each] for each in arguments if each not in rising]
+        is_scaled = [term.op for term in others] == ["constant"] and is_ordinary(others[0].number)
+        if not (
+            op in ("product", "add", "maximum", "minimum", "tanh")
+            or (op == "where" and not depends[0])
+            or (op == "subtract" and not depends[1])
+            or (is_scaled and (op == "multiply" or (op == "divide" and depends[0])))
+        ):
+            return False
+        rising.add(place)
+    return True
+
+
 def _nests(attention: Attention, scores: Formula, largest: Point) -> bool:
     """Return whether what the masks hide at the largest sizes, they hide at all.
 
@@ -149,7 +177,7 @@ def _alignment(scores: Formula, constants: tuple[_Constant, ...], length: int) -
                 return ""
             low, high = (np.broadcast_to(each, loads[0].shape) for each in bounds)
             floor = low.max(axis=1, keepdims=True)
-            is_hidden = (high < floor - _NO_WEIGHT) & np.isfinite(floor)
+            is_hidden = (high < floor - NO_WEIGHT) & np.isfinite(floor)
         last_seen = len(keys) - 1 - is_hidden[:, ::-1].argmin(axis=1)
         diagonal = max(diagonal, int((last_seen - queries).max()))
         if diagonal > max(0, len(keys) - length):

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from fusetune.devices.host import host_cpu
@@ -9,7 +10,7 @@ from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.workload import Attention
 from fusetune.sizes import Symbol
 from tests.support.cases import random_config
-from tests.support.ranged_steps import Nodes, check_bounds, compiled
+from tests.support.ranged_steps import Nodes, check_bounds, compiled, drawn, result
 from tests.support.ranges import space_at
 
 BATCH, LENGTH = Symbol("batch", 0, 4).size, Symbol("length", 0, 300).size
@@ -42,14 +43,33 @@ def decoder(mask_rows):
     return n.kernel()
 
 
-@pytest.mark.parametrize(("mask_rows", "along"), [(1, "queries"), (LENGTH, "features")], ids=str)
-def test_a_decoder_is_one_kernel_for_every_size(mask_rows, along):
-    kernel, target = decoder(mask_rows), host_cpu(2)
+def test_a_step_of_decoding_is_one_kernel_for_every_size():
+    kernel, target = decoder(mask_rows=1), host_cpu(2)
     assert kernel.tuned_as.scores_shape == (BATCH, 6, LENGTH, PAST + LENGTH)
     assert (kernel.tuned_as.kv_heads, kernel.deciding_size) == (2, LENGTH)
     config = space_at(kernel.tuned_as, target, {"batch": 1, "length": 1, "past": 99}).default
+    check_everywhere(kernel, target, {**config, "vectors_along": "features", "thread_count": 2})
+
+
+@pytest.mark.slow
+def test_keys_are_skipped_only_if_the_mask_of_that_call_hides_them():
+    kernel, target, point = decoder(LENGTH), host_cpu(2), {"batch": 2, "length": 53, "past": 9}
+    assert kernel.checks_diagonal
+    config = space_at(kernel.tuned_as, target, point).default
     tile = {"score_tile": (6, 2), "tile_unroll": 1, "thread_count": 2}
-    check_everywhere(kernel, target, {**config, **tile, "vectors_along": along})
+    function = compiled(kernel, target, {**config, **tile})
+    for each in POINTS:
+        check_bounds(function, kernel, each)
+    q, k, v, _ = drawn(kernel, point)
+    for hidden in (-np.inf, np.finfo("float32").min, -5):
+        causal = np.where([np.tri(53, 62, 9)] * 2, 0, hidden).astype("float32")
+        peeking, padded = causal.copy(), causal.copy()
+        peeking[1, 2, 61], padded[1, :, :12] = 3, np.finfo("float32").min
+        for mask in (causal, peeking, padded):
+            check_bounds(function, kernel, point, [q, k, v, mask.ravel()])
+        spoilt = np.append(v[:-1], np.float32("nan"))  # which even a weight of zero passes on
+        y = result(function, kernel, point, [q, k, spoilt, causal.ravel()])
+        assert np.isnan(y.reshape(2, 53, 6, 24)[1, :, 3:, -1]).all()
 
 
 def random_attention(rng):
@@ -70,7 +90,7 @@ def random_attention(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [2, 9])
 def test_a_config_from_any_size_is_right_at_every_other(seed):
     rng, target = random.Random(seed), host_cpu(2)
     attention = random_attention(rng)

@@ -70,7 +70,7 @@ class Panel:
 
     def _start(self, row: Expr) -> None:
         scratch, constant = self._scratch, self._functions.constant
-        read = self._head.q.reader(*self._head.row(self._first + row))
+        read = self._head.q.reader(self._head.q.start(*self._head.row(self._first + row)))
 
         def vector(feature: Expr, valid: int) -> None:
             at = row * self._pitch + feature

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -19,18 +19,21 @@ from fusetune.operators.attention.cpu.blocking import LINE, Blocking
 from fusetune.operators.attention.cpu.softmax import Softmax
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.quantising import LEAST
-from fusetune.sizes import is_varying, least, most
+from fusetune.sizes import is_varying, least, most, symbols_of
 from fusetune.spaces.codegen.registers import add_outer_product
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
     branch,
+    choose,
     each_run,
     index,
     let,
     loop,
+    opaque,
     smaller,
     splat,
+    switch,
     transpose,
 )
 from fusetune.workloads.graph.layout import Layout, address, is_flat
@@ -68,42 +71,77 @@ def _is_shared(layout: Layout, group: int) -> bool:
 
 
 class Panel:
-    """Emits the code for `width` vectors of queries, from row `first` of a head."""
+    """Emits the code for `width` vectors of queries, from row `first` of a head.
 
-    def __init__(self, head: Head, scratch: Scratch, first: Expr, width: int) -> None:
-        self._head, self._scratch, self._first, self._width = head, scratch, let(first), width
+    The width may be known only at run time. Then the code that keeps a row of vectors in registers
+    is emitted for each width, by `_at_each_width`, and the rest only once.
+    """
+
+    def __init__(self, head: Head, scratch: Scratch, first: Expr, width: Expr) -> None:
+        self._head, self._scratch, self._first = head, scratch, let(first)
         self._blocking, self._attention = head.blocking, head.blocking.attention
         self._lanes = lanes = head.blocking.lanes
-        self._pitch, self._short = width * lanes, head.blocking.short_height(width)
-        self._columns = range(0, self._pitch, lanes)
+        self._set_width(width)
+        staged = (head.operands[number] for number in scratch.operands)
+        self._q_starts, self._y_starts, *starts = (
+            head.starts(each, self._first, self._pitch) for each in (head.q, head.y, *staged)
+        )
+        self._operand_starts = dict(zip(scratch.operands, starts, strict=True))
+        if self._blocking.prefetch and is_varying(rows := self._blocking.rows):
+            is_last = self._first + self._pitch >= rows
+            following = replace(head, number=opaque(head.number + choose(is_last, 1, 0)))
+            next_first = opaque(choose(is_last, 0, self._first + self._pitch))
+            self._next_q_starts = following.starts(head.q, next_first, self._pitch)
         self._softmax = Softmax(head.kernel, lanes)
         self._functions = self._softmax.functions
         self._hides = self._attention.diagonal is not None and not head.kernel.scores_are_causal
         self._largest, self._total = self._filled(LEAST), self._filled(0)
         self._rescale, self._last_keys = self._filled(0), self._filled(0)
 
+    def _set_width(self, width: Expr) -> None:
+        widest = width if isinstance(width, int) else self._blocking.width
+        self._width, self._pitch = width, width * self._lanes
+        self._columns = range(0, widest * self._lanes, self._lanes)
+        self._short = self._blocking.short_height(widest)
+
+    def _at_each_width(self, *steps: Callable[[], None]) -> None:
+        """Emit some steps with the width as a constant."""
+        given = self._width
+
+        def emit(width: int) -> None:
+            self._set_width(width)
+            for step in steps:
+                step()
+
+        switch(given, [given] if isinstance(given, int) else self._blocking.possible_widths, emit)
+        self._set_width(given)
+
     def emit(self) -> None:
         head, key_block = self._head, self._blocking.key_block
         self._start()
         end = head.keys_seen(self._first + self._pitch - 1)
+        settle = opaque if symbols_of(self._attention) else let
         with loop(0, (end + key_block - 1) // key_block) as block:
             first = let(block * key_block)
-            self._add_block(first, let(smaller(end - first, key_block)))
+            self._add_block(first, settle(smaller(end - first, key_block)))
         self._finish()
 
     def _add_block(self, first: Expr, count: Expr) -> None:
         """Add `count` keys to the sums and the results."""
         largest = self._filled(0)
         self._copy(self._largest, largest)
-        self._multiply_keys(first, count, largest)
+        self._at_each_width(partial(self._multiply_keys, first, count, largest))
         self._stage_operands(first, count)
-        self._make_scores(first, count, largest)
-        self._weigh(count, largest)
-        self._multiply_values(first, count)
+        self._at_each_width(
+            partial(self._make_scores, first, count, largest),
+            partial(self._weigh, count, largest),
+            partial(self._multiply_values, first, count),
+        )
 
     def _filled(self, value: float, rows: int = 1) -> Memory:
-        memory = Memory.stack(rows * self._pitch, FLOAT, self._lanes)
-        for at in range(0, rows * self._pitch, self._lanes):
+        size = rows * self._columns.stop
+        memory = Memory.stack(size, FLOAT, self._lanes)
+        for at in range(0, size, self._lanes):
             memory.store(at, self._functions.constant(value))
         return memory
 
@@ -131,23 +169,32 @@ class Panel:
 
     def _transpose_queries(self, factor: float) -> None:
         with loop(0, self._width) as vector:
-            square = self._transposer(self._head.q, vector, self._scratch.q, 0, factor)
+            square = self._transposer(
+                self._head.q, self._q_starts, vector, self._scratch.q, 0, factor
+            )
             each_run(self._attention.head_size, self._lanes, square)
 
     def _transposer(
-        self, source: Rows, vector: Expr, copy: Memory, origin: Expr, factor: float = 1
+        self,
+        source: Rows,
+        starts: Callable[[Expr], Expr],
+        vector: Expr,
+        copy: Memory,
+        origin: Expr,
+        factor: float = 1,
     ) -> Callable[[Expr, Expr], None]:
         """Return a function that copies a square of one vector of rows, transposed.
 
         The source's column `origin` becomes the copy's first row.
         """
-        first = self._first + vector * self._lanes
-        readers = [source.reader(*self._head.row(first + lane)) for lane in range(self._lanes)]
+        readers = [
+            source.reader(starts(vector * self._lanes + lane)) for lane in range(self._lanes)
+        ]
 
         def square(column: Expr, valid: Expr) -> None:
             at = let((column - origin) * self._pitch + vector * self._lanes)
             rows = transpose([let(read(column, valid)) for read in readers])
-            for row, value in enumerate(rows[: most(valid)]):
+            for row, value in enumerate(rows[:valid] if isinstance(valid, int) else rows):
                 scaled = value if factor == 1 else value * self._functions.constant(factor)
                 copy.store(at + row * self._pitch, scaled)
 
@@ -237,7 +284,8 @@ class Panel:
         lanes = self._lanes
         for number, copy in self._scratch.operands.items():
             with loop(0, self._width) as vector:
-                square = self._transposer(self._head.operands[number], vector, copy, first)
+                source, starts = self._head.operands[number], self._operand_starts[number]
+                square = self._transposer(source, starts, vector, copy, first)
                 with loop(0, (count + lanes - 1) // lanes) as each:
                     vector_within(self._attention.kv_length, lanes, first + each * lanes, square)
 
@@ -358,11 +406,12 @@ class Panel:
 
         def share() -> None:
             with loop(*(n * self._pitch // size for n in (feature, feature + height))) as row:
-                y_start = head.y.start(*head.row(self._first + row))
-                later = smaller(self._first + self._pitch, rows) + row
-                # To look no further than the next head spares a division by a size that varies.
-                ahead = (later >= rows).astype("int64") if is_varying(rows) else later // rows
-                q_start = head.q.start(*head.place(head.number + ahead, let(later - ahead * rows)))
+                y_start = self._y_starts(row)
+                if is_varying(rows):
+                    q_start = self._next_q_starts(row)
+                else:
+                    later = smaller(self._first + self._pitch, rows) + row
+                    q_start = head.q.start(*head.place(head.number + later // rows, later % rows))
                 for column in range(0, size, LINE):
                     q_at = q_start + address(head.q.columns, column)
                     head.q.memory.prefetch(q_at, locality=2)
@@ -385,8 +434,8 @@ class Panel:
             flags = partial(self._flags, self._first + column)
             factors.store(column, self._softmax.normaliser(self._total.load(column), flags))
         with loop(0, self._width) as vector:
-            first, factor = self._first + vector * lanes, let(factors.load(vector * lanes))
-            starts = [head.y.start(*head.row(first + lane)) for lane in range(lanes)]
+            factor = let(factors.load(vector * lanes))
+            starts = [self._y_starts(vector * lanes + lane) for lane in range(lanes)]
 
             def square(feature: Expr, valid: int) -> None:
                 at = let(feature * self._pitch + vector * lanes)

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from fusetune.devices.target import VECTOR_UNITS
 from fusetune.operators.attention.cpu.blocking import Blocking
-from fusetune.operators.attention.fused import TAME, FusedAttention
-from fusetune.sizes import most
+from fusetune.operators.attention.fused import FusedAttention
+from fusetune.sizes import is_varying, most
 from fusetune.spaces.codegen.evaluation import Row, offset
-from fusetune.spaces.codegen.functions import Functions
 from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
     branch,
     each_run,
     index,
-    lane_sum,
     let,
     loop,
+    opaque,
     smaller,
 )
 from fusetune.workloads.graph.formula import Formula, Operand, Term
@@ -53,11 +53,11 @@ class Rows:
     def start(self, head: Expr, position: Expr) -> Expr:
         return let(offset(self.layout.axes[0], head) + offset(self.layout.axes[1], position))
 
-    def reader(self, head: Expr, position: Expr) -> Callable[[Expr, Expr], Expr]:
-        """Return a function of a column and a count of valid lanes that loads from this row."""
+    def reader(self, start: Expr) -> Callable[[Expr, Expr], Expr]:
+        """Return a function of a column and a count of valid lanes that loads from a row."""
         operand = Operand(self.memory.dtype, Layout(self.layout.axes[1:]))
-        formula, starts = Formula((Term("load"),), (operand,)), [self.start(head, position)]
-        line = Row(formula, [self.memory], starts, FLOAT, self.memory.lanes)
+        formula = Formula((Term("load"),), (operand,))
+        line = Row(formula, [self.memory], [start], FLOAT, self.memory.lanes)
         return lambda column, valid: line.compute(0, {}, column, valid)
 
 
@@ -104,6 +104,29 @@ class Head:
         group = self.blocking.attention.group
         return let(number * group + row % group), let(row // group)
 
+    def starts(self, array: Rows, first: Expr, count: Expr) -> Callable[[Expr], Expr]:
+        """Return a function of n, below `count`, that gives the start of row `first` + n.
+
+        If the length varies, so do the strides between heads. A group's rows are then tabled.
+        """
+        blocking, group = self.blocking, self.blocking.attention.group
+        if not is_varying(blocking.rows):
+            return lambda n: array.start(*self.row(first + n))
+        heads, positions, _ = array.layout.axes
+        if group == 1:
+            start, last = opaque(offset(heads, self.number)), opaque(blocking.rows - 1)
+            return lambda n: let(start + offset(positions, smaller(first + n, last)))
+        table = Memory.stack(blocking.width * blocking.step + 2 * group, "int64", 1)
+        position = opaque(first // group)
+        before = opaque(first - position * group)
+        last = opaque(before + smaller(count, blocking.rows - first) - 1)
+        with loop(0, group) as member:
+            start = offset(heads, self.number * group + member)
+            with loop(0, last // group + 1) as n:
+                own = start + offset(positions, position + n)
+                table.store_scalar(n * group + member, index(own))
+        return lambda n: let(table.scalar(smaller(before + n, last)))
+
     def formula_in(self, row: Expr) -> Row:
         """Return the generator of the scores' terms along one of the head's rows."""
         arrays, place = [each.memory for each in self.operands], self.row(row)
@@ -136,6 +159,9 @@ class Head:
 def vector_within(size: int, lanes: int, first: Expr, emit: Callable[[Expr, Expr], None]) -> None:
     """Emit code for the vector of an axis that starts at `first`, a multiple of `lanes`."""
     rest = size % lanes
+    if is_varying(rest) and lanes == VECTOR_UNITS["avx512"].lanes:  # where a mask costs nothing
+        emit(first, let(smaller(size - first, lanes)))
+        return
     is_whole = rest == 0 or (most(size) >= lanes and first < size - rest)
     branch(is_whole, lambda: emit(first, lanes), lambda: emit(size - rest, rest))
 
@@ -143,27 +169,9 @@ def vector_within(size: int, lanes: int, first: Expr, emit: Callable[[Expr, Expr
 def copy_rows(source: Rows, head: Expr, copy: Memory, pitch: int) -> None:
     """Emit a copy of a head's rows in float32, with their last vectors padded by zeros."""
     with loop(0, source.layout.shape[1]) as row:
-        read = source.reader(head, row)
+        read = source.reader(source.start(head, row))
         each_run(
             source.layout.shape[2],
             copy.lanes,
             lambda column, valid: copy.store(row * pitch + column, read(column, valid)),
         )
-
-
-def is_tame(source: Rows, first: Expr, heads: int) -> Expr:
-    """Return whether the squares of some heads add up to less than TAME, and so hold no NaN."""
-    lanes = source.memory.lanes
-    functions, total = Functions(FLOAT, lanes), Memory.stack(lanes, FLOAT, lanes)
-    total.store(0, functions.constant(0))
-    with loop(0, heads) as head, loop(0, source.layout.shape[1]) as row:
-        read, own = source.reader(first + head, row), Memory.stack(lanes, FLOAT, lanes)
-        own.store(0, functions.constant(0))
-
-        def add(column: Expr, valid: int) -> None:
-            value = functions.hold(read(column, valid))
-            own.store(0, value * value + own.load(0))
-
-        each_run(source.layout.shape[2], lanes, add)
-        total.store(0, total.load(0) + own.load(0))
-    return let(lane_sum(let(total.load(0)), lanes) < tirx.const(TAME, FLOAT))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import tvm
-from tvm import tirx
 
 from fusetune.arrays import Argument
-from fusetune.operators.attention.cpu import along_features, along_queries, narrow
-from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Matrix, Rows, copy_rows, is_tame
+from fusetune.operators.attention.cpu import along_features, along_queries, narrow, skipping
+from fusetune.operators.attention.cpu.arrays import FLOAT, Head, Matrix, Rows, copy_rows
 from fusetune.operators.attention.cpu.blocking import FEATURES, Blocking
 from fusetune.operators.attention.cpu.packing import Packer
 from fusetune.operators.attention.cpu.sharing import Panels
@@ -27,7 +26,9 @@ from fusetune.spaces.codegen.vector import (
     larger,
     let,
     loop,
+    opaque,
     smaller,
+    switch,
 )
 from fusetune.workloads.graph.layout import stride_of
 
@@ -42,32 +43,43 @@ def attention_module(
             declare(blocking.dot)
 
         def emit() -> None:
+            layouts = (kernel.q, kernel.k, kernel.v, *kernel.operand_layouts, kernel.y)
+            rows = [Rows.of(*pair) for pair in zip(arrays, layouts, strict=True)]
+            may_skip = skipping.may_skip(kernel, blocking, rows[3:-1])
             with each_thread(blocking.threads) as thread:
-                _thread(kernel, blocking, arrays, thread)
+                _thread(kernel, blocking, rows, may_skip, thread)
 
         branch(below(0, blocking.heads * blocking.rows), emit)
     return tvm.IRModule({kernel.function: builder.get()})
 
 
 def _thread(
-    kernel: FusedAttention, blocking: Blocking, arrays: Sequence[Memory], thread: Expr
+    kernel: FusedAttention, blocking: Blocking, arrays: Sequence[Rows], may_skip: Expr, thread: Expr
 ) -> None:
     """Emit one thread's panels, which are counted through all the heads."""
     method: Any = along_features if blocking.along == FEATURES else along_queries
-    method, panels = narrow if blocking.dot else method, Panels(blocking)
+    method, panels = narrow if blocking.dot else method, Panels(blocking, may_skip)
     (first, end), count = panels.share(thread), panels.count
     scratch = method.Scratch.allocate(kernel, blocking)
-    k, v = Rows.of(arrays[1], kernel.k), Rows.of(arrays[2], kernel.v)
+    q, k, v, *operands, y = arrays
     prepare = Packer(blocking, k, v).pack if blocking.dot else _Copier(kernel, blocking, k, v).copy
 
-    def emit(head: Head, first_row: Expr, width: int) -> None:
-        method.Panel(head, scratch, first_row, width).emit()
+    def emit(head: Head, first_row: Expr, width: Expr) -> None:
+        panel = partial(method.Panel, head, scratch, first_row)
+        if method is along_features and not isinstance(width, int):
+            switch(width, blocking.possible_widths, lambda each: panel(each).emit())
+        else:
+            panel(width).emit()
 
     heads = (0, blocking.heads)
     if blocking.threads > 1:
-        heads = let(first // count), let((end + count - 1) // count)
+        heads = opaque(first // count), opaque((end + count - 1) // count)
     with loop(*heads) as number:
-        head = _head(kernel, blocking, arrays, prepare, let(number))
+        number = let(number)
+        (keys, values), skips = prepare(number), True
+        if kernel.scores_are_causal:
+            skips = skipping.head_may_skip(may_skip, q, k, v, number)
+        head = Head(kernel, blocking, number, q, keys, values, operands, y, skips)
         own = 0, count
         if not panels.shares_whole_heads:
             before = number * count
@@ -98,26 +110,3 @@ class _Copier:
             else:
                 matrices.append(Matrix.in_place(rows, head))
         return matrices
-
-
-def _head(
-    kernel: FusedAttention,
-    blocking: Blocking,
-    arrays: Sequence[Memory],
-    prepare: Callable[[Expr], list[Matrix]],
-    number: Expr,
-) -> Head:
-    """Emit what is done once for a head of k and v."""
-    q, k, v, *others, y = arrays
-    group, queries = blocking.attention.group, Rows.of(q, kernel.q)
-    matrices, may_skip = prepare(number), True
-    if kernel.scores_are_causal:
-        may_skip = is_tame(queries, number * group, group)
-        for rows in (Rows.of(k, kernel.k), Rows.of(v, kernel.v)):
-            may_skip = let(tirx.And(may_skip, is_tame(rows, number, 1)))
-    layouts = kernel.operand_layouts
-    operands = [Rows.of(*pair) for pair in zip(others, layouts, strict=True)]
-    results = Rows.of(y, kernel.y)
-    return Head(
-        kernel, blocking, number, queries, matrices[0], matrices[1], operands, results, may_skip
-    )

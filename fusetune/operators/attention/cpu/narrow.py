@@ -55,7 +55,7 @@ class Scratch:
 
 
 class Panel(along_queries.Panel):
-    def __init__(self, head: Head, scratch: Scratch, first: Expr, width: int) -> None:
+    def __init__(self, head: Head, scratch: Scratch, first: Expr, width: Expr) -> None:
         super().__init__(head, scratch.floats, first, width)
         assert head.blocking.dot and isinstance(head.k, Packed) and isinstance(head.v, Packed)
         self._k, self._v, self._q, self._weights = head.k, head.v, scratch.q, scratch.weights
@@ -74,9 +74,9 @@ class Panel(along_queries.Panel):
     def _load_queries(self) -> None:
         self._transpose_queries(factor=1)
         if self._words.is_integer:
-            self._quantise_queries()
+            self._at_each_width(self._quantise_queries)
         else:
-            self._pack_queries(self._query)
+            self._at_each_width(partial(self._pack_queries, self._query))
 
     def _query(self, feature: Expr, column: int) -> Expr:
         return self._scratch.q.load(feature * self._pitch + column)
@@ -122,10 +122,14 @@ class Panel(along_queries.Panel):
         return [let(splat(each, FLOAT, self._lanes)) for each in scalars]
 
     def _add_block(self, first: Expr, count: Expr) -> None:
-        attention, height = self._attention, self._blocking.height
+        attention = self._attention
         is_even = attention.diagonal is None and attention.kv_length % self._blocking.key_block == 0
         count, largest = self._blocking.key_block if is_even else count, self._filled(LEAST)
         self._stage_operands(first, count)
+        self._at_each_width(partial(self._add_staged_block, first, count, largest))
+
+    def _add_staged_block(self, first: Expr, count: Expr, largest: Memory) -> None:
+        attention, height = self._attention, self._blocking.height
         # Whole tiles that every query sees become scores while they are in registers.
         seen = count
         if self._hides:
@@ -250,14 +254,17 @@ class Panel(along_queries.Panel):
                 results.store(place, results.load(place) * rescale + added)
 
     def _finish(self) -> None:
+        if self._words.is_integer:
+            self._at_each_width(self._restore_results)
+        super()._finish()
+
+    def _restore_results(self) -> None:
         """Give integer results their steps and means. The means also carry a sum of NaN to them."""
         results = self._scratch.results
-        if self._words.is_integer:
-            totals = [let(self._softmax.for_values(self._total.load(n))) for n in self._columns]
-            with loop(0, self._attention.head_size) as feature:
-                mean, step = self._scales(self._v, feature)
-                step = let(step * self._functions.constant(1 / WEIGHT_LEVELS))
-                for column, total in zip(self._columns, totals, strict=True):
-                    at = feature * self._pitch + column
-                    results.store(at, results.load(at) * step + total * mean)
-        super()._finish()
+        totals = [let(self._softmax.for_values(self._total.load(n))) for n in self._columns]
+        with loop(0, self._attention.head_size) as feature:
+            mean, step = self._scales(self._v, feature)
+            step = let(step * self._functions.constant(1 / WEIGHT_LEVELS))
+            for column, total in zip(self._columns, totals, strict=True):
+                at = feature * self._pitch + column
+                results.store(at, results.load(at) * step + total * mean)

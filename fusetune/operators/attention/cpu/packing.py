@@ -177,7 +177,7 @@ class Packer:
         columns = range(0, count, lanes)
 
         def values(key: Expr) -> list[Expr]:
-            read = packed.source.reader(head, key)
+            read = packed.source.reader(packed.source.start(head, key))
             return [functions.hold(read(feature + n, min(lanes, count - n))) for n in columns]
 
         if not words.is_integer:

@@ -11,28 +11,33 @@ from fusetune.spaces.codegen.vector import (
     Expr,
     Memory,
     branch,
+    choose,
     index,
     larger,
     let,
     loop,
     opaque,
+    share,
     smaller,
-    switch,
 )
 
 
 class Panels:
-    """The panels of one head. Their sizes are computed once, where this is made."""
+    """The panels of one head. Their sizes are computed once, where this is made.
 
-    def __init__(self, blocking: Blocking) -> None:
+    `may_skip` says whether a panel is likely to leave out the keys past the diagonal.
+    """
+
+    def __init__(self, blocking: Blocking, may_skip: Expr) -> None:
         self._blocking, self.count, self._width = blocking, blocking.panels, blocking.width
+        self._may_skip = may_skip
         if is_varying(blocking.steps):
             self.count = opaque(blocking.panels)
             self._width = opaque((self.count + blocking.steps - 1) // self.count)
         self._wide = opaque(blocking.steps - self.count * (self._width - 1))
 
-    def emit(self, panel: Expr, body: Callable[[Expr, int], None]) -> None:
-        """Emit `body(first row, width)` for each width that this panel may have."""
+    def emit(self, panel: Expr, body: Callable[[Expr, Expr], None]) -> None:
+        """Emit `body(first row, width)`. The width is a constant unless the length varies."""
         width, wide, step = self._width, self._wide, self._blocking.step
         if isinstance(width, int):
             whole = partial(body, panel * width * step, width)
@@ -40,7 +45,7 @@ class Panels:
             branch(wide == self.count or panel < wide, whole, slim)
             return
         first, end = (opaque(self._steps_before(panel + n)) for n in range(2))
-        switch(let(end - first), self._blocking.possible_widths, partial(body, first * step))
+        body(first * step, let(end - first))
 
     def share(self, thread: Expr) -> Sequence[Expr]:
         """Return a thread's first panel, counted through all heads, and the one after its last."""
@@ -48,10 +53,14 @@ class Panels:
         if blocking.threads == 1:
             return 0, let(blocking.heads * self.count)
         if symbols_of(blocking.attention):
+            if self.shares_whole_heads:
+                return [
+                    opaque(n * self.count) for n in share(blocking.heads, blocking.threads, thread)
+                ]
             return [self._first_of(thread + n) for n in range(2)]
         shares = Memory.stack(len(blocking.shares), "int64", 1)
-        for place, share in enumerate(blocking.shares):
-            shares.store_scalar(place, index(share))
+        for place, first in enumerate(blocking.shares):
+            shares.store_scalar(place, index(first))
         return [let(shares.scalar(thread + n)) for n in range(2)]
 
     @property
@@ -60,7 +69,7 @@ class Panels:
         blocking = self._blocking
         if symbols_of(blocking.attention):
             return blocking.threads == 1 or blocking.heads % blocking.threads == 0
-        return not any(share % blocking.panels for share in blocking.shares)
+        return not any(first % blocking.panels for first in blocking.shares)
 
     def _first_of(self, thread: Expr) -> Expr:
         """Return the start of the panel that is nearest to a thread's even share of the work."""
@@ -85,7 +94,9 @@ class Panels:
         keys = attention.kv_length
         if attention.diagonal is not None:
             last = (smaller(end * step, self._blocking.rows) - 1) // attention.group
-            keys = larger(smaller(last + attention.diagonal + 1, keys), 0)
+            keys = choose(
+                self._may_skip, larger(smaller(last + attention.diagonal + 1, keys), 0), keys
+            )
         return index(end - first) * (keys + PANEL_COST)
 
     def _steps_before(self, panel: Expr) -> Expr:
