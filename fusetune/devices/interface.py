@@ -82,7 +82,7 @@ def from_bytes(raw: Array, argument: Argument) -> Array:
 
 def fill_with_poison(raw: Array) -> None:
     """Fill bytes with the POISON pattern, so that an output left unwritten fails the check."""
-    raw[-1] = POISON & 0xFF  # an odd size leaves one byte beyond the last pair
+    raw[-1:] = POISON & 0xFF  # an odd size leaves one byte beyond the last pair
     raw[: len(raw) & ~1].view(np.uint16)[...] = POISON
 
 

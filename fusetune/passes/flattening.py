@@ -19,7 +19,6 @@ from fusetune.arrays import ITEM_BYTES
 from fusetune.operators.gemm.workload import OUT_DTYPES
 from fusetune.passes.convolutions import window_numbers
 from fusetune.passes.extents import size_of, sliced
-from fusetune.passes.needs import picked
 from fusetune.passes.normalising import REDUCTIONS, over_last_axis
 from fusetune.passes.rewriting import (
     Expr,
@@ -38,12 +37,10 @@ from fusetune.passes.rewriting import (
     with_main,
 )
 from fusetune.passes.stored import Stored, store
-from fusetune.sizes import least, most, variable_of
+from fusetune.passes.views import moves_of, slice_moves
+from fusetune.sizes import most, variable_of
 from fusetune.workloads.graph.formula import MAPS, POWERS, ROWS, TESTS
-from fusetune.workloads.graph.layout import Move, Shape
 from fusetune.workloads.graph.nodes import BYTES, FLOATS, Graph, Kind, Node
-
-_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 
 
 def simplify(module: Any) -> Any:
@@ -69,7 +66,7 @@ def _rejoin(writer: Writer, variable: Any, value: Expr) -> Expr:
     pieces = [writer.source(each, "strided_slice") for each in value.args[0].fields]
     if not all(each is not None and each.args[0].same_as(pieces[0].args[0]) for each in pieces):
         return value
-    whole, cuts = pieces[0].args[0], [_slice_moves(each) for each in pieces]
+    whole, cuts = pieces[0].args[0], [slice_moves(each) for each in pieces]
     axis = (value.attrs.axis or 0) % whole.ty.ndim
     if any(len(moves) != 1 or (moves[0][1], moves[0][4]) != (axis, 1) for moves in cuts):
         return value
@@ -192,38 +189,6 @@ def definition_of(module: Any, call: Expr) -> str:
         return "_" if isinstance(value, relax.Var) else str(value)
 
     return f"{call.op.name}({call.attrs!r}, {[*map(settings, call.args)]})"
-
-
-def _slice_moves(call: Expr) -> tuple[Move, ...]:
-    """Describe a strided_slice as ("slice", axis, start, count, step) for each cut axis."""
-    shape, (_, *lists) = shape_of(call.args[0]), call.args
-    axes, starts, ends, *steps = ([*map(size_of, listed.fields)] for listed in lists)
-    moves = []
-    for axis, start, end, step in zip(
-        axes, starts, ends, steps[0] if steps else [1] * len(axes), strict=True
-    ):
-        first, count = picked(shape[axis], start, end, step)
-        if count != shape[axis] or (step < 0 and most(count) > 1):
-            moves.append(("slice", axis % len(shape), first, count, step))
-    return tuple(moves)
-
-
-def moves_of(call: Expr, shape: Shape) -> tuple[Move, ...] | None:
-    """Describe a call that gives `shape` as layout moves, or return None if it isn't a view."""
-    if (op := op_of(call)) in _RESHAPES:
-        return (("reshape", shape),)
-    if op == "broadcast_to":
-        return (("broadcast", shape),)
-    if op == "permute_dims":
-        axes = range(len(shape))[::-1] if call.attrs.axes is None else call.attrs.axes
-        return (("permute", tuple(int(axis) % len(shape) for axis in axes)),)
-    if op == "take" and not call.args[1].ty.ndim and call.attrs.axis is not None:
-        axis, place = call.attrs.axis % call.args[0].ty.ndim, scalar_of(call.args[1])
-        if place is not None and 0 <= place < least(shape_of(call.args[0])[axis]):
-            return ("slice", axis, int(place), 1, 1), ("reshape", shape)
-    if op == "strided_slice" and all(move[4] > 0 for move in _slice_moves(call)):
-        return _slice_moves(call)
-    return None
 
 
 def _numbers(node: Node, call: Expr) -> tuple[float | None, ...]:

@@ -15,7 +15,7 @@ import numpy as np
 from tvm import relax
 
 from fusetune.arrays import Array, numpy_dtype
-from fusetune.passes.flattening import definition_of, moves_of
+from fusetune.passes.flattening import definition_of
 from fusetune.passes.precision import widen_sums
 from fusetune.passes.quantised.weights import Quantised, joined
 from fusetune.passes.rewriting import (
@@ -34,6 +34,7 @@ from fusetune.passes.rewriting import (
     with_main,
 )
 from fusetune.passes.stored import Stored, store
+from fusetune.passes.views import moves_of
 from fusetune.workloads.graph.kernels import digest_of
 from fusetune.workloads.graph.layout import Move
 from fusetune.workloads.graph.nodes import FLOATS

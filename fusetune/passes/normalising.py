@@ -21,11 +21,13 @@ from fusetune.passes.importing import Imported, Origin
 from fusetune.passes.indices import clip_indices
 from fusetune.passes.needs import DATA_DECIDE, Refusal
 from fusetune.passes.ranged.agreement import require_agreement
+from fusetune.passes.ranged.ramps import lookups_as_views
 from fusetune.passes.rewriting import (
     Constant,
     Expr,
     Writer,
     dtype_of,
+    is_ranged,
     is_tensor,
     op_of,
     rewrite,
@@ -43,8 +45,10 @@ REDUCTIONS = ("sum", "mean", "max", "min", "variance")
 def normalise(imported: Imported, folder: Path) -> Imported:
     """Apply this module's rewrites in order, and turn constant tensors into weights."""
     module = relax.transform.DecomposeOpsForInference()(imported.module)
-    for first in (partial(_make_static, imported.origins), clip_indices, expand):
-        module = rewrite(module, first)
+    module = rewrite(module, partial(_make_static, imported.origins))
+    if any(map(is_ranged, module["main"].params)):
+        module = lookups_as_views(module)
+    module = rewrite(rewrite(module, clip_indices), expand)
     weights = dict(imported.weights)
 
     def lift(writer: Writer, _: Any, value: Expr) -> Expr:

@@ -153,8 +153,11 @@ class Writer:
 
     def source(self, variable: Expr, *ops: str) -> Expr:
         """Return the call that gives this variable if it is one of `ops`, else None."""
-        value = self._values.get(variable) if isinstance(variable, relax.Var) else None
-        return value if op_of(value) in ops else None
+        return value if op_of(value := self.call_of(variable)) in ops else None
+
+    def call_of(self, variable: Expr) -> Expr:
+        """Return the value that this variable is bound to, or None if it isn't one of those."""
+        return self._values.get(variable) if isinstance(variable, relax.Var) else None
 
     def finish(self, outputs: list[Expr] | Expr) -> Any:
         """Return the function, without the bindings that it doesn't need. A list gives a tuple."""

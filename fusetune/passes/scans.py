@@ -62,6 +62,7 @@ def _top_k(builder: Any, call: Expr) -> Expr:
     """Insert each element among the best so far, which stay sorted. Of equals, the first wins."""
     shape, dtype, k = _own_shape(call.args[0]), dtype_of(call.args[0]), int(call.attrs.k)
     outer, length, inner = shape
+    k = k if isinstance(length, int) else tirx.const(k, "int64")  # as the loop's variable then is
 
     def precedes(new: Expr, old: Expr) -> Expr:
         low, high = (old, new) if call.attrs.largest else (new, old)

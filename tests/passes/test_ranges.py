@@ -13,6 +13,7 @@ from fusetune.passes.pipeline import graph_of, models_at, prepare
 from fusetune.passes.references import in_float64
 from fusetune.sizes import Symbol, Undecided, at
 from fusetune.spec.plan import read_plan
+from fusetune.workloads.graph.layout import Layout, address
 from fusetune.workloads.graph.nodes import Kind
 from fusetune.workloads.graph.outline import Source, Variant
 from fusetune.workloads.onnx_baseline import onnx_session
@@ -211,6 +212,42 @@ def test_an_encoder_has_the_graph_that_it_has_at_fixed_sizes_and_cases_at_any_po
         for (ids, mask), (answer,) in map(model.case, range(2)):
             assert answer.shape == (*ids.shape, 16) == (point["batch"], point["length"], 16)
             assert mask[:, 0].all() and ids.max() <= 5 and np.isfinite(answer).all()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        CASES["positions"],
+        """_a = Range(s0, b, s1)  _b = Mul(_a, t)  _c = Unsqueeze(_b, v1)  _d = Range(s0, t, s1)
+        _i = Add(_c, _d)  _f = Flatten<axis = 2>(both)  y = Gather(_f, _i)""",
+        """_s = Concat<axis = 0>(bs, ns, v1)  _a = Range(s0, b, s1)  _r = Range(p, t, s1)
+        _t = Concat<axis = 0>(v1, v2)  _b = Unsqueeze(_a, _t)  _c = Expand(_b, _s)
+        _d = Unsqueeze(_r, v1)  _e = Expand(_d, _s)  _i = Concat<axis = -1>(_c, _e)
+        y = GatherND(both, _i)""",
+    ],
+    ids=["positions", "flattened", "pairs"],
+)
+def test_a_lookup_whose_indices_count_up_is_a_view(body, tmp_path):
+    model, _ = prepare(source_of(tmp_path, write(tmp_path, body)), tmp_path)
+    nodes = graph_of(tmp_path, Variant()).nodes
+    (x, cache), (expected,) = model.case(0)
+    values = {"x": x, "cache": cache}
+    for name, node in nodes.items():
+        given = [values[each] for each in node.inputs]
+        if node.kind is Kind.VIEW:
+            layout = at(Layout.dense(nodes[node.inputs[0]].shape).after(node.moves), POINT)
+            axes = (
+                address(runs, np.arange(n))
+                for runs, n in zip(layout.axes, layout.shape, strict=True)
+            )
+            places = sum(np.ix_(*map(np.broadcast_to, axes, layout.shape))) + layout.offset
+            values[name] = given[0].ravel()[places]
+        elif node.computed:
+            assert node.op == "concat"
+            values[name] = np.concatenate(given, 1)
+        elif node.file:
+            values[name] = np.fromfile(node.file, node.dtype)
+    np.testing.assert_array_equal(values[name], expected)
 
 
 def job_of(folder, fork_server, keys):

@@ -10,7 +10,6 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op as R
 
-from fusetune.passes.flattening import moves_of
 from fusetune.passes.rewriting import (
     Expr,
     Writer,
@@ -21,6 +20,7 @@ from fusetune.passes.rewriting import (
     scalar_of,
     shape_of,
 )
+from fusetune.passes.views import moves_of
 from fusetune.workloads.graph.nodes import BYTES
 
 

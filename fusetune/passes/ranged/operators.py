@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from tvm import relax
 from tvm.relax import op as R
 
@@ -16,7 +16,7 @@ from fusetune.passes.extents import as_expression, size_tensor, sliced
 from fusetune.passes.needs import broadcast, picked, require_at_most, require_equal
 from fusetune.passes.onnx_operators import Node
 from fusetune.passes.rewriting import Constant, Expr, dtype_of, shape_of
-from fusetune.sizes import Undecided, exact_quotient, is_varying, least, most, symbols_of
+from fusetune.sizes import Undecided, exact_quotient, is_varying, least, most
 
 _PAD_MODES = {b"reflect": "reflect", b"edge": "replicate", b"wrap": "circular"}
 
@@ -62,6 +62,14 @@ def _constant_of_shape(node: Node) -> Expr:
     value = node.attributes.get("value")
     fill = np.zeros((), "float32") if value is None else numpy_helper.to_array(value).reshape(())
     return R.broadcast_to(relax.const(fill, fill.dtype.name), node.inputs[0])
+
+
+def _eye_like(node: Node) -> Expr:
+    x, emit, code = node.inputs[0], node.emit, node.attributes.get("dtype")
+    rows, columns = (emit(R.arange(0, as_expression(n), 1, "int64")) for n in shape_of(x))
+    ahead = emit(R.subtract(columns, emit(R.expand_dims(rows, 1))))
+    ones = emit(R.equal(ahead, relax.const(node.attributes.get("k", 0), "int64")))
+    return R.astype(ones, helper.tensor_dtype_to_np_dtype(code).name if code else dtype_of(x))
 
 
 def _range(node: Node) -> Expr:
@@ -184,52 +192,6 @@ def _gather(node: Node) -> Expr:
     return R.take(x, emit(R.where(is_negative, emit(R.add(indices, count)), indices)), axis)
 
 
-def _resize(node: Node) -> Expr:
-    x, shape, attributes = node.inputs[0], shape_of(node.inputs[0]), node.attributes
-    axes, sizes = attributes.get("axes", range(len(shape))), node.inputs[3] or None
-    new = [*shape]
-    for place, axis in enumerate(axes):
-        new[axis] = sizes[place] if sizes else _scaled(shape[axis], node, place)
-    for before, after in zip(shape[:2], new[:2], strict=False):
-        if symbols_of((before, after)):
-            require_equal(before, after)
-    if not symbols_of((shape[2:], new[2:])):
-        if sizes:
-            node.inputs[3] = relax.const([1 if is_varying(n) else n for n in sizes], "int64")
-        return node.as_tvm_does()
-    mode = attributes.get("coordinate_transformation_mode", b"half_pixel").decode()
-    is_plain = attributes.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
-    is_plain &= mode not in ("tf_crop_and_resize", "half_pixel_symmetric") and len(node.inputs) > 2
-    if not is_plain or attributes.get("antialias") or len(shape) > 4 or [*shape[:2]] != new[:2]:
-        raise Undecided(f"with its settings, it needs fixed sizes in place of {[*shape]} to {new}")
-    method = attributes.get("mode", b"nearest").decode().replace("nearest", "nearest_neighbor")
-    height = [1] * (4 - len(shape))
-    image = R.image.resize2d(
-        node.emit(R.reshape(x, (*shape[:2], *height, *shape[2:]))),
-        relax.ShapeExpr([*height, *new[2:]]),
-        method=method,
-        coordinate_transformation_mode=mode,
-        rounding_method=attributes.get("nearest_mode", b"round_prefer_floor").decode(),
-        cubic_alpha=attributes.get("cubic_coeff_a", -0.75),
-        cubic_exclude=attributes.get("exclude_outside", 0),
-    )
-    return R.reshape(node.emit(image), new)
-
-
-def _scaled(length: int, resize: Node, place: int) -> int:
-    """Return an axis's new length. TVM's operator is right only if the scale gives a whole one."""
-    scales = resize.inputs[min(2, len(resize.inputs) - 1)]
-    if not isinstance(scales, Constant):
-        raise Undecided("it needs constant scales")
-    scale = float(scales.value.numpy()[place])
-    if not symbols_of(shape_of(resize.inputs[0])[2:]) and not is_varying(length):
-        return int(np.float32(length) * np.float32(scale))
-    above, below = scale.as_integer_ratio()
-    if (whole := exact_quotient(length * above, below)) is None:
-        raise Undecided(f"it needs {scale:g} times {length} to be whole")
-    return whole
-
-
 def _pairwise(operator: Callable[[Expr, Expr], Expr]) -> Converter:
     def convert(node: Node) -> Expr:
         broadcast(map(shape_of, node.inputs))
@@ -246,6 +208,7 @@ def _mean(node: Node) -> Expr:
 RANGED: Mapping[str, Converter] = {
     "ConstantOfShape": Converter(_constant_of_shape, [0]),
     "Expand": Converter(_expand, [1]),
+    "EyeLike": Converter(_eye_like),
     "Flatten": Converter(_flatten),
     "Gather": Converter(_gather),
     "Max": _pairwise(R.maximum),
@@ -254,7 +217,6 @@ RANGED: Mapping[str, Converter] = {
     "Pad": Converter(_pad, [1, 3]),
     "Range": Converter(_range, [0, 1, 2]),
     "Reshape": Converter(_reshape, [1]),
-    "Resize": Converter(_resize, [3]),
     "Slice": Converter(_slice, [1, 2, 3, 4]),
     "Split": Converter(_split, [1]),
     "Squeeze": Converter(_squeeze, [1]),
