@@ -93,6 +93,8 @@ def match_attention(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step |
     size, dtype = graph.nodes[first.inputs[0]].shape[-1], graph.nodes[first.inputs[0]].dtype
     batch = leading[1] if len(leading) > 2 else 1
     heads = math.prod(leading) // batch
+    if is_varying(heads):  # as when the graph has merged them with the batch
+        batch, heads = batch * heads, 1
     lines_up = (
         softmax.size == first.size
         and softmax.shape[-1] == kv_length
@@ -171,7 +173,7 @@ def _operand(
 def _without_repeats(k: Layout, v: Layout) -> tuple[Layout, Layout]:
     """Return k and v with one of each run of heads that both of them repeat."""
     lasts = [layout.axes[1][-1] if layout.axes[1] else (1, 0) for layout in (k, v)]
-    group = math.gcd(*(1 if stride else extent for extent, stride in lasts))
+    group = math.gcd(*(extent if stride == 0 else 1 for extent, stride in lasts))
     batch, heads, *rest = k.shape
     moves: Moves = (
         ("reshape", (batch, heads // group, group, *rest)),

@@ -9,6 +9,7 @@ from fusetune.devices.host import host_cpu
 from fusetune.operators.attention.fused import FusedAttention
 from fusetune.operators.attention.workload import Attention
 from fusetune.sizes import Symbol
+from fusetune.workloads.graph.nodes import Kind
 from tests.support.cases import random_config
 from tests.support.ranged_steps import Nodes, check_bounds, compiled, drawn, result
 from tests.support.ranges import space_at
@@ -72,6 +73,43 @@ def test_keys_are_skipped_only_if_the_mask_of_that_call_hides_them():
         assert np.isnan(y.reshape(2, 53, 6, 24)[1, :, 3:, -1]).all()
 
 
+@pytest.mark.parametrize(
+    ("past", "diagonal", "is_tested"), [(0, 0, False), (0, 1, True), (3, 0, True)]
+)
+def test_a_slice_of_a_constant_mask_is_trusted_only_if_every_slice_is_causal(
+    tmp_path, past, diagonal, is_tested
+):
+    n, file, keys = Nodes(), tmp_path / "mask", LENGTH + past
+    np.where(np.tri(303, k=diagonal), 0, -np.inf).astype("float32").tofile(file)
+    table = n.add("constant", Kind.CONSTANT, (303, 303), file=str(file))
+    mask = n.slice(n.slice(table, 0, 0, LENGTH), 1, 0, keys)
+    scores = n.matmul(n.input(BATCH, 2, LENGTH, 8), n.input(BATCH, 2, 8, keys))
+    n.matmul(n.row("softmax", n.map("add", scores, mask)), n.input(BATCH, 2, keys, 8))
+    kernel = n.kernel()
+    assert (kernel.scores_are_causal, kernel.checks_diagonal) == (True, is_tested)
+
+
+def test_heads_that_are_merged_with_the_batch_count_as_the_batch():
+    n = Nodes()
+    q, k, v = (n.permute(n.input(LENGTH, BATCH * 3, 8), 1, 0, 2) for _ in "qkv")
+    n.matmul(n.row("softmax", n.matmul(q, n.permute(k, 0, 2, 1))), v)
+    kernel, target = n.kernel(), host_cpu(2)
+    assert kernel.tuned_as.scores_shape == (BATCH * 3, 1, LENGTH, LENGTH)
+    config = space_at(kernel.tuned_as, target, {"batch": 1, "length": 1}).default
+    check_everywhere(kernel, target, {**config, "vectors_along": "features", "thread_count": 2})
+
+
+def test_a_spec_whose_keys_follow_its_length_is_causal_at_every_size():
+    values = {name: key.default for name, key in Attention.keys.items()}
+    values |= {"batch": 1, "heads": 2, "length": LENGTH, "head_size": 8, "causal": "true"}
+    attention = Attention.from_spec(values, host_cpu(1))
+    assert attention.problems() == []
+    assert attention.at_sizes({"length": 5}) == Attention(1, 2, 2, 5, 5, 8, causal="top_left")
+    values |= {"kv_length": Symbol("kv_length", 1, 2**25).size}
+    problems = Attention.from_spec(values, host_cpu(1)).problems()
+    assert [each.key for each in problems] == ["kv_length", "causal"]
+
+
 def random_attention(rng):
     kv_heads, compute_dtype = rng.choice([1, 2, 3]), rng.choice(["", "", "", "bfloat16", "int8"])
     length = rng.choice([LENGTH, LENGTH, LENGTH, 1, 21])
@@ -90,7 +128,7 @@ def random_attention(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [2, 9])
+@pytest.mark.parametrize("seed", [9, 23])
 def test_a_config_from_any_size_is_right_at_every_other(seed):
     rng, target = random.Random(seed), host_cpu(2)
     attention = random_attention(rng)

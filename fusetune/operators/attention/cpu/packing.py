@@ -18,7 +18,6 @@ from fusetune.operators.attention.cpu.arrays import FLOAT, Matrix, Rows
 from fusetune.operators.attention.cpu.blocking import Blocking
 from fusetune.operators.attention.quantising import LEVELS, WEIGHT_LEVELS
 from fusetune.operators.gemm.quantising import TINY
-from fusetune.sizes import least, most
 from fusetune.spaces.codegen import dots
 from fusetune.spaces.codegen.functions import Functions
 from fusetune.spaces.codegen.vector import (
@@ -165,7 +164,8 @@ class Packer:
                 v.memory.store(at, words.across(vectors))
 
         def rows(key: Expr, keys: Expr) -> None:
-            switch(keys, range(least(keys) or 1, most(keys) + 1), partial(row, key))
+            counts = [keys] if isinstance(keys, int) else range(1, words.dot.steps)
+            switch(keys, counts, partial(row, key))
 
         each_run(self._keys, words.dot.steps, rows)
 
