@@ -72,7 +72,7 @@ class Conv(Workload):
         ]
         if max(self.stride) > 1:
             words.append(f"stride={_by(self.stride)}")
-        if any(self.padding):
+        if set(self.padding) != {0}:
             words.append(f"padding={','.join(map(str, self.padding))}")
         if max(self.dilation) > 1:
             words.append(f"dilation={_by(self.dilation)}")
@@ -214,9 +214,6 @@ class Conv(Workload):
             )
             if count % self.groups
         ]
-        if symbols_of(self.padding):
-            message = "with a stride, `same` depends on a size that varies. Give numbers."
-            return [*found, Problem("padding", message)]
         if max(self.padding) > _MOST_PADDING:
             message = (
                 f"the padding comes to {max(self.padding)}, and can be at most {_MOST_PADDING}."
