@@ -59,7 +59,6 @@ def ranged_job(seed, folder, fork_server):
         f"workload: {{op: graph, onnx: model.onnx, sizes: {{{ranges}}}}}\n"
         "target: {kind: cpu, threads: 2}"
     )
-    print(signature, ranges, body)
     return read_plan(folder / "spec.yaml", fork_server=fork_server).jobs[0], axes
 
 
@@ -70,10 +69,29 @@ def test_a_random_network_is_right_at_several_sizes(seed, tmp_path, fork_server)
     config = {**job.space.default, **(AS_WRITTEN if seed % 3 == 2 else {})}
     program = job.decisions.program(config)
     unmatched = [program.label(step) for step in program.steps if step.kernel.op == "tir"]
-    print(unmatched)
     assert not [label for label in unmatched if "conv" in label]
     with job.runner(fork_server) as runner:
         candidate = runner.build(config).result()
         larger = ({name: n + rng.randint(1, 7) for name, n in axes.items()} for _ in range(2))
         points = [{"batch": batch, **each} for batch, each in enumerate((axes, *larger), 1)]
         assert not job.failure_at(points, candidate, fork_server)
+
+
+@pytest.mark.slow
+def test_ceil_mode_and_resizing_suit_every_size(tmp_path, fork_server):
+    window = "kernel_shape = [3], strides = [3], ceil_mode = 1"
+    body = f"""
+    a = MaxPool<{window}, pads = [1, 1]>(x)
+    b = AveragePool<{window}, pads = [1, 1], count_include_pad = 1>(x)
+    c = AveragePool<{window}, count_include_pad = 1>(x)
+    scales = Constant<value = float[3] {{1, 1, 7}}>()
+    d = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, "", scales)
+    y = Concat<axis = 2>(a, b, c, d)
+    """
+    onnx_models.write(tmp_path / "model.onnx", "(float[1, 2, n] x) => (y)", body, opset=19)
+    workload = "workload: {op: graph, onnx: model.onnx, sizes: {n: 3..40}}"
+    (tmp_path / "spec.yaml").write_text(f"{workload}\ntarget: {{kind: cpu, threads: 1}}")
+    (job,) = read_plan(tmp_path / "spec.yaml", fork_server=fork_server).jobs
+    with job.runner(fork_server) as runner:
+        candidate = runner.build(job.space.default).result()
+        assert not job.failure_at([{"n": n} for n in (3, 4, 5, 40)], candidate, fork_server)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -46,8 +47,35 @@ def _padded_as_same(fill: float | None, node: Node) -> Expr:
         raise Undecided(f"its padding depends on {next(filter(is_varying, totals))}")
     for each in totals:
         require_at_most(0, each)
+    _pad_input(node, before, after, fill)
+    return node.as_tvm_does()
+
+
+def _pad_input(node: Node, before: Sequence[int], after: Sequence[int], fill: float) -> None:
+    x = node.inputs[0]
     inputs = onnx_input([x, [0, 0, *before, 0, 0, *after], relax.const(fill, dtype_of(x))])
     node.inputs[0] = node.emit(RANGED["Pad"].convert(replace(node, inputs=inputs, attributes={})))
+
+
+def _pool(fill: float | None, node: Node) -> Expr:
+    """Replace `ceil_mode` with more padding, since Relax can't rewrite the size that TVM gives it.
+
+    The last window must start within x, so that padding is shorter than a window.
+    """
+    attributes, size = node.attributes, shape_of(node.inputs[0])[2:]
+    assert isinstance(attributes, dict)
+    if not (symbols_of(size) and attributes.pop("ceil_mode", 0)):
+        return _padded_as_same(fill, node)
+    if attributes.get("auto_pad", b"").startswith(b"SAME"):  # whose windows end with the padding
+        return _padded_as_same(fill, node)
+    rank, pads = len(size), [*attributes.get("pads", [0] * 2 * len(size))]
+    strides, dilations = (attributes.get(key, [1] * rank) for key in ("strides", "dilations"))
+    axes = zip(pads[rank:], attributes["kernel_shape"], strides, dilations, strict=True)
+    more = [max(0, min(s - 1, (k - 1) * d - after)) for after, k, s, d in axes]
+    if any(more) and attributes.pop("count_include_pad", 0) and any(pads):
+        _pad_input(node, pads[:rank], pads[rank:], 0)  # which counts, and what lies beyond doesn't
+        pads = [0] * 2 * rank
+    attributes["pads"] = [*pads[:rank], *map(operator.add, pads[rank:], more)]
     return node.as_tvm_does()
 
 
@@ -132,8 +160,8 @@ def _by_tvm(
 
 
 WINDOWS: Mapping[str, Converter] = {
-    "AveragePool": Converter(partial(_padded_as_same, None)),
+    "AveragePool": Converter(partial(_pool, None)),
     "Conv": Converter(partial(_padded_as_same, 0)),
-    "MaxPool": Converter(partial(_padded_as_same, -math.inf)),
+    "MaxPool": Converter(partial(_pool, -math.inf)),
     "Resize": Converter(_resize, [3]),
 }
