@@ -90,6 +90,7 @@ def source_of(folder, path, sizes=SIZES, **keys):
     return Source(folder, onnx=path, sizes=sizes, point=POINT, **keys)
 
 
+@pytest.mark.slow
 def test_every_operator_agrees_with_onnxruntime_across_the_ranges(tmp_path):
     path = write(tmp_path, *CASES.values())
     run = in_float64(import_onnx(source_of(tmp_path, path), tmp_path))
