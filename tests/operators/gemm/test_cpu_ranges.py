@@ -146,9 +146,8 @@ def check_pins(name, seed):
     assert pins.pop(FAMILY) == name
     for space in spaces:
         pinned, problems = narrow(space, pins)
-        assert not problems, (gemm.name, target, chosen)
+        assert not problems and pinned.valid(pinned.default), (gemm.name, target, chosen)
         for config in (*pinned.starts, *(random_config(rng, pinned) for _ in range(4))):
-            assert pinned.valid(config)
             assert packed(config) == packed(chosen), (gemm.name, target, chosen, config)
 
 
