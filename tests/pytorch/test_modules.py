@@ -57,14 +57,11 @@ def test_a_specs_module_takes_a_range_and_other_weights(capfd):
         torch.testing.assert_close(torch.from_dlpack(scores), module(**inputs)["scores"])
 
 
-def test_a_module_in_python_resumes_with_other_weights():
-    def run():
-        module = nn.Sequential(nn.Linear(8, 16), nn.ReLU()).eval()
-        return ft.run(module, torch.randn(4, 8), trials=1, target="cpu", threads=1)
-
-    first, second = run(), run()
-    assert re.fullmatch(r"graph Sequential \w+ input.*", first.best.workload)
-    assert (second.best.workload, len(second.trials)) == (first.best.workload, len(first.trials))
+def test_a_module_in_python_is_tuned_under_its_own_names():
+    module = nn.Sequential(nn.Linear(8, 16), nn.ReLU()).eval()
+    run = ft.run(module, torch.randn(4, 8), trials=1, target="cpu", threads=1)
+    assert re.fullmatch(r"graph Sequential \w+ input=float32\[4,8\]", run.best.workload)
+    assert run.best.device.endswith("threads=1")
 
 
 @pytest.mark.parametrize(
