@@ -71,6 +71,8 @@ from fusetune.workloads.user_files import load_name
 
 # Relative tolerances. A model gets that of the coarsest type that it computes in.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+# Rounding errors grow from layer to layer, and the reference has its own, being float32 too.
+_DEEP, _DEEP_TOLERANCE = 100, 1e-3  # beyond this many matmuls in a row
 _IMPORTED = "imported"  # the file that `models_at` reads
 
 
@@ -122,7 +124,10 @@ def _prepare(
     if convolves and narrow_dtype and narrow_dtype not in dtypes:  # they are narrowed only later
         dtypes.add(narrow_dtype)
         script += narrow_dtype
-    tolerance = source.tolerance or max(_TOLERANCES.get(each, 1e-4) for each in ("", *dtypes))
+    least = _DEEP_TOLERANCE if _depth(module) > _DEEP else _TOLERANCES["float32"]
+    tolerance = source.tolerance or max(
+        least, *(_TOLERANCES.get(each, 0) for each in ("", *dtypes))
+    )
 
     cases = CaseWriter(imported, source, inputs, outputs).write_first(tolerance, folder)
     if symbols:
@@ -211,6 +216,15 @@ def _defined_symbols(inputs: Sequence[Argument]) -> tuple[Symbol, ...]:
             "couldn't tell its value. Give the range to such an axis, and write the others by it."
         )
     return symbols
+
+
+def _depth(module: Any) -> int:
+    """Return the most matmuls that lie on one path through the model."""
+    depths: dict[Any, int] = {}
+    for variable, value in bindings(module["main"]):
+        before = max((depths.get(each, 0) for each in relax.analysis.free_vars(value)), default=0)
+        depths[variable] = before + (op_of(value) == "matmul")
+    return max(depths.values(), default=0)
 
 
 def _has_convolutions(module: Any) -> bool:
