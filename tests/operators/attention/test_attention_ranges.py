@@ -44,6 +44,7 @@ def decoder(mask_rows):
     return n.kernel()
 
 
+@pytest.mark.slow
 def test_a_step_of_decoding_is_one_kernel_for_every_size():
     kernel, target = decoder(mask_rows=1), host_cpu(2)
     assert kernel.tuned_as.scores_shape == (BATCH, 6, LENGTH, PAST + LENGTH)
