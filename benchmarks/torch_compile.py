@@ -1,6 +1,6 @@
 """Time `torch.compile` with fusetune against Inductor with freezing on, on models of the zoo.
 
-It needs the torch extra and transformers. Both rivals run in turn in one process, on the same
+It needs torch, its extra and transformers. Both rivals run in turn in one process, on the same
 tensors. Tuning resumes from `--results`, and Inductor's compiled code is cached beside it.
 """
 

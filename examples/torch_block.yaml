@@ -1,4 +1,4 @@
-# It needs the torch extra: uv run --extra torch tune run examples/torch_block.yaml
+# It needs PyTorch: uv run --extra torch --with torch tune run examples/torch_block.yaml
 workload:
   op: graph
   torch: torch_block.py:build

@@ -41,4 +41,5 @@ def require_onnx() -> None:
 def require_torch() -> None:
     needed = ("torch", "onnxscript", "onnx", "onnxruntime")
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-        raise InputError(f"a PyTorch module needs {', '.join(missing)}. {install_hint('torch')}")
+        remedy = f"{install_hint('torch')} PyTorch itself is apart: `pip install torch`."
+        raise InputError(f"a PyTorch module needs {', '.join(missing)}. {remedy}")
