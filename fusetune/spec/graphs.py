@@ -26,7 +26,7 @@ from fusetune.parsing import usual_key, usual_name
 from fusetune.passes.decisions import Decisions
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.workers import ForkServer
-from fusetune.sizes import Point
+from fusetune.sizes import Point, symbols_of
 from fusetune.spaces.family import FAMILY, Family
 from fusetune.spaces.knob import Knob
 from fusetune.spaces.space import Config, Space
@@ -45,6 +45,7 @@ from fusetune.tuning.ranges.model import RangedModelJob
 from fusetune.workloads.graph.kernels import Fallback
 from fusetune.workloads.graph.outline import Source
 from fusetune.workloads.graph.precisions import PRECISIONS
+from fusetune.workloads.ranges import Ranges
 from fusetune.workloads.workload import Kernel, Workload
 
 # The prefixes of the pins on graph decisions.
@@ -175,8 +176,9 @@ def graph_jobs(
     every = model_families(target.kind)
     # Only the kernels are built on Dask. The model's own build needs the weights, and mostly links.
     make: Callable[..., ModelJob] = ModelJob
-    if source.ranges:
-        make = partial(RangedModelJob, ranges=source.ranges, kernel_job_at=kernel_job_at)
+    if source.ranges and (free := symbols_of(decisions.model.ranged)):  # the import ties others
+        ranges = Ranges({k: typical for k, typical in source.ranges.typical.items() if k in free})
+        make = partial(RangedModelJob, ranges=ranges, kernel_job_at=kernel_job_at)
     job = make(
         setup,
         every,

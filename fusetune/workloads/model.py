@@ -16,6 +16,7 @@ from fusetune.arrays import Argument, Array
 from fusetune.devices.cpu import Cpu
 from fusetune.devices.interface import Baseline, Buffer, Device, Tolerance
 from fusetune.devices.target import CpuTarget, Target
+from fusetune.sizes import symbols_of
 from fusetune.workloads.accuracy import Accuracy
 from fusetune.workloads.cases import read_case, read_case_file, scaled_tolerance
 from fusetune.workloads.onnx_baseline import onnxruntime_baseline
@@ -79,7 +80,11 @@ class Model(Workload):
     @cached_property
     def name(self) -> str:
         kind = [QUANTISED] if self.is_quantised else []
-        return " ".join(["graph", self.slug, self.digest, *kind, *map(str, self.inputs[:3])])
+        shown = symbols_of(self.ranged[:3][: len(self.inputs)])
+        hidden = [f"{k}={v}" for k, v in self.point if k not in (each.name for each in shown)]
+        return " ".join(
+            ["graph", self.slug, self.digest, *kind, *map(str, self.inputs[:3]), *hidden]
+        )
 
     def case(self, seed: int) -> Case:
         return read_case(self.stored_cases, seed, len(self.inputs))

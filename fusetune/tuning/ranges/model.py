@@ -36,7 +36,7 @@ class RangedModelJob(RangedJob, ModelJob):
 
     @property
     def exported_name(self) -> str:
-        return replace(self.decisions.model, inputs=self.signature[0]).name
+        return replace(self.decisions.model, inputs=self.signature[0], point=()).name
 
     def kernel_configs(self, config: Config) -> Configs:
         main = self.decisions.program(config).main_kernels()
