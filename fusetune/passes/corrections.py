@@ -63,8 +63,8 @@ def _group_norm(writer: Writer, norm: Expr) -> Expr:
     x, axes = _in_groups(writer, norm, x)
     x = emit(R.subtract(x, emit(R.mean(x, axes, True))))
     variance = emit(R.mean(emit(R.multiply(x, x)), axes, True))
-    factor = emit(R.rsqrt(emit(R.add(variance, relax.const(attrs.epsilon, dtype)))))
-    y = emit(R.reshape(emit(R.multiply(x, factor)), shape))
+    deviation = emit(R.sqrt(emit(R.add(variance, relax.const(attrs.epsilon, dtype)))))
+    y = emit(R.reshape(emit(R.divide(x, deviation)), shape))
     at = attrs.channel_axis % len(shape)
     for is_used, join, operand in ((attrs.scale, R.multiply, scale), (attrs.center, R.add, shift)):
         column = emit(R.reshape(operand, (shape[at], *[1] * (len(shape) - at - 1))))

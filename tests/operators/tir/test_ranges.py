@@ -208,7 +208,7 @@ def _check_on_a_gpu(folder, names):
 @pytest.mark.slow
 def test_on_the_emulated_gpu(on_stand_in, tmp_path):
     names = os.environ.get("NAMES", "running_sum").split()
-    on_stand_in(_check_on_a_gpu, tmp_path, names, STAND_IN_BUILDS=str(tmp_path))
+    on_stand_in(_check_on_a_gpu, tmp_path, names, folder=tmp_path)
 
 
 def test_at_a_point_it_is_a_workload_of_its_own(tmp_path):

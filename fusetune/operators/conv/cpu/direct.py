@@ -106,7 +106,7 @@ def _row_starts(tiling: Tiling, pixels: Runs, first: Expr, height: int, offset: 
         if symbols_of(extents) and least(extents[-1]) >= height > 2:
             return _across_one_end(pixels, first, height, offset)
         if symbols_of(extents[1:]):
-            rows = unravel_run(first, height, extents)
+            rows, strides = unravel_run(first, height, extents), tuple(map(opaque, strides))
             return [let(sum(map(mul, places, strides)) + offset) for places in rows]
         return [let(address(pixels, let(first + row)) + offset) for row in range(height)]
     start = let(address(pixels, first) + offset)

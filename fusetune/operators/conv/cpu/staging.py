@@ -84,11 +84,12 @@ def unravel_run(first: Expr, count: int, shape: Shape) -> Iterator[list[Expr]]:
         yield from (unravel(let(first + n), shape) for n in range(count))
         return
     yield (places := unravel(let(first), shape))
+    extents = [*map(opaque, shape)]
     for _ in range(count - 1):
         places, carry = [*places], index(1)
         for axis in reversed(range(len(shape))):
             place = places[axis] + carry
-            wraps = tirx.const(False) if axis == 0 else place >= index(shape[axis])
+            wraps = tirx.const(False) if axis == 0 else place >= index(extents[axis])
             places[axis] = opaque(tirx.Select(wraps, index(0), place))
             carry = wraps.astype("int64")
         yield places
