@@ -67,7 +67,9 @@ def _from_tir(program: Program, target: Target, folder: Path, sources: bool) -> 
     for name in ("host.o", *listings):
         module.write_to_file(str(folder / name))
     if isinstance(target, CudaTarget) and module.imports:
-        compiled = compile_cubin(module.imports[0].inspect_source(), target.build_arch, folder)
+        # Stored results know this library by a digest of its bytes.
+        source = module.imports[0].inspect_source()
+        compiled = compile_cubin(source, target.build_arch, folder, verbatim=True)
         return _link_with_cubin(stub.kernel_table_of(module), compiled.path, target)
     link(folder / "kernel.so", [folder / "host.o"], target.cross)
     return folder / "kernel.so"

@@ -17,6 +17,9 @@ from fusetune.errors import FusetuneError, InputError, install_hint
 
 _FLAGS = ("--std=c++17", "--ptxas-options=-v")
 _COMPILATION_ERROR = 6  # nvrtcResult. No source causes any of the others.
+# TVM's preamble includes this header for every kernel, and NVRTC spends most of a second on it.
+_TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s*namespace std \{[^{}]*\}")
+_INTEGER_ALIAS = re.compile(r"using cuda::std::u?int\d+_t;")
 
 
 class CompileError(Exception):
@@ -65,6 +68,12 @@ def needs_headers(source: str) -> bool:
     return "#include" in source
 
 
+def without_unused_traits(source: str) -> str:
+    """Return TVM's source without C++'s type traits, unless it uses them. No kernel changes."""
+    trimmed = _TYPE_TRAITS.sub("", source)
+    return source if "std::" in _INTEGER_ALIAS.sub("", trimmed) else trimmed
+
+
 def find_compiler(headers: bool = True, cuda_major: int = CUDA_MAJOR) -> str:
     """Return "nvrtc" or "nvcc", whichever is installed at version `cuda_major` or earlier.
 
@@ -78,9 +87,18 @@ def find_compiler(headers: bool = True, cuda_major: int = CUDA_MAJOR) -> str:
 
 
 def compile_cubin(
-    source: str, arch: str, folder: Path, compiler: str | None = None, cuda_major: int = CUDA_MAJOR
+    source: str,
+    arch: str,
+    folder: Path,
+    compiler: str | None = None,
+    cuda_major: int = CUDA_MAJOR,
+    verbatim: bool = False,
 ) -> Cubin:
-    """Write kernel.cu and kernel.cubin into `folder`."""
+    """Write kernel.cu and kernel.cubin into `folder`.
+
+    Unless `verbatim`, a slow header is left out. That changes a cubin's bytes, but not its code.
+    """
+    source = source if verbatim else without_unused_traits(source)
     path, cubin, headers = folder / "kernel.cu", folder / "kernel.cubin", needs_headers(source)
     path.write_text(source, "utf-8")
     if (compiler or find_compiler(headers, cuda_major)) == "nvcc":

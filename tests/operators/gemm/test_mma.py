@@ -14,7 +14,7 @@ from tvm import te
 
 import fusetune
 from fusetune.arrays import ITEM_BYTES
-from fusetune.devices.cuda.compiler import compile_cubin
+from fusetune.devices.cuda.compiler import compile_cubin, without_unused_traits
 from fusetune.operators.gemm.mma.factors import MmaShape, Resources, factor_space
 from fusetune.operators.gemm.mma.plain import MMA_SCHEDULE, PLAIN
 from fusetune.operators.gemm.mma.schedule import device_program, gemm_function
@@ -84,6 +84,14 @@ CONFIG = {**FACTORS, "shared_scope": "shared"}
 
 def program_of(schedule):
     return device_program(schedule, MmaShape.of(SMALL), H100, CONFIG)
+
+
+def test_tvms_source_loses_the_type_traits_unless_it_uses_them():
+    source = MMA.lower(SMALL, H100, CONFIG | PLAIN).source
+    assert "cuda/std/type_traits" in source
+    assert "cuda/std/type_traits" not in without_unused_traits(source)
+    using = f"{source}static_assert(std::is_same_v<int, int>);"
+    assert without_unused_traits(using) == using
 
 
 def test_a_missing_barrier_in_tvms_source_is_caught(emulated):
