@@ -1,20 +1,24 @@
 import fcntl
+import gc
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from fusetune.runners import workers
 from fusetune.runners.workers import ForkServer
-from tests.support import driver
-from tests.support.commands import Project
+from tests.support import brief, driver
+from tests.support.commands import Project, start_fork_server
 from tests.support.gpus import REAL_GPU, Gpu
 
 _PROCESSES = "tests.support.driver.processes"
@@ -24,6 +28,37 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
 # The tests start hundreds of processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# OpenBLAS's threads would spin for a while in each of those, on a core that another test needs.
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make is there to stay, so the collector needn't go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _shared_folder(tmp_path_factory, name):
+    """One for all of pytest's processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_work(tmp_path_factory):
+    """Imports are made once, and the same code is compiled once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COMPILED_FOLDER", str(_shared_folder(tmp_path_factory, "compiled")))
+        warmly = SimpleNamespace(Popen=start_fork_server, DEVNULL=subprocess.DEVNULL)
+        patch.setattr(workers, "subprocess", warmly)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -40,9 +75,7 @@ def project(tmp_path):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """Built once for all of pytest's processes, which then share its translated kernels too."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "stand-in"
-    folder.mkdir(exist_ok=True)
+    folder = _shared_folder(tmp_path_factory, "stand-in")
     with (folder / "environment.json").open("a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if not file.seek(0, os.SEEK_END):
@@ -98,10 +131,11 @@ def gpu(request):
 
 @pytest.fixture(scope="session")
 def bare_python(tmp_path_factory):
-    """One that has only numpy and pyarrow."""
+    """One that has only numpy and pyarrow, and that times briefly unless FULL_TIMINGS is set."""
     folder = tmp_path_factory.mktemp("bare")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     for name in ("numpy", "pyarrow"):
         (packages / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
+    shutil.copy(brief.__file__, packages / "sitecustomize.py")
     return folder / "bin/python"

@@ -54,24 +54,26 @@ def test_it_is_right_with_readable_decisions_and_fused_patterns(name, tmp_path, 
     assert [step.kernel.op for step in program.steps].count("attention") == len(softmaxes)
 
 
-def test_a_decoder_decides_once_for_all_its_layers(tmp_path, fork_server):
-    job = job_of("smollm2", tmp_path, fork_server)
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, fork_server):
+    return job_of("smollm2", tmp_path_factory.mktemp("decoder"), fork_server)
+
+
+def test_a_decoder_decides_once_for_all_its_layers(job):
     names = [knob.name for knob in job.space.knobs]
     assert "combine.model.model.layers.N.self_attn" in names
     assert not [name for name in names if re.search(r"layers\.1\b", name)]
 
 
 @pytest.mark.slow
-def test_a_value_that_is_recomputed_needs_no_kernel_of_its_own(tmp_path, fork_server):
-    job = job_of("smollm2", tmp_path, fork_server)
+def test_a_value_that_is_recomputed_needs_no_kernel_of_its_own(job, fork_server):
     every = {**job.space.default, **dict.fromkeys(job.decisions.recomputed, True)}
     stored, recomputed = (job.decisions.program(each).fused for each in (job.space.default, every))
     assert recomputed - stored
     assert not failures(job, fork_server, [every])
 
 
-def test_the_names_of_the_last_release_still_pin(tmp_path, fork_server):
-    job = job_of("smollm2", tmp_path, fork_server)
+def test_the_names_of_the_last_release_still_pin(job):
     pins = {"combine.model.model.layers.0.input_layernorm.multiply": "val_41+val_55"}
     space, problems = job.decisions.space({**pins, "fuse.val_N.matmul": False})
     assert not problems
@@ -79,7 +81,6 @@ def test_the_names_of_the_last_release_still_pin(tmp_path, fork_server):
     assert not space.default["fuse.model.model.layers.N.self_attn.q_proj.matmul"]
 
 
-def test_which_matmul_takes_a_gates_activation_is_probed(tmp_path, fork_server):
-    job = job_of("smollm2", tmp_path, fork_server)
+def test_which_matmul_takes_a_gates_activation_is_probed(job):
     doubtful = dict(job.decisions.doubtful(job.space, job.space.default))
     assert doubtful["fuse.model.model.layers.N.mlp.act_fn.silu"] is False

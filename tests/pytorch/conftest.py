@@ -12,7 +12,7 @@ from tests.support import tune, warm
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick():
+def quick(shared_work):
     """Fork servers start from this process's imports, and timings are brief."""
     torch.set_num_threads(1)
     tune.time_briefly()

@@ -155,12 +155,13 @@ def test_a_run_and_its_report_say_when_other_programs_took_the_processors(projec
     project.write(
         "workload: {op: gemm, m: 1024, n: 1024, k: 1024}\ntarget: {kind: cpu, threads: 1}"
     )
+    project.tune("check", "spec.yaml")  # so that the others needn't spin through imports or builds
     spin = [sys.executable, "-c", "while True: pass"]
     others = [
         subprocess.Popen(spin, start_new_session=True) for _ in range(2 * len(host.allowed_cpus()))
     ]
     try:
-        _, err = project.tune("run", "spec.yaml", "--trials", "2")
+        _, err = project.tune("run", "spec.yaml", "--trials", "1")
     finally:
         for process in others:
             process.kill()

@@ -7,13 +7,15 @@ import os
 import subprocess
 import sys
 import time
+from multiprocessing.reduction import send_handle
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 
 import fusetune
-from fusetune.runners.workers import ForkServer
+from fusetune.runners.workers import ForkServer, Worker
 
 ROOT = Path(__file__).parents[2]
 SMALL = "workload: {op: gemm, m: 24, n: 40, k: 32}\ntarget: {kind: cpu, threads: 1}\n"
@@ -28,6 +30,24 @@ def _warm(libraries):
         started = ForkServer("tests.support.warm")
     atexit.register(started.close)
     return started
+
+
+def start_fork_server(command, pass_fds, env, stdout, **options):
+    """In place of subprocess.Popen: the usual fork server starts as a fork of the warm process."""
+    if "fusetune.runners.build" not in command:
+        return subprocess.Popen(command, pass_fds=pass_fds, env=env, stdout=stdout, **options)
+    worker, (control,) = Worker(_warm(env.get(_LIBRARIES, ""))), pass_fds
+    arguments = command[command.index(str(control)) + 1 :]
+    worker.call("tests.support.warm:order", arguments, Path.cwd(), env, stdout.name, limit_s=240)
+    connection = worker.start()
+    connection.send(("tests.support.warm:serve", None))
+    send_handle(connection, control, None)
+
+    def wait():
+        connection.poll(240)  # it never answers, but closes as the process ends
+        worker.close()
+
+    return SimpleNamespace(kill=worker.close, wait=wait)
 
 
 def _checked(wanted, status, out, err):

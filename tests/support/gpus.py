@@ -13,22 +13,14 @@ from fusetune.devices.library import Library
 from fusetune.devices.opencl.discovery import find_opencl
 from fusetune.devices.target import CudaTarget
 from fusetune.errors import CandidateError, InputError
-from fusetune.runners.harness import Harness
 from fusetune.runners.protocol import Limits, Setup
 from fusetune.runners.workers import ForkServer, Worker, WorkerError
 from fusetune.spaces.union import family_space
 from fusetune.tuning.job import Job
 
+_CHECKING = "tests.support.checking"
 REAL_GPU = find_gpu()
 H100 = CudaTarget.from_arch("sm_90a")
-
-
-def check_twice(setup, kernel, rounds_early):
-    """Runs in a worker."""
-    harness = Harness(setup)
-    call = harness.device.bind(kernel, harness.buffers)
-    for _ in range(2):
-        harness.check_call(call, ours=not rounds_early)
 
 
 class Gpu:
@@ -39,7 +31,7 @@ class Gpu:
         # Arrays then end within 16 bytes of an unreadable page.
         settings = {"STAND_IN_TAKES_SOURCE": "1", "STAND_IN_ALIGNMENT": "16"}
         with mock.patch.dict(os.environ, {**stand_in, **settings} if stand_in else {}):
-            self._fork_server = ForkServer("fusetune.runners.cubins")
+            self._fork_server = ForkServer(_CHECKING)
         self._worker, self._names = Worker(self._fork_server), itertools.count()
 
     def close(self):
@@ -57,7 +49,7 @@ class Gpu:
         kernel = Library(folder / "kernel.cubin", program.digest, None)
         setup = Setup(gemm, self.target, "warm")
         try:
-            self._worker.call(f"{__name__}:check_twice", setup, kernel, rounds_early, limit_s=120)
+            self._worker.call(f"{_CHECKING}:check_twice", setup, kernel, rounds_early, limit_s=120)
         except (CandidateError, WorkerError) as error:
             return str(error)
         return None

@@ -1,18 +1,14 @@
 """The `tune` command as the tests run it: with the faulty family on offer, and brief timings."""
 
+import importlib
+import sys
 from pathlib import Path
 
 from fusetune import cli
 from fusetune.operators.registry import FAMILIES
-from fusetune.runners import measurer
-from fusetune.tuning import tasks
-from fusetune.tuning.bundles import archive
+from tests.support.brief import time_briefly
 from tests.support.faulty import FAULTY
-
-
-def time_briefly():
-    measurer._TRIAL_S, measurer.CONFIRM_ROUNDS, tasks.CONFIRM_S = 0.03, 3, 0.2
-    measurer._PROFILE_ROUNDS, archive._XZ_PRESET = 3, 0
+from tests.support.remembering import remember
 
 
 def main():
@@ -24,4 +20,6 @@ def main():
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "run":
+        remember(importlib.import_module("fusetune.search.learned.predictor"), "shipped_trees")
     main()

@@ -16,10 +16,13 @@ from types import SimpleNamespace
 
 from fusetune.devices.linker import find_toolchain
 from fusetune.runners import fork_server, workers
-from fusetune.search.learned.predictor import shipped_trees
-from fusetune.tuning.standalone.objects import runtime_object
+from fusetune.search.learned import predictor
+from fusetune.tuning.standalone import objects
 from tests.support import preloaded, tune  # noqa: F401
+from tests.support.remembering import remember
 
+remember(predictor, "shipped_trees")
+remember(objects, "runtime_object")
 for _name in (
     "cli.run",
     "search.sampler",
@@ -30,8 +33,8 @@ for _name in (
 ):
     importlib.import_module(f"fusetune.{_name}")
 for _target in ("cpu", "cuda"):
-    shipped_trees(f"gemm on {_target}")
-    runtime_object(find_toolchain(None), _target)  # of an export's C library
+    predictor.shipped_trees(f"gemm on {_target}")
+    objects.runtime_object(find_toolchain(None), _target)  # of an export's C library
 
 
 def _become(environment, out, err):
@@ -56,6 +59,24 @@ def _forked_popen(command, pass_fds, env, stdout, stderr, **_):
     process = multiprocessing.get_context("fork").Process(target=serve)
     process.start()
     return SimpleNamespace(kill=process.kill, wait=process.join)
+
+
+_ordered = []
+
+
+def order(*settings):
+    """Runs in a worker, before `serve`."""
+    _ordered[:] = settings
+
+
+def serve(control):
+    """Turns a worker into a fork server, as `order` has described it."""
+    arguments, folder, environment, log = _ordered
+    os.chdir(folder)
+    sys.path[:] = environment["PYTHONPATH"].split(os.pathsep)
+    with Path(log).open("ab") as output:
+        _become(environment, output, output)
+    fork_server.main([str(control.detach()), *arguments])
 
 
 def _tune(words):

@@ -28,11 +28,11 @@ def has_cuda_12():
 
 @pytest.fixture
 def on_host(bare_python):
-    def start(project, *words):
+    def start(project, *words, **more):
         environment = {"PYTHONPATH": "", "PATH": "", "CUDA_HOME": str(header_folder().parent)}
         if "STAND_IN_FOLDER" in project.environment:
             environment.pop("PATH")  # the emulator needs g++
-        return project.start(*words, python=bare_python, program=(), **environment)
+        return project.start(*words, python=bare_python, program=(), **environment, **more)
 
     return start
 
@@ -149,7 +149,7 @@ def test_the_time_limit_holds_even_in_a_hang(project, on_host):
 def test_a_run_that_is_ended_resumes_with_nothing_lost_or_doubled(project, on_host, cause, status):
     project.write(SMALL)
     pack(project, 8)
-    run = on_host(project, "spec.pyz")
+    run = on_host(project, "spec.pyz", FULL_TIMINGS="1")  # so that it is still under way
     wait_until(lambda: len(list(project.folder.glob("spec-results/part-*"))) >= 2)
     family = psutil.Process(run.pid).children(recursive=True)
     run.send_signal(cause)

@@ -52,6 +52,7 @@ def test_a_server_that_is_killed_and_restarted_is_picked_up(fork_server, servers
 @pytest.mark.slow
 def test_servers_join_and_freeze_during_a_run(fork_server, servers, monkeypatch, trackers):
     monkeypatch.setattr(connection, "SILENCE_S", 3)
+    monkeypatch.setitem(connection.Connection._call_or_lose.__kwdefaults__, "limit_s", 5)
     tracker = getattr(servers, trackers)()
     first = servers.ours(tracker, "pool")
     tracker.wait_for("pool", 1)

@@ -34,7 +34,10 @@ def build(folder):
         assert {each.wait() for each in compilers} == {0}
 
     # A fortified longjmp refuses to change stacks, which is how the emulator switches threads.
-    core, flags = folder / "libemulator.so", ("-O1", "-U_FORTIFY_SOURCE")
+    core, flags = (
+        folder / "libemulator.so",
+        ("-O1", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition"),
+    )
     parts = [HERE / name for name in ("contexts", "memory", "streams", "kernels")]
     objects = driver / "driver.o", toolkit / "cublas.o"
     wait(

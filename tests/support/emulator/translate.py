@@ -162,7 +162,8 @@ def _compile(source, library):
     flags = ["-std=c++17", "-shared", "-fPIC", "-w", "-Wno-psabi", "-fno-gnu-unique"]
     flags += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
     flags += ["-include", Path(__file__).with_name("device.h")]
-    inputs = ["-xc++", "-", "-xnone", library.with_name("libemulator.so")]
+    flags += ["-pipe", "-nodefaultlibs"]  # the emulator brings them, and linking them is slow
+    inputs = ["-xc++", "-", "-xnone", library.with_name("libemulator.so"), "-lgcc"]
     command = ["g++", *flags, *inputs, "-o", library]
     subprocess.run(command, input=translate(source).encode(), check=True)
 
