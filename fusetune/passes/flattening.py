@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
@@ -41,6 +42,8 @@ from fusetune.passes.views import moves_of, slice_moves
 from fusetune.sizes import most, variable_of
 from fusetune.workloads.graph.formula import MAPS, POWERS, ROWS, TESTS
 from fusetune.workloads.graph.nodes import BYTES, FLOATS, Graph, Kind, Node
+
+_LARGE_BYTES = 2**18
 
 
 def simplify(module: Any) -> Any:
@@ -168,7 +171,16 @@ def flatten(
 def _constant(stored: Stored, name: str) -> Node:
     numbers = (float(stored.read().item()),) if math.prod(stored.shape) == 1 else ()
     shape, dtype, file = stored.shape, stored.dtype, str(stored.file)
-    return Node(name, "constant", Kind.CONSTANT, shape, dtype, numbers=numbers, file=file)
+    node = Node(name, "constant", Kind.CONSTANT, shape, dtype, numbers=numbers, file=file)
+    return replace(node, fits_bfloat16=_fits_bfloat16(stored))
+
+
+def _fits_bfloat16(stored: Stored) -> bool:
+    """Return whether a large weight's low 16 bits are all zero, as if widened from bfloat16."""
+    if stored.dtype != "float32" or stored.nbytes < _LARGE_BYTES or not stored.file.exists():
+        return False
+    low = np.memmap(stored.file, np.uint16, mode="r")[::2]
+    return not (low[:1024].any() or low.any())
 
 
 def _op(call: Expr) -> str:

@@ -66,7 +66,8 @@ class FusedGemm(Kernel):
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        a, b = Operand(self.gemm.dtype, self.a), Operand(self.gemm.inputs[1].dtype, self.b)
+        b_dtype = "float32" if self.gemm.widens_b else self.gemm.inputs[1].dtype  # until packed
+        a, b = Operand(self.gemm.dtype, self.a), Operand(b_dtype, self.b)
         sides = (Operand(each.dtype, Layout.dense(each.shape)) for each in self.side_inputs)
         c = Operand(self.gemm.out_dtype, self.c)
         return flat_arguments(a, b, *sides, *self.epilogue.operands, c)

@@ -10,7 +10,7 @@ from fusetune.operators.gemm.fused import FusedGemm
 from fusetune.operators.gemm.gpu.source import is_scaled
 from fusetune.operators.gemm.quantising import SCALE_STEPS
 from fusetune.operators.gemm.workload import Gemm
-from fusetune.sizes import symbols_of
+from fusetune.sizes import least, symbols_of
 from fusetune.workloads.graph.kernels import Place, Step
 from fusetune.workloads.graph.layout import Inexpressible, Layout, stride_of
 from fusetune.workloads.graph.nodes import FLOATS, Graph, Kind, Node
@@ -23,6 +23,7 @@ from fusetune.workloads.graph.patterns import (
 )
 
 _MOST_EPILOGUE_TERMS = 32
+_FEW_ROWS = 16  # with more, widening a weight from bfloat16 may cost more than its reads save
 
 
 def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None:
@@ -56,6 +57,8 @@ def match_gemm(graph: Graph, group: Sequence[Node], on_gpu: bool) -> Step | None
         m, n, k, batch, lhs.dtype, result.dtype, transposed, packs, a_transposed=a_transposed
     )
     gemm = _narrowed(gemm, matmul, rhs)
+    if packs and b_source.fits_bfloat16 and gemm.is_plain and batch == 1 and least(m) <= _FEW_ROWS:
+        gemm = replace(gemm, b_dtype="bfloat16")
     if on_gpu and is_scaled(gemm) and len(epilogue.terms) > 1:
         # Tuned with no scale, its sums would overflow a narrow result, and need fewer registers.
         gemm = replace(gemm, epilogue=SCALE_STEPS)

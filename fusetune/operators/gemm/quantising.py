@@ -3,6 +3,7 @@
     dtype          b_dtype     compute_dtype  group_size  the product
     int8 or uint8  -           -              -           int32 sums, then a float32 epilogue
     float32        -           bfloat16       -           of a and b, both rounded to bfloat16
+    float32        bfloat16    -              -           of a and b, in float32
     float32        int8        int8           -           of b and `by_row(a)`
     float32        int8, int4  -              16, 32, ... of a and (b - b_zero) * b_scale
     float32        int8, int4  int8           16, 32, ... of those weights and `by_group(a)`
@@ -94,7 +95,11 @@ def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     compute = "" if compute == values["dtype"] else compute
     b_dtype = values["b_dtype"] or ("int8" if compute == "int8" else "")
     b_dtype = "" if b_dtype == "int8" and values["dtype"] in BYTES else b_dtype
-    is_grouped = b_dtype and (b_dtype, compute, values["b_zero_points"]) != ("int8", "int8", False)
+    is_grouped = b_dtype in WEIGHT_RANGES and (b_dtype, compute, values["b_zero_points"]) != (
+        "int8",
+        "int8",
+        False,
+    )
     return {
         "compute_dtype": compute,
         "b_dtype": b_dtype,
@@ -108,7 +113,10 @@ def problems(gemm: Gemm, target: Target | None) -> list[Problem]:
     mixed = "compute_dtype" if gemm.compute_dtype else "b_dtype" if gemm.b_dtype else ""
     if mixed and gemm.dtype != "float32":
         found.append(Problem(mixed, f"{mixed} is for a float32 a. Use dtype: float32."))
-    elif mixed and target and target.kind != "cpu":
+    if gemm.widens_b and (gemm.compute_dtype or gemm.group_size or gemm.b_zero_points):
+        message = "b_dtype: bfloat16 is multiplied in float32, with no groups."
+        return [Problem("b_dtype", f"{message} Remove the other keys for narrow types.")]
+    if mixed and target and target.kind != "cpu":
         found.append(Problem(mixed, f"{mixed} is for the CPU. Use dtype, or target: cpu."))
     elif not gemm.is_plain and target and target.kind == "opencl" and gemm.dtype in BYTES:
         found.append(Problem("dtype", "OpenCL multiplies only int8 by int8, and gives int32."))
@@ -116,7 +124,7 @@ def problems(gemm: Gemm, target: Target | None) -> list[Problem]:
         message = f"{gemm.b_dtype} weights are multiplied in float32 or int8, not in bfloat16."
         found.append(Problem("compute_dtype", message))
     if gemm.b_dtype and gemm.batch != 1:
-        found.append(Problem("batch", "quantised weights take no batch. Multiply m by it."))
+        found.append(Problem("batch", "b_dtype takes no batch. Multiply m by it."))
     for key in ("group_size", "b_zero_points"):
         if getattr(gemm, key) and not gemm.b_dtype:
             found.append(

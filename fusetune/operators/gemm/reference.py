@@ -31,7 +31,7 @@ def random_inputs(gemm: Gemm, seed: int) -> list[Array]:
     rng = np.random.default_rng(seed)
     inputs = []
     for argument in gemm.inputs:
-        if not gemm.is_plain:
+        if not (gemm.is_plain or gemm.widens_b):
             inputs.append(quantising.random_input(gemm, argument, rng))
         elif gemm.dtype == "int8":
             inputs.append(rng.integers(-128, 128, argument.shape, np.dtype(argument.dtype)))

@@ -66,7 +66,7 @@ def parse_scale(value: Any) -> float:
 
 _Dtypes = Annotated[tuple[str, ...], one_or_more_of(*OUT_DTYPES, "uint8", int4="b_dtype")]
 _OutDtype = Annotated[str, one_of("float32", "float16", "bfloat16", "int32", *BYTES)]
-_BDtype = Annotated[str, one_of(*quantising.WEIGHT_RANGES)]
+_BDtype = Annotated[str, one_of(*quantising.WEIGHT_RANGES, "bfloat16")]
 _ComputeDtype = Annotated[str, one_of("float32", "bfloat16", "int8")]
 _Epilogue = Annotated[tuple[str, ...], epilogues.steps_of(*_EVERY_STEP)]
 _Scale = Annotated[float, Read(parse_scale, type="number")]
@@ -97,7 +97,7 @@ class Gemm(Workload):
         "b_constant": Key(Switch, "b is a weight, so it may be packed once.", False),
         "epilogue": Key(_Epilogue, "Steps that are applied to c, in order.", ()),
         "scale": Key(_Scale | None, "The number that the step scale multiplies by.", None),
-        "b_dtype": Key(_BDtype | None, "The type of quantised weights, beside a float32 a.", None),
+        "b_dtype": Key(_BDtype | None, "The type of narrow weights, beside a float32 a.", None),
         "compute_dtype": Key(_ComputeDtype | None, "The type that a is rounded to.", None),
         "group_size": Key(Count | None, "The rows of b that share a row of b_scale.", None),
         "b_zero_points": Key(Switch, "Each group of b also has a zero point, in b_zero.", False),
@@ -183,6 +183,11 @@ class Gemm(Workload):
         own = self.out_dtype in OUT_DTYPES.get(self.dtype, ())
         return own and not (self.b_dtype or self.compute_dtype)
 
+    @property
+    def widens_b(self) -> bool:
+        """Whether b is held as bfloat16, and is multiplied as the float32 of the same value."""
+        return self.b_dtype == "bfloat16"
+
     @cached_property
     def group_inputs(self) -> tuple[Argument, ...]:
         """The scales of b's groups, and any zero points."""
@@ -196,7 +201,7 @@ class Gemm(Workload):
         b_shape = (self.n, self.k) if self.b_transposed else (self.k, self.n)
         a = Argument("a", self._batched(a_shape), self.dtype)
         b_dtype = "int8" if self.b_dtype or self.dtype in BYTES else self.dtype
-        b = Argument("b", self._batched(b_shape), b_dtype)
+        b = Argument("b", self._batched(b_shape), "bfloat16" if self.widens_b else b_dtype)
         shapes = {
             "row_scale": self._batched((self.m, 1)),
             **dict.fromkeys(("column_scale", "bias"), (self.n,)),
@@ -271,7 +276,7 @@ class Gemm(Workload):
         self, output: Argument, expected: Array, target: Target, is_baseline: bool
     ) -> Tolerance:
         on_gpu = target.kind == "cuda"
-        if not self.is_plain and self.out_dtype != "int32":
+        if not (self.is_plain or self.widens_b) and self.out_dtype != "int32":
             return quantising.tolerance(self, expected)
         return reference.tolerance(self, tensor_cores=on_gpu, rounds_early=on_gpu and is_baseline)
 

@@ -49,6 +49,7 @@ class Node:
     file: str = ""  # the file that holds a constant's data
     compute: str = ""  # the type that a matmul rounds its float32 operands to, as it reads them
     zero_point: int = 0  # of a convolution's 8-bit input
+    fits_bfloat16: bool = False  # whether a large float32 constant loses nothing in that type
 
     @property
     def size(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from fusetune.arrays import ceil_div
+from fusetune.arrays import ITEM_BYTES, ceil_div
 from fusetune.operators.gemm.cpu.frame import Share, Turns
 from fusetune.operators.gemm.cpu.packing import Block
 from fusetune.operators.gemm.cpu.tile import Lookahead
@@ -46,14 +46,15 @@ def lookahead(block: Block, b: Memory, share: Share, turn: Expr, turns: Turns) -
         following = replace(following, k_block=let(choose(last, 0, block.k_block + 1)))
         shift = let(choose(last, shift, 0))
     first_step = let(turns.part(turn * (block.depth if block.steps else tiling.depth)))
-    line = CACHE_LINE_BYTES // (4 if tiling.packed_b else tiling.item_bytes)
+    item_bytes = ITEM_BYTES[tiling.packed_dtype] if tiling.packed_b else tiling.item_bytes
+    line = CACHE_LINE_BYTES // item_bytes
     b_stride, locality = tiling.matmul.b.row_stride, 3 if tiling.streams_b else 2
     if tiling.packed_b:
         distance = following.packed_offset(shift) - block.packed_offset(0)
         if tiling.streams_b:
             to_slice = tiling.slice_depth * tiling.columns
             distance = choose(is_sliced(tiling, turns), to_slice, distance)
-            distance = opaque(choose(below(turns.count, 2), _NEAR_BYTES // 4, distance))
+            distance = opaque(choose(below(turns.count, 2), _NEAR_BYTES // item_bytes, distance))
 
     def prefetch(panel: Expr, k: Expr, steps: int) -> None:
         step = first_step + turns.part(k)

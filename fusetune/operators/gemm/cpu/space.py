@@ -40,9 +40,9 @@ _SOME_ROWS = 384
 @lru_cache(8)  # so that the search and the cost model share its analyses
 def cpu_space(gemm: Gemm, target: CpuTarget) -> Space:
     methods = ["packed"]
-    if not gemm.b_transposed:
+    if not (gemm.b_transposed or gemm.widens_b):
         methods += ["direct"] if gemm.b_constant else ["direct", "fused"]
-    if gemm.b_transposed or gemm.n == 1:
+    if (gemm.b_transposed or gemm.n == 1) and not gemm.widens_b:
         methods.append("dot")
     choices: dict[str, tuple[object, ...]] = {
         "method": tuple(methods),
@@ -176,7 +176,9 @@ def _packing_pins(kernel: Gemm | FusedGemm, target: CpuTarget, config: Config) -
 
 
 def _declines(gemm: Gemm, target: CpuTarget) -> list[Problem]:
-    return [] if gemm.is_plain else [Problem(FAMILY, "family cpu takes no quantised GEMM.")]
+    if gemm.is_plain or gemm.widens_b:
+        return []
+    return [Problem(FAMILY, "family cpu takes no quantised GEMM.")]
 
 
 CPU: Family = Family(

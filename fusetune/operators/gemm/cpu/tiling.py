@@ -129,7 +129,9 @@ class Tiling(Tiles):
     @classmethod
     def fit(cls, kernel: Gemm | FusedGemm, lanes: int, config: Mapping[str, Any]) -> Tiling:
         gemm, method, (rows, width) = kernel.tuned_as, config["method"], config["tile"]
-        if method == "dot" and not gemm.b_transposed and gemm.n != 1:
+        if gemm.widens_b:
+            method = "packed"
+        elif method == "dot" and not gemm.b_transposed and gemm.n != 1:
             method = "direct"  # the config comes from where an n that varies is 1
         dot, packs, n = method == "dot", method in PACKING, most(gemm.n)
         columns = min(width, n) if dot else min(width * lanes, round_up(n, lanes))
@@ -196,12 +198,16 @@ class Tiling(Tiles):
         return ITEM_BYTES[self.gemm.dtype]
 
     @property
+    def packed_dtype(self) -> str:
+        return "bfloat16" if self.gemm.widens_b else self.gemm.sum_dtype
+
+    @property
     def packed_b(self) -> Argument | None:
         """Its axes are [batch, K block, panel, k, column], padded with zeros."""
         if not (self.gemm.b_constant and self.method == "packed"):
             return None
         shape = (self.gemm.batch, self.k_blocks, self.panels, self.depth, self.columns)
-        return Argument("packed_b", shape, self.gemm.sum_dtype)
+        return Argument("packed_b", shape, self.packed_dtype)
 
     def pack(self, b: Array) -> Array:
         gemm = self.gemm
@@ -210,7 +216,12 @@ class Tiling(Tiles):
         whole = np.zeros(padded, gemm.sum_dtype)
         whole[:, : gemm.k, : gemm.n] = b.swapaxes(1, 2) if gemm.b_transposed else b
         blocks = whole.reshape(gemm.batch, self.k_blocks, self.depth, self.panels, self.columns)
-        return np.ascontiguousarray(blocks.swapaxes(2, 3))
+        packed = np.ascontiguousarray(blocks.swapaxes(2, 3))
+        if not gemm.widens_b:
+            return packed
+        low, high = packed.view(np.uint16)[..., ::2], packed.view(np.uint16)[..., 1::2]
+        assert not low.any(), "only a weight that loses nothing is held as bfloat16"
+        return np.ascontiguousarray(high)
 
 
 def odd_lines(length: int, item_bytes: int = 4) -> int:
