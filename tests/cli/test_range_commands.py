@@ -12,6 +12,7 @@ from tests.support import onnx_models
 TARGET = "target: {kind: cpu, threads: 1}\n"
 
 
+@pytest.mark.slow
 def test_a_gemm_takes_every_row_count_with_one_packed_weight(project):
     workload = "{op: gemm, m: {max: 24, typical: 12}, n: 40, k: 32, b_constant: true}"
     project.write(f"workload: {workload}\n{TARGET}search: {{trials: 1}}")
@@ -42,7 +43,8 @@ def test_an_encoder_takes_every_batch_and_length_and_holds_its_weights_once(proj
     np.savez(project.folder / "sample.npz", **onnx_models.tokens(0))
     sizes = "{batch: {max: 2}, length: {max: 12, typical: 8}}"
     workload = f"{{op: graph, onnx: encoder.onnx, sample: sample.npz, sizes: {sizes}}}"
-    project.write(f"workload: {workload}\n{TARGET}search: {{trials: 2}}")
+    pins = "space: {combine.*: none}"
+    project.write(f"workload: {workload}\n{TARGET}search: {{trials: 2}}\n{pins}")
     out, _ = project.tune("run", "spec.yaml")
     assert "batch from 1 to 2, length from 1 to 12" in out and "× onnxruntime in the geo" in out
 

@@ -8,6 +8,7 @@ SETTINGS = {
     "fusetune.runners.harness": {"_CHOOSING_S": 0.03},
     "fusetune.runners.measurer": {"_TRIAL_S": 0.03, "CONFIRM_ROUNDS": 3, "_PROFILE_ROUNDS": 3},
     "fusetune.tuning.tasks": {"CONFIRM_S": 0.2},
+    "fusetune.tuning.ranges.stages": {"_POINT_S": 0.02},
     "fusetune.tuning.bundles.archive": {"_XZ_PRESET": 0},
     "fusetune.tuning.models.pacing": {
         "_PROFILE_S": 0.1,
