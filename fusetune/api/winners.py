@@ -17,6 +17,8 @@ from fusetune.runners.workers import ForkServer
 from fusetune.spaces.space import config_json
 from fusetune.spec.plan import Plan
 from fusetune.tuning.job import Job
+from fusetune.tuning.ranges.job import RangedJob
+from fusetune.workloads.ranges import spelt
 
 _MOST_BUILDS = 8
 
@@ -52,6 +54,9 @@ def stored_winner(job: Job, plan: Plan, remedy: str) -> Measurement:
     sentences = [
         f"{plan.results} has no correct candidate in this spec's space for {workload} on {device}."
     ]
+    if isinstance(job, RangedJob):
+        first = spelt(job.ranges.first)
+        sentences.append(f"This range is tuned first at {first}, which typical or max decides.")
     if beyond := job.beyond_limit(history):
         raise FusetuneError(f"{sentences[0]} {beyond}")
     if history.sound(history.trials):

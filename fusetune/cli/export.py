@@ -18,6 +18,7 @@ from fusetune.tuning.standalone.names import library_name
 from fusetune.tuning.standalone.texts import usage_in_c
 from fusetune.workloads.accuracy import ERROR, HELD_OUT_ERROR
 from fusetune.workloads.graph.precisions import is_narrowed, precisions_of
+from fusetune.workloads.pieces import pieces_of
 
 
 def export_command(
@@ -112,7 +113,9 @@ def _table(entry: Entry, out: Path, suffix: str) -> str:
     if entry.model:
         rows.append(("weights", str(out / entry.model.weights_file)))
     else:
-        rows.append(("config", formatting.as_pins(entry.config)))
+        for piece in pieces_of(entry.config):
+            label = f"from {piece.least}" if piece.least else "config"
+            rows.append((label, formatting.as_pins(piece.config)))
     return formatting.table(
         titled(entry.names, entry.workload) + suffix, [*rows, ("library", str(out / entry.library))]
     )

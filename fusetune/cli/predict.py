@@ -37,7 +37,7 @@ def predict_command(
             ranking = job.predict(stored, plan.search)
             configs = [{"config": c, "predicted_ms": ms} for c, ms in ranking.configs[:top]]
             about = {
-                "workload": job.identity.workload,
+                "workload": job.exported_name,
                 "names": job.names,
                 "device": job.identity.device,
             }

@@ -208,7 +208,7 @@ def read_manifest(folder: Path, verified: bool = True) -> Manifest:
         cause = f"{error.strerror}: {path}"
         if (folder.absolute().parent / FILE_NAME).exists():
             raise InputError(
-                f"{cause}. It is part of the export {folder / '..'}: give that."
+                f"{cause}. It is part of the export {folder.absolute().parent}: give that."
             ) from None
         raise InputError(f"{cause}. Give a folder that `tune export --out` wrote.") from None
     except InputError:

@@ -115,8 +115,8 @@ def fix_sizes(
     for key, entries in {"inputs": source.inputs, **sources}.items():
         for name in (name for name in entries if 0 in found[name]):
             raise InputError(
-                f"{name} in workload.{key} is {_spell(entries[name])}, and the model takes no "
-                "empty axis."
+                f"{name} in workload.{key} is {_spell(entries[name])}, and a model of fixed sizes "
+                "takes no empty axis. Give that size a range from 0, as in {min: 0, max: 512}."
             )
     return found, {name: fixed[name] for name in named if name in fixed}
 

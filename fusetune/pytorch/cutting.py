@@ -79,6 +79,11 @@ def find_cuts(notes: Mapping[Node, Note], leave: Callable[[Node, str], None]) ->
         refusal = note.refusal
         if refusal is None and any(owner(each, notes) not in run for each in note.writes):
             refusal = "it changes an input, or a tensor that PyTorch made, in place"
+        outside = (notes[each] for each in node.all_input_nodes if each not in run)
+        if refusal is None and any(
+            isinstance(e.value, tuple | list) and not e.is_number for e in outside
+        ):
+            refusal = ""  # it picks one of the results of something that PyTorch ran
         if refusal is None:
             run[node] = None
             continue

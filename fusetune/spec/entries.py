@@ -159,6 +159,9 @@ def _named_sizes(
     for name in (name for name in given if keys.get(name) not in (None, name)):
         document.report([*place, name], f"{label} has {name} twice, once in sizes. Keep one.")
     for name in (name for name, key in kind.keys.items() if key.is_size):
+        if isinstance(listed := keys.get(name), list) and any(map(is_range, listed)):
+            message = f"{label}.{name} lists a range. A range stands alone, as in {name}: 1..256."
+            document.report([*place, name], message)
         try:
             given |= {name: parse_range(keys[name])} if is_range(keys.get(name)) else {}
         except ValueError as error:
@@ -166,7 +169,9 @@ def _named_sizes(
     varying = [name for name, key in kind.keys.items() if key.may_vary]
     for name in (name for name in given if name not in varying):
         may = f"Only {joined(varying, 'and')} can." if varying else f"No size of {kind.op} can."
-        document.report([*place, name if name in keys else "sizes"], f"{name} can't vary. {may}")
+        document.report(
+            [*place, name if name in keys else "sizes"], f"{label}.{name} can't vary. {may}"
+        )
     try:
         return resolved(given) if len(document.errors) == errors else None
     except ValueError as error:

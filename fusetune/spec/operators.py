@@ -19,7 +19,7 @@ from fusetune.spec.document import Document, Place
 from fusetune.spec.entries import Entry, is_within_limit, joined
 from fusetune.spec.jobs import make_job, memory_shortfall, read_pins
 from fusetune.spec.ranged_jobs import ranged_operator_job
-from fusetune.spec.sections import RunnerSection
+from fusetune.spec.sections import RunnerSection, label_of
 from fusetune.tuning.job import Job
 from fusetune.workloads.ranges import Ranges
 from fusetune.workloads.workload import Workload
@@ -120,7 +120,9 @@ def _wanted(
         workloads = [] if entry.values is None else entry.workloads(target)
         for workload in workloads:
             if entry.ranges and (empty := [s for s in entry.ranges.typical if not s.least]):
-                message = f"{empty[0]} can't be 0 in an operator. Give min: 1, or leave min out."
+                message = (
+                    f"{label_of(entry.place)}.{empty[0]} can't be 0 in an operator. Give min: 1."
+                )
                 document.report([*entry.place, empty[0].name], message)
                 continue
             # With no file, no line shows which entry is meant.

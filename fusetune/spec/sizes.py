@@ -16,7 +16,7 @@ from fusetune.workloads.ranges import Ranges
 _LONGEST, _MOST_RANGES, _MOST_TYPICAL = 2**20, 6, 8
 _EXAMPLE = "{max: 256, typical: [16, 64]}"
 _KEYS = ("min", "max", "typical")
-_FROM_TO = re.compile(r"\s*(\d+)\s*(?:\.\.\.?|[-\u2013]|to)\s*(\d+)\s*")
+_FROM_TO = re.compile(r"\s*(\d+)\s*(?:\.\.\.?|[-:\u2013]|to)\s*(\d+)\s*")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ def parse_range(value: Any) -> Range:
             raise ValueError(f"has a {key} that {error}") from None
 
     high = number("max", given["max"], 1, _LONGEST)
-    low = number("min", given.get("min", 1), 0, high)
+    if (low := number("min", given.get("min", 1), 0, _LONGEST)) > high:
+        raise ValueError(f"runs backwards, from {low} to {high}. Put the smaller size first.")
     listed = each if isinstance(each := given.get("typical", []), list) else [each]
     if len(listed) > _MOST_TYPICAL:
         raise ValueError(f"has {len(listed)} typical sizes. Give at most {_MOST_TYPICAL}.")

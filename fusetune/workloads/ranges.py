@@ -56,7 +56,7 @@ class Ranges:
         start = max(1, symbol.least)
         count = min(_MOST_RUNGS, 1 + math.ceil(math.log2(symbol.most / start)))
         rungs = np.geomspace(start, symbol.most, count).round().astype(int).tolist()
-        kept = [*self.typical[symbol], self.first[symbol.name], start, symbol.most]
+        kept = [*self.typical[symbol], self.first[symbol.name], symbol.least, start, symbol.most]
         kept += [rung for rung in rungs if all(abs(_log(rung) - _log(k)) > 0.3 for k in kept)]
         return [{**self.first, symbol.name: value} for value in sorted(set(kept))]
 

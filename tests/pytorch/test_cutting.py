@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from fusetune.pytorch.backend import backend
+from fusetune.pytorch.cutting import find_cuts
 from fusetune.pytorch.frozen import Frozen
 from fusetune.pytorch.fused_layers import SPELLED_OUT
+from fusetune.pytorch.observing import Observer
 from fusetune.pytorch.part import Part
 
 STEPS = (
@@ -64,6 +66,13 @@ def test_values_strides_and_aliasing_are_pytorchs(monkeypatch):
             torch.testing.assert_close(ours, theirs, check_stride=True, msg=f"seed {seed}")
             assert our_aliases == their_aliases, seed
     assert len(served) > 20
+
+
+def test_a_matmul_right_after_a_sort_is_still_taken():
+    graph = torch.fx.symbolic_trace(lambda x: torch.sort(x)[0] @ x)
+    (observer := Observer(graph)).run(torch.rand(3, 3))
+    (cut,) = find_cuts(observer.notes, lambda *_: None)
+    assert [node.name for node in cut.nodes] == ["matmul"]
 
 
 @torch.no_grad()

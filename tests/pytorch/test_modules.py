@@ -76,6 +76,12 @@ def test_a_module_in_python_is_tuned_under_its_own_names():
         (nn.Linear(3, 2).eval(), torch.ones(2), {}, "on input [2], the module raises Runtime"),
         (Calling(lambda x: x if x.sum() else -x), torch.ones(2), {}, "PyTorch can't export"),
         (Calling(torch.rand_like), torch.ones(9), {}, "9 of the 9 values of output differ"),
+        (
+            Calling(lambda x: x[:, -1] if x.shape[0] == 1 else x.mean(1)),
+            torch.arange(6.0).view(2, 3),
+            {"inputs": {"x": ["b", "n"]}, "sizes": {"b": "1..4", "n": "1..9"}},
+            "differs from the module: on x [1, 3]",
+        ),
         (Calling(torch.relu), torch.ones(2), {"sizes": {"n": {"max": 4}}}, "names no axis"),
         (Calling(torch.relu), torch.ones(2), {"inputs": {"y": [2]}}, "'y', which is not an input"),
         (Calling(torch.relu), torch.ones(2), {"thread": 1}, "Did you mean 'threads'?"),

@@ -36,10 +36,11 @@ def test_a_range_may_be_written_in_several_ways(keys):
     [
         ({"m": {"min": 2}}, "workload.m needs max"),
         ({"m": {"maxi": 2}}, "has no key 'maxi'. Did you mean 'max'?"),
-        ({"m": {"min": 9, "max": 4}}, "has a min that can't be 9. Give a whole number from 0 to 4"),
+        ({"m": {"min": 9, "max": 4}}, "runs backwards, from 9 to 4"),
         ({"m": {"max": 4, "typical": 5}}, "has a typical that can't be 5"),
         ({"m": {"max": 10**9}}, "from 1 to 1048576"),
         ({"m": {"min": 0, "max": 4}}, "m can't be 0 in an operator"),
+        ({"m": ["1..4", 16]}, "A range stands alone"),
         ({"m": 4, "k": {"max": 9}}, "k can't vary. Only m can."),
         ({"m": 4, "sizes": {"m": {"max": 9}}}, "has m twice"),
         ({"sizes": {"m": [1, 9]}}, "Give one size, or a range"),

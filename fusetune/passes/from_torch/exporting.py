@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
+import itertools
 import logging
 import pickle
 import warnings
@@ -43,7 +44,8 @@ _GPU_TOLERANCE = 1e-2  # since PyTorch's convolutions use TF32 there
 def export_module(example: Example, source: Source, path: Path, fork_server: ForkServer) -> Source:
     """Write the module as the ONNX file `path`, and return the source that names it.
 
-    Raise if the file's outputs differ from the module's, on a sample or at the ends of a range.
+    Raise if the file's outputs differ from the module's, on a sample at the ends of the ranges, or
+    where any of the sizes are 0 or 1.
     """
     example = _with_params(example, source.params) if source.params else example
     files = [*filter(None, [source.sample]), *source.more_samples]
@@ -60,13 +62,15 @@ def export_module(example: Example, source: Source, path: Path, fork_server: For
         files = [path.with_suffix(".npz")]
         arrays: dict[str, Any] = {name: as_array(each) for name, each in samples[0].items()}
         np.savez(files[0], **arrays)
+    # torch.export takes a size of 0 or 1 to be fixed, and then doesn't notice a branch on either.
+    traced = {s.name: min(max(s.least, 2 + n), s.most) for n, s in enumerate(symbols)}
     if symbols:
-        samples += [at({s.name: s.least for s in symbols}), at({s.name: s.most for s in symbols})]
+        small = (sorted({s.least, max(s.least, 1), traced[s.name]}) for s in symbols)
+        samples += [at(dict(zip(traced, each, strict=True))) for each in itertools.product(*small)]
+        samples.append(at({s.name: s.most for s in symbols}))
     cases = [(inputs, example.answers(inputs)) for inputs in samples]
 
-    # torch.export takes a size of 0 or 1 to be fixed.
-    traced = at({s.name: min(max(s.least, 2 + n), s.most) for n, s in enumerate(symbols)})
-    _write_onnx(example, traced, shapes, [*cases[0][1]], source, path)
+    _write_onnx(example, at(traced), shapes, [*cases[0][1]], source, path)
     _require_agreement(example, cases, source.tolerance, path, fork_server)
     varying = {name: size for name, size in source.sizes.items() if sizes.is_varying(size)}
     unbound = tuple(n for n, each in _unbound(example, source).items() if each.numel() > 1)

@@ -7,6 +7,7 @@ share of the sizes. The result is checked at sizes that were never timed, and ti
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -172,13 +173,17 @@ class _Stages:
             self._record(row, config=config, checked=points, thresholds=pieces)
             return candidate
         self._record(row.failed_with(failure), config=config)
-        if config == self._config:
-            raise FusetuneError(
-                f"The winner for {job.title} fails within its range ({failure.status}: "
-                f"{failure.message}). Run the same command to confirm another, or narrow the range."
-            )
-        say(f"warning: one kernel will serve every size, since several fail: {failure.message}")
-        return self.checked(self._config)
+        if config != self._config:
+            candidate = self.checked(self._config)
+            say(f"warning: one kernel will serve every size, since several fail: {failure.message}")
+            return candidate
+        remedy = "Run the same command to confirm another, or narrow the range."
+        if re.match(r"at [^,]*=0\b", failure.message):
+            remedy = "The model may mean nothing at a size of 0, as a mean does: give it min: 1."
+        raise FusetuneError(
+            f"The winner for {job.title} fails within its range ({failure.status}: "
+            f"{failure.message}). {remedy}"
+        )
 
     def time(self, candidate: Candidate) -> None:
         """Time the result beside the baseline along each size, for as long as there is time."""

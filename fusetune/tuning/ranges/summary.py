@@ -15,7 +15,7 @@ def size_rows(sizes: dict[str, Any]) -> list[tuple[str, str]]:
     """Return the rows for a summary's `sizes`."""
     rows = [("range", sizes[RANGES])]
     if "times" not in sizes:
-        return [*rows, ("", "only the size above is tuned so far. The same command goes on.")]
+        return [*rows, ("", "only the size above is tuned so far")]
     rows.append(("checked", f"at {len(sizes['checked'])} sizes: the ends, primes and thresholds"))
     starts: dict[str, set[int]] = {}
     for each in sizes["thresholds"]:

@@ -4,7 +4,8 @@
 //   ./main [SIZE=NUMBER]... [INPUT=FILE]... [OUTPUT=FILE]... [--kernel=NAME] [--weights=PATH]
 //
 // A file holds an array's raw bytes, as numpy's tofile writes them. An input with no file is zeros,
-// and a size that isn't given is its largest. Weights are looked for beside the program.
+// and a size that isn't given is its largest. Weights are looked for in the folder of the
+// program's path, or else in the working folder.
 #if ON_GPU
 #include <dlfcn.h>
 #endif
@@ -178,7 +179,7 @@ int main(int argc, char** argv) {
   char* slash = argc > 0 ? strrchr(argv[0], '/') : NULL;
   if (slash) slash[1] = 0;
   if (!options.weights_path) options.weights_path = slash ? argv[0] : ".";
-  if (*words) stop(*words, "is not NAME=VALUE for a size, an input or an output that prefix.h lists");
+  if (*words) stop(*words, "is not NAME=VALUE for a size, an input or an output that prefix.h lists. main.c starts with the usage");
   prefix_context* context;
   check(prefix_create(&options, &context, &error));
 #if ON_GPU

@@ -39,7 +39,19 @@ def _build_command(name: str, manifest: Manifest, cross: Cross | None, folder: P
 
 def header(name: str, manifest: Manifest, packs: Sequence[bool]) -> str:
     summary = "\n// ".join(_summary(manifest, packs))
-    return _filled("library.h", name, manifest).replace("@KERNELS@", summary)
+    text = _filled("library.h", name, manifest).replace("@SIZES@", _size_places(name, manifest))
+    return text.replace("@KERNELS@", summary)
+
+
+def _size_places(name: str, manifest: Manifest) -> str:
+    """Return a constant for each named size's place among a call's sizes."""
+    places = [
+        f"  {name.upper()}_SIZE{number if manifest.kernels[1:] else ''}_{size} = {place},\n"
+        for number, entry in enumerate(manifest.kernels)
+        for place, size in enumerate(entry.sizes)
+    ]
+    comment = "// The place of each named size in `sizes`. Several kernels' have their numbers."
+    return f"{comment}\nenum {{\n{''.join(places)}}};\n\n" if places else ""
 
 
 def main(name: str, manifest: Manifest, cross: Cross | None) -> str:

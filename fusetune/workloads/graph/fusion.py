@@ -10,7 +10,7 @@ from functools import cache, cached_property, partial
 
 from fusetune.arrays import ITEM_BYTES
 from fusetune.devices.native import ALIGNMENT_BYTES
-from fusetune.sizes import Undecided
+from fusetune.sizes import Size, Undecided
 from fusetune.workloads.graph.kernels import Fallback, Place, Step, digest_of
 from fusetune.workloads.graph.layout import Inexpressible, Layout
 from fusetune.workloads.graph.nodes import Graph, Kind
@@ -57,7 +57,11 @@ class FusedGraph:
         nodes = [self.graph.nodes[name] for name in step.members]
         ops = "+".join(dict.fromkeys(n.op for n in nodes if n.kind is not Kind.VIEW)) or "copy"
         sizes = step.kernel.sizes or nodes[-1].shape
-        label = f"{ops} {'×'.join(map(str, sizes)) or 'scalar'}"
+        texts = (
+            f"({each})" if isinstance(each, Size) and each.terms[1:] else str(each)
+            for each in sizes
+        )
+        label = f"{ops} {'×'.join(texts) or 'scalar'}"
         precisions = (precision_of(self.graph, node) for node in nodes if self.graph.is_narrowed)
         return " in ".join([label, *dict.fromkeys(filter(None, precisions))])
 
