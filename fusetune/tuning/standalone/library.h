@@ -55,7 +55,8 @@ typedef struct {
   int updates;           // for an output that is an input changed in place, that input; or else -1
 } prefix_array;
 
-@SIZES@// A size that each call chooses.
+// @SIZES@
+// A size that each call chooses.
 typedef struct {
   const char* name;
   int64_t least, most;

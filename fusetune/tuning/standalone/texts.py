@@ -39,7 +39,9 @@ def _build_command(name: str, manifest: Manifest, cross: Cross | None, folder: P
 
 def header(name: str, manifest: Manifest, packs: Sequence[bool]) -> str:
     summary = "\n// ".join(_summary(manifest, packs))
-    text = _filled("library.h", name, manifest).replace("@SIZES@", _size_places(name, manifest))
+    text = _filled("library.h", name, manifest).replace(
+        "// @SIZES@\n", _size_places(name, manifest)
+    )
     return text.replace("@KERNELS@", summary)
 
 
