@@ -31,6 +31,7 @@ def accept(name: str, value: Any) -> Any:
         return value
     if not hasattr(value, "__dlpack__"):
         raise InputError(f"{name} must be a numpy or DLPack array, not {type(value).__name__}.")
+    require_not_negated(name, value)
     try:
         array = np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError):  # on a GPU, or bfloat16
@@ -40,6 +41,12 @@ def accept(name: str, value: Any) -> Any:
             cause = str(error).partition("\n")[0]
             raise InputError(f"{name} can't be passed through DLPack: {cause}") from None
     return array if array.flags.writeable or _has_read_only_flag(value) else _writable(array)
+
+
+def require_not_negated(name: str, value: Any) -> None:
+    """Refuse a PyTorch view such as `z.conj().imag`, whose sign DLPack would drop."""
+    if hasattr(value, "is_neg") and value.is_neg():
+        raise InputError(f"{name} is a lazily negated view. Pass {name}.resolve_neg().")
 
 
 def _has_read_only_flag(producer: Any) -> bool:

@@ -15,7 +15,7 @@ from fusetune.devices.cuda import driver, memory
 from fusetune.devices.cuda.memory import Block, Pool
 from fusetune.devices.cuda.streams import Stream
 from fusetune.errors import InputError
-from fusetune.export.arrays import accept, usable
+from fusetune.export.arrays import accept, require_not_negated, usable
 from fusetune.export.caller_stream import caller_stream, framework_stream, is_on_gpu
 from fusetune.export.device_array import ON_GPU, DeviceArray
 from fusetune.export.replay import replay
@@ -58,6 +58,7 @@ class GpuMemory:
         if isinstance(value, DeviceArray):
             return value
         if is_on_gpu(value):
+            require_not_negated(name, value)
             exchanges = hasattr(value, "__dlpack_c_exchange_api__")
             if exchanges and framework_stream(value) == self.stream.handle:
                 return tvm_ffi.from_dlpack(value)
