@@ -43,9 +43,13 @@ def accept(name: str, value: Any) -> Any:
     return array if array.flags.writeable or _has_read_only_flag(value) else _writable(array)
 
 
+def is_negated(value: Any) -> bool:
+    """Return whether this is a PyTorch view such as `z.conj().imag`, whose sign DLPack drops."""
+    return hasattr(value, "is_neg") and value.is_neg()
+
+
 def require_not_negated(name: str, value: Any) -> None:
-    """Refuse a PyTorch view such as `z.conj().imag`, whose sign DLPack would drop."""
-    if hasattr(value, "is_neg") and value.is_neg():
+    if is_negated(value):
         raise InputError(f"{name} is a lazily negated view. Pass {name}.resolve_neg().")
 
 

@@ -18,7 +18,7 @@ import tvm_ffi
 
 from fusetune.arrays import Argument, numpy_dtype
 from fusetune.devices import native
-from fusetune.export.arrays import bounds_of
+from fusetune.export.arrays import bounds_of, is_negated
 from fusetune.export.dispatch import on_threads
 from fusetune.export.variant import Variant
 from fusetune.sizes import Symbol, at, defining_axes
@@ -103,14 +103,16 @@ def direct_call(variant: Variant, threads: int) -> Direct:
         try:
             if named:
                 inputs = (*inputs, *keywords[len(inputs)](named))
+            if "torch" in sys.modules and _has_negated(inputs):
+                return None
             if out is None:
                 allocate = fixed or allocators(*[inputs[n].shape[axis] for n, axis in axes])
                 outputs = (allocate[0](),) if output_count == 1 else (*map(called, allocate),)
             else:
                 outputs = out if type(out) is tuple else (out,)
                 for each in outputs:
-                    if type(each) is not np.ndarray and not _is_of_torch(each):
-                        return None  # TVM wouldn't see that it is read-only
+                    if type(each) is not np.ndarray and not _is_plain_torch(each):
+                        return None  # TVM wouldn't see that it is read-only or negated
                 if len(outputs) != output_count or (overlaps and overlaps(inputs, outputs[0])):
                     return None
             function(*(in_order((*inputs, *bound)) if bound else inputs), *outputs, *last())
@@ -160,8 +162,16 @@ def _allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
     return partial(native.aligned_empty if is_large else np.empty, shape, numpy_dtype(dtype))
 
 
-def _is_of_torch(array: Any) -> bool:
-    return "torch" in sys.modules and type(array) is sys.modules["torch"].Tensor
+def _is_plain_torch(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and type(array) is torch.Tensor and not array.is_neg()
+
+
+def _has_negated(arrays: Sequence[Any]) -> bool:
+    for each in arrays:  # noqa: SIM110 (a generator would cost more than the test)
+        if type(each) is not np.ndarray and is_negated(each):
+            return True
+    return False
 
 
 def _overlap_test(variant: Variant) -> Callable[[Sequence[Any], Any], bool]:

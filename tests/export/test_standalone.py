@@ -144,7 +144,7 @@ def test_cpp_includes_the_headers_and_python_loads_one_beside_tvm(both):
 
 def test_the_documented_program(both):
     code = (ROOT / "docs/c.md").read_text().split("```c\n")[1].split("```")[0]
-    (both / "example.c").write_text(code.replace("net", "layer"))
+    (both / "example.c").write_text(code.replace("net", "layer").replace("NET_SIZE", "LAYER_SIZE0"))
     run(both, "cc", "-Ilayer", "example.c", "layer/liblayer.a", "-lm", "-lpthread", "-o", "example")
     assert run(both, "./example") == ""
 

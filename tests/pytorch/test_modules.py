@@ -55,9 +55,13 @@ def test_a_specs_module_takes_a_range_and_other_weights(capfd):
         inputs = {"ids": torch.randint(11, (1, length)), "scale": torch.randn(5)}
         (scores,) = kernel(**inputs, **{"head.bias": module.head.bias.detach()})
         torch.testing.assert_close(torch.from_dlpack(scores), module(**inputs)["scores"])
-    negated = torch.randn(5, dtype=torch.complex64).conj().imag
-    with pytest.raises(ValueError, match=r"Pass scale\.resolve_neg"):
-        kernel(inputs["ids"], negated, module.head.bias.detach())
+    strided, dense = (
+        torch.randn(5, dtype=torch.complex64).conj().imag,
+        torch._neg_view(torch.randn(5)),
+    )
+    for negated in (strided, dense):
+        with pytest.raises(ValueError, match=r"Pass scale\.resolve_neg"):
+            kernel(inputs["ids"], negated, module.head.bias.detach())
 
 
 def test_a_module_in_python_is_tuned_under_its_own_names():
