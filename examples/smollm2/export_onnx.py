@@ -37,6 +37,7 @@ class Step(torch.nn.Module):
 
 @torch.no_grad()
 def main(folder):
+    folder.mkdir(parents=True, exist_ok=True)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
     earlier, new = tokenizer(TEXT, return_tensors="pt").input_ids.tensor_split([12], dim=1)
