@@ -15,7 +15,7 @@ TARGET = "target: {kind: cpu, threads: 1}\n"
 @pytest.mark.slow
 def test_a_gemm_takes_every_row_count_with_one_packed_weight(project):
     workload = "{op: gemm, m: {max: 24, typical: 12}, n: 40, k: 32, b_constant: true}"
-    project.write(f"workload: {workload}\n{TARGET}search: {{trials: 1}}")
+    project.write(f"workload: {workload}\n{TARGET}search: {{trials: 2}}")
     (summary,) = project.json("run", "spec.yaml")
     sizes = summary["sizes"]
     assert sizes["ranges"] == "m from 1 to 24"

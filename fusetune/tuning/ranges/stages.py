@@ -1,7 +1,8 @@
 """Extend a job's winner from its first point to its whole range.
 
-Its kernels are tuned at a few more points. Those configs then race at many, which gives each its
-share of the sizes. The result is checked at sizes that were never timed, and timed over the range.
+Its kernels are tuned at a few more points, and each point picks among its best. Those configs then
+race at many points, which gives each its share of the sizes. The result is checked at sizes that
+were never timed, and timed over the range.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fusetune.errors import CandidateError, FusetuneError, say
@@ -30,10 +31,13 @@ from fusetune.workloads.ranges import distance, spelt
 from fusetune.workloads.workload import Kernel
 
 FIRST_SHARE = 0.45  # of a budget, for the first point
-_TUNING_SHARE, _RACING_SHARE = 0.45, 0.55  # of the time that is left as each stage starts
+# The share of the time that is left which each stage may take.
+_TUNING_SHARE, _PICKING_SHARE, _RACING_SHARE = 0.3, 0.4, 0.55
+_FINALISTS = 4  # of each kernel at each further point
 _TRIALS = 10  # for each kernel at each further point, if the spec sets no budget
 _RIVALS = 2  # the nearest points' configs that race at a size, beside the first point's
 _POINT_S = 1.0  # the longest timing at one size
+_Finalists = Mapping[Kernel, Sequence[Config]]
 
 
 def extend(
@@ -50,7 +54,7 @@ def extend(
         return
     with job.runner(fork_server) as runner:
         stages = _Stages(job, task, winner, session, fork_server, runner, budget, watch)
-        stages.tune_elsewhere(total_trials)
+        stages.pick(stages.tune_elsewhere(total_trials))
         candidate = stages.checked(stages.race())
         stages.time(candidate)
 
@@ -84,9 +88,9 @@ class _Stages:
         rows = [replace(row, config=config_json(about))]
         history.add(store.add(self._job.identity, rows) if store else rows)
 
-    def tune_elsewhere(self, total_trials: float) -> None:
+    def tune_elsewhere(self, total_trials: float) -> Sequence[tuple[Point, _Finalists]]:
         """Tune each kernel at a few more points, among the configs that share its packed weight."""
-        job, anchors = self._job, self._job.ranges.anchors(self._sizes)
+        job, anchors, found = self._job, self._job.ranges.anchors(self._sizes), []
         end = time.monotonic() + _TUNING_SHARE * self._left_s()
         for place, point in enumerate(anchors):
             jobs = {kernel: job.job_at(kernel, point, own) for kernel, own in self._first.items()}
@@ -94,8 +98,9 @@ class _Stages:
             seconds = (end - time.monotonic()) / (len(anchors) - place)
             self._tune([*tasks.values()], seconds, total_trials / len(anchors))
             job.other_histories.extend(task.history for task in tasks.values())
-            best = {k: _best(j, tasks[k]) for k, j in jobs.items() if j}
-            self._tuned.append((point, {**self._first, **best}))
+            best = {k: _finalists(j, tasks[k]) if j else [self._first[k]] for k, j in jobs.items()}
+            found.append((point, best))
+        return found
 
     def _tune(self, tasks: Sequence[Task], seconds: float, total_trials: float) -> None:
         """Search some kernels at one point. Stored trials count only if they obey the pins."""
@@ -117,6 +122,33 @@ class _Stages:
                 tune([task], self._session.store, budget, watcher, confirms=False)
             seconds -= time.monotonic() - start
 
+    def pick(self, found: Sequence[tuple[Point, _Finalists]]) -> None:
+        """Time each point's finalists together, as far as there is time to build them.
+
+        A trial times a kernel alone. Within a model, where its inputs come from another thread's
+        cache and its weights from memory, the order is often different.
+        """
+        end = time.monotonic() + _PICKING_SHARE * self._left_s()
+        build_s = max(0.1, *((row.build_ms or 0) / 1e3 for row in self._task.history.rows))
+        for point, finalists in found:
+            count = max(map(len, finalists.values()), default=1)
+            count = int(max(1, min(count, (end - time.monotonic()) / build_s)))
+            rivals = [{k: own[n % len(own)] for k, own in finalists.items()} for n in range(count)]
+            self._tuned.append((point, self._fastest(point, rivals) if count > 1 else rivals[0]))
+
+    def _build(self, rivals: Iterable[Configs]) -> list[Candidate]:
+        builds = [self._builder.build(self._job.with_configs(self._config, own)) for own in rivals]
+        return [each.result() for each in builds]
+
+    def _fastest(self, point: Point, rivals: Sequence[Configs]) -> Configs:
+        """Return each kernel's fastest config at a point, or the first rival's if all fail."""
+        built = {n: each for n, each in enumerate(self._build(rivals)) if each.program}
+        timed: dict[int, Mapping[Kernel, float]] = {}
+        for _, runner in self._job.runners_at([point] if built else [], self._fork_server):
+            times = self._job.race(runner, [*built.values()], _timing_s(self._left_s()))
+            timed = {n: ms for n, ms in zip(built, times, strict=True) if ms}
+        return {k: rivals[min(timed, key=lambda n: timed[n][k], default=0)][k] for k in self._first}
+
     def race(self) -> Config:
         """Time the points' configs against each other over the range, and share out the sizes."""
         job = self._job
@@ -125,8 +157,7 @@ class _Stages:
         say("racing: each size's configs, to see where one gives way to the next")
         end = time.monotonic() + _RACING_SHARE * self._left_s()
         every = [(job.ranges.first, self._first), *self._tuned]
-        builds = [self._builder.build(job.with_configs(self._config, own)) for _, own in every]
-        built = [each.result() for each in builds]
+        built = self._build(own for _, own in every)
         # The points that were tuned go first, and then those that no kernel's sizes repeat.
         points = [*(point for point, _ in every), *job.ranges.timed]
         points = [*{at(tuple(self._sizes), each): each for each in points[::-1]}.values()][::-1]
@@ -211,9 +242,11 @@ class _Stages:
                 )
 
 
-def _best(job: Job, task: Task) -> Config:
-    """Return a kernel's fastest config, or if it has had no trial its first guess."""
-    return next(iter(task.history.configs(task.history.ranked())), job.space.default)
+def _finalists(job: Job, task: Task) -> list[Config]:
+    """Return a kernel's fastest config, its first guess, and then the next fastest."""
+    ranked = task.history.configs(task.history.ranked()[:_FINALISTS])
+    configs = [*ranked[:1], job.space.default, *ranked[1:]]
+    return [*{config_json(each): each for each in configs}.values()][:_FINALISTS]
 
 
 def _timing_s(seconds: float) -> float:
