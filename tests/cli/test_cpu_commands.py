@@ -137,6 +137,7 @@ def test_two_runs_on_one_folder_take_turns(project):
     assert len(project.results()) == project.results().config.nunique() == 6
 
 
+@pytest.mark.slow
 def test_a_time_budget_alone_ends_a_run_over_several_shapes(project):
     project.write(SMALL.replace("m: 24", "m: [1, 24]") + "search: {time_budget: 4s}")
     summaries = project.json("run", "spec.yaml")

@@ -70,6 +70,7 @@ def test_an_onnx_model_is_interrupted_resumed_explained_and_exported(encoder):
     encoder.python(NEW_PROCESS)
 
 
+@pytest.mark.slow
 def test_the_two_matmuls_example_reuses_a_tuned_product(project):
     copy_example(project, "two_matmuls")
     out, _ = project.tune("run", "two_matmuls.yaml", "--target", "cpu", "--trials", "6")

@@ -110,6 +110,7 @@ def test_unlike_result_types_are_kept_and_leave_one_program(tmp_path, fork_serve
     assert not failures(job, fork_server, [job.space.default])
 
 
+@pytest.mark.slow
 def test_all_15_partitions_of_four_branches(tmp_path, fork_server):
     s = Sketch()
     x = s.input("x", 3, 8)

@@ -123,6 +123,7 @@ def test_a_dropout_that_may_be_training_is_refused(project):
     assert "training_mode may be true" in project.tune("check", "spec.yaml", status=2)[1]
 
 
+@pytest.mark.slow
 def test_scans_scatters_recurrences_and_operators_that_onnx_defines(tmp_path, fork_server):
     body = """
     one = Constant<value = int64 {1}>()  two = Constant<value = int64[1] {2}>()

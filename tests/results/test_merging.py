@@ -59,6 +59,7 @@ def test_rows_that_pandas_wrote_again_are_read(tmp_path):
     assert len(said) == 2
 
 
+@pytest.mark.slow
 def test_compactions_that_race_and_are_killed_lose_nothing(tmp_path):
     rng, runs = random.Random(0), [store(tmp_path, confirmed(1.0))]
     command = [sys.executable, "-c", COMPACTOR, tmp_path]

@@ -44,6 +44,7 @@ def test_a_fault_costs_one_trial_and_the_next_is_normal(fork_server, fault, stat
         assert measure(runner, "none").ok
 
 
+@pytest.mark.slow
 def test_a_hung_build_is_killed_with_its_children(fork_server):
     def sleepers():
         return [p for p in alive(psutil.Process().children(recursive=True)) if p.name() == "sleep"]
@@ -75,6 +76,7 @@ def test_a_broken_yardstick_is_not_the_candidates_fault(fork_server):
         assert row.yardstick is None
 
 
+@pytest.mark.slow
 def test_nothing_builds_while_a_cpu_kernel_is_timed(fork_server):
     with job_for(limits=Limits(build_s=3, run_s=30)).runner(fork_server) as runner:
         candidate = runner.build({"family": "faulty", "fault": "none", "passes": 1}).result()

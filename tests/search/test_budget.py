@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 import numpy as np
+import pytest
 
 import fusetune as ft
 from fusetune.results.history import History
@@ -20,6 +21,7 @@ from tests.support.jobs import Unwatched
 from tests.support.surfaces import KNOBS, SIZES, Noisy, bowl
 
 
+@pytest.mark.slow
 def test_under_noise_slow_configs_get_two_samples_and_the_true_best_is_reported_honestly():
     found, reported = [], []
     for seed in range(5):

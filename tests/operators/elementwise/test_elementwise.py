@@ -39,6 +39,7 @@ def test_on_the_cpu_beside_numpy(fork_server):
     assert not [*failures(fork_server, host.host_cpu(), every, dtypes, baseline=True)]
 
 
+@pytest.mark.slow
 def test_on_opencl(fork_server):
     assert not [*failures(fork_server, opencl_or_skip(), ["add", "gelu", "sigmoid"], ["float32"])]
 

@@ -34,6 +34,7 @@ def run(fork_server, remote, trials, after_each):
     assert len({row.program for row in history.trials}) == trials
 
 
+@pytest.mark.slow
 def test_a_server_that_is_killed_and_restarted_is_picked_up(fork_server, servers):
     server = servers.ours()
 

@@ -72,6 +72,7 @@ def test_a_packed_narrow_gemm_passes(fork_server, lasting, make, cache):
         assert runner.measure(runner.build(job.space.default).result()).error is None
 
 
+@pytest.mark.slow
 def test_waiting_is_not_running(fork_server, lasting):
     job = replace(job_for(limits=Limits(60, 1)), remote=lasting["ours"].remote())
 
@@ -175,6 +176,7 @@ def test_tvms_own_client_reaches_a_gpu_whose_libcudart_is_in_a_wheel(servers, on
     assert tvm.rpc.connect(*address).cuda().compute_version == "9.0"
 
 
+@pytest.mark.slow
 def test_tvms_own_client_can_use_our_server_and_crash_in_it(fork_server, lasting, project):
     with job_for().runner(fork_server) as runner:
         sound, crashing = build(runner), build(runner, "segfault")
@@ -195,6 +197,7 @@ except RuntimeError:
         assert project.script("client.py", code)[0].strip() == "32.0"
 
 
+@pytest.mark.slow
 def test_a_server_logs_its_clients_and_their_trials(project):
     server = project.start("serve", "--port", "0", CUDA_VISIBLE_DEVICES="")
     try:
