@@ -1,8 +1,10 @@
 import random
 
+import numpy as np
 import pytest
 
 from fusetune.sizes import Symbol, at
+from fusetune.tuning.models.probing import times_in_steps
 from fusetune.tuning.ranges.thresholds import starts
 from fusetune.workloads.pieces import joined, pieces_of
 from fusetune.workloads.ranges import Ranges
@@ -51,3 +53,9 @@ def test_a_config_takes_over_where_it_is_clearly_faster_and_noise_makes_no_piece
     pieces = pieces_of(joined([(size, {"name": name}) for size, name in starts(races)]))
     assert [(each.least, each.config["name"]) for each in pieces] == [(0, "small"), (9, "large")]
     assert pieces[0].most == 8
+
+
+def test_a_slow_round_changes_no_models_share_of_the_time():
+    drift = np.array([[1.0], [3.0], [1.0]])
+    profiles = [drift * [1, 9, 1], drift * [2, 1, 2]]
+    assert times_in_steps(profiles, [True, False, True]) == pytest.approx([8 / 3, 16 / 3])

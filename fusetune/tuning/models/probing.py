@@ -116,8 +116,7 @@ class Prober:
         timed = [(each, ms) for each, ms in profiles if not isinstance(ms, CandidateError)]
         for kernel in ranked if timed else ():
             steps = [step.kernel.tuned_as == kernel for step in program.steps]
-            totals = np.array([ms[:, steps].sum(axis=1) for _, ms in timed])
-            best = int(np.median(totals / totals.mean(axis=0), axis=1).argmin())
+            best = int(times_in_steps([ms for _, ms in timed], steps).argmin())
             job.picks[kernel] = timed[best][0].config[KERNELS][kernel.name]
 
     def step_times_ms(self, config: Config, seconds: float = _PROBE_S) -> Array | None:
@@ -185,3 +184,12 @@ def _ratio(before: FusedGraph, before_ms: Array, after: FusedGraph, after_ms: Ar
     ratios = whole_after / drift / whole_before
     noise = _MEDIAN_ERROR * np.std(ratios, ddof=1) / math.sqrt(len(ratios))
     return Ratio(float(np.median(ratios)), float(f"{noise:.2g}"))
+
+
+def times_in_steps(profiles: Sequence[Array], steps: Sequence[bool]) -> Array:
+    """Return each model's time in the chosen steps, from profiles that were taken together.
+
+    Each round is scaled to its own mean, so that the machine's drift cancels.
+    """
+    totals = np.array([ms[:, steps].sum(axis=1) for ms in profiles])
+    return np.median(totals / totals.mean(axis=0), axis=1) * np.median(totals)

@@ -16,6 +16,7 @@ from fusetune.sizes import Point, at, is_varying
 from fusetune.spaces.space import Config
 from fusetune.tuning.job import Job
 from fusetune.tuning.models.job import KERNELS, ModelJob
+from fusetune.tuning.models.probing import times_in_steps
 from fusetune.tuning.ranges.job import Configs, RangedJob
 from fusetune.workloads.workload import Kernel, Workload
 
@@ -69,10 +70,6 @@ class RangedModelJob(RangedJob, ModelJob):
         found: list[dict[Kernel, float]] = [{} for _ in candidates]
         for kernel in self.kernel_configs(config) if timed else ():
             steps = [each == kernel for each in tuned]
-            totals = np.array([ms[:, steps].sum(axis=1) for ms in timed.values()])
-            # Each round is scaled to its own mean, so that the machine's drift cancels.
-            for n, ratio in zip(
-                timed, np.median(totals / totals.mean(axis=0), axis=1), strict=True
-            ):
-                found[n][kernel] = float(ratio * np.median(totals))
+            for n, time_ms in zip(timed, times_in_steps([*timed.values()], steps), strict=True):
+                found[n][kernel] = float(time_ms)
         return [*found]
